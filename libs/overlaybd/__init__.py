@@ -1,0 +1,1 @@
+"""The overlaybd layer format."""

@@ -1,0 +1,1 @@
+"""Turns E2B's REST into gRPC, and proxies sandbox traffic."""

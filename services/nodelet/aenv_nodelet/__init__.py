@@ -1,0 +1,1 @@
+"""Runs the sandboxes of one host."""

@@ -1,0 +1,1 @@
+"""The public gRPC API, and the directory of which sandbox is where."""

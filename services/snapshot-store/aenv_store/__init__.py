@@ -1,0 +1,1 @@
+"""Keeps blobs, manifests and names."""
