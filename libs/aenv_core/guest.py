@@ -1,0 +1,19 @@
+"""What is the same in every guest. Clones keep these, so each sandbox has a network namespace around it."""
+
+ADDRESS = "169.254.0.21"
+MAC = "02:ae:00:00:00:21"
+# The guest's default route and name server.
+ROUTER_ADDRESS = "169.254.0.22"
+ROUTER_MAC = "02:ae:00:00:00:22"
+PREFIX_LENGTH = 30
+
+ENVD_PORT = 49983
+# envd's port for the nodelet alone. The traffic tunnel refuses it.
+CONTROL_PORT = 49982
+# The release of E2B's envd whose features ours has.
+ENVD_VERSION = "0.6.4"
+
+# Where the guest-tools drive is mounted: under /dev, so that it leaves no trace in the image.
+TOOLS_MOUNT = "/dev/.aenv"
+# Run as process 1, with no arguments and an empty environment. It becomes envd.
+INIT = f"{TOOLS_MOUNT}/init"

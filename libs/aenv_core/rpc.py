@@ -1,0 +1,189 @@
+"""gRPC on both ends: the credential, the request id, and errors as `aenv_core.errors`.
+
+Handlers raise our errors and callers catch them; nothing else in aenv sees a gRPC status.
+"""
+
+import contextlib
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, Self, TypeVar
+
+import grpc
+import structlog
+
+from aenv_core import errors
+from aenv_core.ids import new_id, same_token
+from aenv_core.settings_types import Address
+from aenv_core.v1.sandbox_pb2 import Failure
+
+log = structlog.get_logger()
+Stub = TypeVar("Stub")
+
+_STATUS: dict[type[errors.AenvError], grpc.StatusCode] = {
+    errors.InvalidArgument: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    errors.NotFound: grpc.StatusCode.NOT_FOUND,
+    errors.AlreadyExists: grpc.StatusCode.ALREADY_EXISTS,
+    errors.WrongState: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.StaleEpoch: grpc.StatusCode.ABORTED,
+    errors.NoCapacity: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.Unsupported: grpc.StatusCode.UNIMPLEMENTED,
+    errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
+    errors.TimedOut: grpc.StatusCode.DEADLINE_EXCEEDED,
+    errors.Corrupt: grpc.StatusCode.DATA_LOSS,
+    errors.AenvError: grpc.StatusCode.INTERNAL,
+}
+_KIND = {status.value[0]: kind for kind, status in _STATUS.items()}
+# A status travels in a header, which gRPC limits to 8 KiB after escaping.
+_MAX_DETAIL_BYTES = 2000
+_MAX_MESSAGE_BYTES = 128 << 20
+_LIMITS = [
+    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
+]
+
+
+def _status(error: BaseException) -> grpc.StatusCode:
+    return next((code for kind, code in _STATUS.items() if isinstance(error, kind)), grpc.StatusCode.INTERNAL)
+
+
+def to_failure(error: BaseException) -> Failure:
+    return Failure(code=_status(error).value[0], message=str(error) or type(error).__name__)
+
+
+def from_failure(failure: Failure) -> errors.AenvError:
+    return _KIND.get(failure.code, errors.AenvError)(failure.message)
+
+
+class Connection:
+    """A channel to one service. Its stubs' calls take a request and optionally `timeout`, in seconds."""
+
+    def __init__(self, service: str, address: Address | str, token: str) -> None:
+        self._peer = f"{service} at {address}"
+        self._authorization = ("authorization", f"Bearer {token}")
+        options = [
+            *_LIMITS,
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.use_local_subchannel_pool", 1),
+            # A restarted service is found again promptly; the default waits up to two minutes.
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 500),
+        ]
+        self._channel = grpc.aio.insecure_channel(str(address), options)
+
+    def stub(self, kind: Callable[[Any], Stub]) -> Stub:
+        return kind(self)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    # Generated stubs build their methods through these three.
+    def unary_unary(self, *args: Any, **kwargs: Any) -> Callable[..., Awaitable[Any]]:
+        return self._awaited(self._channel.unary_unary(*args, **kwargs))
+
+    def stream_unary(self, *args: Any, **kwargs: Any) -> Callable[..., Awaitable[Any]]:
+        return self._awaited(self._channel.stream_unary(*args, **kwargs))
+
+    def unary_stream(self, *args: Any, **kwargs: Any) -> Callable[..., AsyncIterator[Any]]:
+        method = self._channel.unary_stream(*args, **kwargs)
+
+        async def call(request: Any, **options: Any) -> AsyncIterator[Any]:
+            stream = method(request, metadata=self._metadata(), **options)
+            try:
+                async for reply in stream:
+                    yield reply
+            except grpc.aio.AioRpcError as error:
+                raise self._translate(error) from None
+            finally:
+                stream.cancel()
+
+        return call
+
+    def _awaited(self, method: Any) -> Callable[..., Awaitable[Any]]:
+        async def call(request: Any, **options: Any) -> Any:
+            try:
+                return await method(request, metadata=self._metadata(), **options)
+            except grpc.aio.AioRpcError as error:
+                raise self._translate(error) from None
+
+        return call
+
+    def _metadata(self) -> tuple[tuple[str, str], ...]:
+        request_id = structlog.contextvars.get_contextvars().get("request_id")
+        return (self._authorization, ("x-request-id", request_id)) if request_id else (self._authorization,)
+
+    def _translate(self, error: grpc.aio.AioRpcError) -> errors.AenvError:
+        detail = error.details() or error.code().name
+        kind = _KIND.get(error.code().value[0], errors.AenvError)
+        if "aenv-error" in (error.trailing_metadata() or ()):
+            return kind(detail)
+        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return errors.TimedOut(f"{self._peer} did not answer in time")
+        return errors.Unavailable(f"cannot reach {self._peer}: {detail}")
+
+
+class _Guard(grpc.aio.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._authorization = f"Bearer {token}"
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        handler = await continuation(handler_call_details)
+        if handler is None:
+            return None
+        field = "_".join("stream" if on else "unary" for on in handler[:2])
+        behaviour = getattr(handler, field)
+
+        async def answer(request: Any, context: Any) -> Any:
+            async with self._guarded(handler_call_details, request, context):
+                return await behaviour(request, context)
+
+        async def stream(request: Any, context: Any) -> None:
+            async with (
+                self._guarded(handler_call_details, request, context),
+                contextlib.aclosing(behaviour(request, context)) as replies,
+            ):
+                async for reply in replies:
+                    await context.write(reply)
+
+        return handler._replace(**{field: stream if inspect.isasyncgenfunction(behaviour) else answer})
+
+    @contextlib.asynccontextmanager
+    async def _guarded(self, call: Any, request: Any, context: Any) -> AsyncIterator[None]:
+        metadata = dict(call.invocation_metadata)
+        structlog.contextvars.clear_contextvars()
+        structlog.contextvars.bind_contextvars(request_id=metadata.get("x-request-id", "")[:64] or new_id())
+        if sandbox_id := getattr(getattr(request, "target", request), "sandbox_id", ""):
+            structlog.contextvars.bind_contextvars(sandbox_id=sandbox_id[:64])
+        try:
+            if not same_token(metadata.get("authorization", ""), self._authorization):
+                raise errors.Unauthenticated("the cluster credential is missing or wrong")
+            yield
+        except Exception as error:
+            if not isinstance(error, errors.AenvError):
+                log.exception("call failed", method=call.method)
+            detail = to_failure(error).message.encode()[:_MAX_DETAIL_BYTES].decode(errors="ignore")
+            await context.abort(_status(error), detail, (("aenv-error", "1"),))
+
+
+@contextlib.asynccontextmanager
+async def serve(
+    listen: Address, token: str, register: Callable[[grpc.aio.Server], object]
+) -> AsyncIterator[Address]:
+    """Serves what `register` adds until the block ends, and yields the address that was bound."""
+    server = grpc.aio.server(interceptors=[_Guard(token)], options=[*_LIMITS, ("grpc.so_reuseport", 0)])
+    register(server)
+    try:
+        port = server.add_insecure_port(str(listen))
+    except RuntimeError:
+        raise errors.Unavailable(f"cannot listen on {listen}: it is in use, or not this host's") from None
+    await server.start()
+    try:
+        yield Address(listen.host, port)
+    finally:
+        await server.stop(grace=2)

@@ -1,0 +1,25 @@
+"""The table `[node]`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from aenv_core.settings_types import Address, HostPort, Table
+
+
+class NodeSettings(Table):
+    id: str = Field("node-1", pattern=r"^[a-z0-9][a-z0-9.-]{0,62}$")
+    # Port 0 takes any free one; the node tells the scheduler which.
+    listen: HostPort = Address("127.0.0.1", 0)
+    traffic_listen: HostPort = Address("127.0.0.1", 0)
+    # The host that the other services dial. Empty: the one it listens on.
+    advertise_host: str = ""
+    runtime: Literal["auto", "firecracker", "container"] = "auto"
+    max_sandboxes: int = Field(1000, ge=1, le=8000)
+    cpu_overcommit: float = Field(256, gt=0)
+    memory_overcommit: float = Field(16, gt=0)
+    max_processes: int = Field(4096, ge=32)
+    pool_size: int = Field(4, ge=0, le=1000)
+    block_servers: int = Field(2, ge=1, le=64)
+    # How root disks reach the kernel. `auto` takes ublk where the host has the driver.
+    disk_transport: Literal["auto", "ublk", "fuse"] = "auto"
