@@ -1,0 +1,88 @@
+"""mount(2) and its relatives."""
+
+import ctypes
+import errno
+import os
+import re
+import struct
+from pathlib import Path
+
+from aenv_nodelet.linux.libc import checked, libc, syscall
+
+MS_RDONLY = 0x1
+MS_NOSUID = 0x2
+MS_NODEV = 0x4
+MS_NOEXEC = 0x8
+MS_REMOUNT = 0x20
+MS_NOATIME = 0x400
+MS_BIND = 0x1000
+MS_REC = 0x4000
+MS_PRIVATE = 0x40000
+MNT_DETACH = 0x2
+UMOUNT_NOFOLLOW = 0x8
+
+# Numbered alike on every architecture.
+SYS_OPEN_TREE = 428
+SYS_MOVE_MOUNT = 429
+SYS_MOUNT_SETATTR = 442
+AT_FDCWD = -100
+AT_EMPTY_PATH = 0x1000
+OPEN_TREE_CLONE = 0x1
+MOVE_MOUNT_F_EMPTY_PATH = 0x4
+MOUNT_ATTR_IDMAP = 0x100000
+# attr_set, attr_clr, propagation, userns_fd
+MOUNT_ATTR = struct.Struct("QQQQ")
+
+
+def mount(source: Path | str, target: Path | str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    result = libc.mount(
+        os.fsencode(source),
+        os.fsencode(target),
+        kind.encode(),
+        ctypes.c_ulong(flags),
+        options.encode() or None,
+    )
+    checked(result, f"mount {source} on {target}")
+
+
+def bind(source: Path | str, target: Path | str, flags: int = 0) -> None:
+    """`flags`, such as MS_RDONLY, apply to the new mount alone."""
+    mount(source, target, flags=MS_BIND)
+    if flags:
+        mount(source, target, flags=MS_BIND | MS_REMOUNT | flags)
+
+
+def unmount(target: Path | str) -> bool:
+    """Detaches the top mount at `target` with all below it, and says whether there was one."""
+    result = libc.umount2(os.fsencode(target), MNT_DETACH | UMOUNT_NOFOLLOW)
+    if result < 0 and ctypes.get_errno() in (errno.EINVAL, errno.ENOENT):
+        return False
+    checked(result, f"unmount {target}")
+    return True
+
+
+def mount_points() -> list[Path]:
+    """Those of this mount namespace, in the order that they were made."""
+    fields = (line.split(b" ")[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
+    return [Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), f))) for f in fields]
+
+
+def bind_id_mapped(source: Path, target: Path, user_namespace: int) -> None:
+    """Shows `source` at `target` with its files' owners as that namespace maps them."""
+    flags = OPEN_TREE_CLONE | os.O_CLOEXEC
+    tree = checked(syscall(SYS_OPEN_TREE, AT_FDCWD, bytes(source), flags), f"clone the mount {source}")
+    try:
+        attr = MOUNT_ATTR.pack(MOUNT_ATTR_IDMAP, 0, 0, user_namespace)
+        checked(syscall(SYS_MOUNT_SETATTR, tree, b"", AT_EMPTY_PATH, attr, len(attr)), f"id-map {source}")
+        moved = syscall(SYS_MOVE_MOUNT, tree, b"", AT_FDCWD, bytes(target), MOVE_MOUNT_F_EMPTY_PATH)
+        checked(moved, f"mount on {target}")
+    finally:
+        os.close(tree)
+
+
+def syncfs(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        checked(libc.syncfs(fd), f"flush {path}")
+    finally:
+        os.close(fd)

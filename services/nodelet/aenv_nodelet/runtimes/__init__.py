@@ -1,0 +1,1 @@
+"""What runs a guest: Firecracker, or a container with CRIU."""

@@ -1,0 +1,90 @@
+"""What a runtime does: boot, capture, restore, stop and re-adopt a guest. All else is shared.
+
+One task calls a machine's methods, one at a time; only `wait` runs beside them. The caller sets the
+deadlines, so any call may be cancelled, and `stop` must work after that as after any error.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from aenv_core.v1.sandbox_pb2 import EndReason, Resources, RuntimeInfo
+from aenv_nodelet.linux.cgroups import Cgroup
+from aenv_nodelet.network import Slot
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The share of the host that one guest lives in. It is made ahead of need, and used once."""
+
+    id: str
+    # Empty, on a tmpfs that allows devices and programs, and reachable by any uid. The cell's owner
+    # removes it, and everything in the cgroup, after `Machine.stop`.
+    folder: Path
+    cgroup: Cgroup
+    network: Slot
+
+
+@dataclass(frozen=True)
+class Hardware:
+    resources: Resources
+    # The root disk: a block device, or a file that stands for one.
+    disk: Path
+    # The guest-tools drive: an image file, to be used read-only.
+    tools: Path
+
+
+@dataclass(frozen=True)
+class Ending:
+    reason: EndReason.ValueType
+    detail: str
+
+
+class Machine(Protocol):
+    # Where `freeze` leaves memory that is kept as layers, or None if memory is among the state files.
+    # The file is sparse and as large as the guest's memory. It holds each page that has changed since it
+    # was last deleted, which the caller does once the pages are safe in a layer; so a capture that
+    # fails at any step loses no page.
+    @property
+    def memory_diff(self) -> Path | None: ...
+
+    async def boot(self, hardware: Hardware) -> None:
+        """Starts `guest.INIT` with the file systems and the network up. envd may not answer yet."""
+
+    async def restore(self, hardware: Hardware, state: Path, memory: Path | None) -> None:
+        """Continues from the folder that `freeze` wrote. Others share it and `memory`: neither may change."""
+
+    async def flush(self) -> None:
+        """Writes what the host has cached to the disk, while the guest runs, so that `freeze` is short."""
+
+    async def freeze(self, state: Path | None) -> None:
+        """Stops the guest with all its writes on the disk, and saves it into the empty folder `state`.
+
+        With None, nothing is saved. After an error the guest runs on.
+        """
+
+    async def thaw(self) -> None:
+        """Lets the guest run again. Harmless if it runs, and right after a cancelled `freeze`."""
+
+    async def stop(self) -> None:
+        """Returns once the guest's processes are gone and its disk is let go. A frozen one stays so."""
+
+    async def wait(self) -> Ending:
+        """Returns once a guest that was started has ended, for whatever reason."""
+
+    def diagnosis(self) -> str:
+        """The last lines that the guest and the runtime logged, to quote when a start fails."""
+
+
+class Runtime(Protocol):
+    @property
+    def info(self) -> RuntimeInfo: ...
+
+    async def prepare(self, cell: Cell) -> Machine:
+        """Does all that can be done before the guest is known."""
+
+    async def adopt(self, cell: Cell) -> Machine | None:
+        """The guest that an earlier nodelet left in the cell, running; None if it is gone."""
+
+    async def close(self) -> None:
+        """Gives back what the runtime holds of the host, once every machine has stopped."""

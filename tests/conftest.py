@@ -1,0 +1,3 @@
+from tests.framework.isolation import isolate
+
+isolate()
