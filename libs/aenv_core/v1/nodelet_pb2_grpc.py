@@ -86,7 +86,7 @@ class NodeletStub:
                 _registered_method=True)
         self.Shutdown = channel.unary_unary(
                 '/aenv.v1.Nodelet/Shutdown',
-                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                request_serializer=aenv_dot_v1_dot_nodelet__pb2.ShutdownRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
 
@@ -160,7 +160,7 @@ class NodeletServicer:
 
     def Shutdown(self, request, context):
         """Pauses every sandbox, waits for the store to have them, gives back all that the node holds of its
-        host, and exits.
+        host, and exits. If a sandbox cannot be paused, the call fails and the node goes on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -216,7 +216,7 @@ def add_NodeletServicer_to_server(servicer, server):
             ),
             'Shutdown': grpc.unary_unary_rpc_method_handler(
                     servicer.Shutdown,
-                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    request_deserializer=aenv_dot_v1_dot_nodelet__pb2.ShutdownRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
     }
@@ -491,7 +491,7 @@ class Nodelet:
             request,
             target,
             '/aenv.v1.Nodelet/Shutdown',
-            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            aenv_dot_v1_dot_nodelet__pb2.ShutdownRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,

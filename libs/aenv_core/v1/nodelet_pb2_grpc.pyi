@@ -38,9 +38,9 @@ class NodeletStub:
     """Captures a running sandbox once, and starts each child from that on this node."""
     GetMetrics: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetMetricsRequest, _sandbox_pb2.GetMetricsResponse]
     GetLogs: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetLogsRequest, _sandbox_pb2.GetLogsResponse]
-    Shutdown: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _empty_pb2.Empty]
+    Shutdown: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.ShutdownRequest, _empty_pb2.Empty]
     """Pauses every sandbox, waits for the store to have them, gives back all that the node holds of its
-    host, and exits.
+    host, and exits. If a sandbox cannot be paused, the call fails and the node goes on.
     """
 
 class NodeletServicer(metaclass=_abc_1.ABCMeta):
@@ -123,11 +123,11 @@ class NodeletServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Shutdown(
         self,
-        request: _empty_pb2.Empty,
-        context: _aio.ServicerContext[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]],
+        request: _nodelet_pb2.ShutdownRequest,
+        context: _aio.ServicerContext[_nodelet_pb2.ShutdownRequest, _abc.Awaitable[_empty_pb2.Empty]],
     ) -> _abc.Awaitable[_empty_pb2.Empty]:
         """Pauses every sandbox, waits for the store to have them, gives back all that the node holds of its
-        host, and exits.
+        host, and exits. If a sandbox cannot be paused, the call fails and the node goes on.
         """
 
 def add_NodeletServicer_to_server(servicer: NodeletServicer, server: _aio.Server) -> None: ...

@@ -81,6 +81,8 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     END_REASON_GUEST_CRASHED: _EndReason.ValueType  # 4
     END_REASON_NODE_LOST: _EndReason.ValueType  # 5
     END_REASON_START_FAILED: _EndReason.ValueType  # 6
+    END_REASON_NODE_FAULT: _EndReason.ValueType  # 7
+    """A part of its node that it depended on failed, such as the server of its disk."""
 
 class EndReason(_EndReason, metaclass=_EndReasonEnumTypeWrapper): ...
 
@@ -92,6 +94,8 @@ END_REASON_OUT_OF_MEMORY: EndReason.ValueType  # 3
 END_REASON_GUEST_CRASHED: EndReason.ValueType  # 4
 END_REASON_NODE_LOST: EndReason.ValueType  # 5
 END_REASON_START_FAILED: EndReason.ValueType  # 6
+END_REASON_NODE_FAULT: EndReason.ValueType  # 7
+"""A part of its node that it depended on failed, such as the server of its disk."""
 Global___EndReason: _TypeAlias = EndReason  # noqa: Y015
 
 @_typing.final

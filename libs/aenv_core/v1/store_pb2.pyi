@@ -193,7 +193,10 @@ class LayerStack(_message.Message):
 
     SIZE_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
+    TEMPLATE_LAYERS_FIELD_NUMBER: _builtins.int
     size: _builtins.int
+    template_layers: _builtins.int
+    """How many of the lowest layers are a template's. They are never merged, as others share them."""
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Layer]:
         """Lowest first."""
@@ -203,10 +206,11 @@ class LayerStack(_message.Message):
         *,
         size: _builtins.int = ...,
         layers: _abc.Iterable[Global___Layer] | None = ...,
+        template_layers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "size", b"size", "template_layers", b"template_layers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -271,6 +275,9 @@ class MachineState(_message.Message):
     MEMORY_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The UUID that the runtime's files were saved under."""
     @_builtins.property
     def runtime(self) -> _sandbox_pb2.RuntimeInfo: ...
     @_builtins.property
@@ -292,10 +299,11 @@ class MachineState(_message.Message):
         memory: Global___LayerStack | None = ...,
         state: Global___Blob | None = ...,
         tools: Global___Blob | None = ...,
+        id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory", "runtime", b"runtime", "state", b"state", "tools", b"tools"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory", "runtime", b"runtime", "state", b"state", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "memory", b"memory", "runtime", b"runtime", "state", b"state", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

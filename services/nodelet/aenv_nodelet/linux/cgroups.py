@@ -29,7 +29,7 @@ class Cgroup:
         if (ROOT / "cgroup.controllers").exists():
             # A v2 group that holds processes cannot have limited children, so our own will not do.
             return cls(ROOT / name, ROOT / name, ROOT / name)
-        own = {}
+        own: dict[str, str] = {}
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             own |= dict.fromkeys(controllers.split(","), path.lstrip("/"))
