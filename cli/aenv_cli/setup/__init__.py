@@ -1,0 +1,1 @@
+"""`aenv setup`: gets what the host lacks into the cache."""

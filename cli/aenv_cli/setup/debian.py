@@ -1,0 +1,62 @@
+"""Debian's packages, through mmdebstrap: signatures are checked, and nothing on the host changes."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+from aenv_cli.setup.programs import SYSTEM_PATH, ProgramFailed, Report, contained, run, silent
+
+STABLE = "trixie"
+KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+# How the host's apt reaches a mirror. mmdebstrap reads none of the host's configuration by itself.
+_INHERITED = tuple(
+    f"Acquire::{name}"
+    for name in ("http", "https", "Check-Valid-Until", "Check-Date", "ForceIPv4", "ForceIPv6", "Retries")
+)
+
+
+def extract(suite: str, packages: list[str], target: Path, report: Report = silent) -> None:
+    """Unpacks `packages` and their dependencies into `target`, which is new or empty. Runs no package's script."""
+    options = ["--variant=extract", f"--include={','.join(packages)}"]
+    try:
+        bootstrap(suite, options, target, report)
+    except ProgramFailed as error:
+        if suite == STABLE or not any(sign in str(error) for sign in ("NO_PUBKEY", "Missing key")):
+            raise
+        # The host's keys are older than the suite. They still vouch for the stable release, whose keys are not.
+        with tempfile.TemporaryDirectory(dir=target.parent) as stable:
+            extract(STABLE, ["debian-archive-keyring"], Path(stable), report)
+            run(["rm", "-rf", "--one-file-system", "--", target], f"remove {target}")
+            bootstrap(suite, options, target, report, keyring=Path(stable) / KEYRING.relative_to("/"))
+
+
+def bootstrap(suite: str, options: list[str], target: Path, report: Report, keyring: Path = KEYRING) -> None:
+    """Runs mmdebstrap against its default mirror, and leaves none of the host's settings in `target`."""
+    target = target.absolute()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # In a file, since a proxy's address may hold a password, and anyone can read a command line.
+    with tempfile.NamedTemporaryFile("w", dir=target.parent, prefix=".apt-") as settings:
+        settings.write('Acquire::Retries "3";\n' + host_apt_settings())
+        settings.flush()
+        command = [
+            "mmdebstrap",
+            "--mode=root",
+            "--format=directory",
+            "--verbose",
+            "--skip=check/signed-by",
+            f"--keyring={keyring}",
+            f"--aptopt={settings.name}",
+            *options,
+            suite,
+            str(target),
+        ]
+        try:
+            run(contained(command), f"get packages of Debian {suite}", report=report)
+        finally:
+            for name in ("etc/apt/apt.conf.d/99mmdebstrap", "etc/resolv.conf", "etc/hostname"):
+                (target / name).unlink(missing_ok=True)
+
+
+def host_apt_settings() -> str:
+    dump = ["apt-config", "dump", "--no-empty", *_INHERITED]
+    return subprocess.run(dump, env={"PATH": SYSTEM_PATH}, capture_output=True, text=True, check=True).stdout
