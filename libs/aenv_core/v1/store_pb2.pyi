@@ -88,16 +88,22 @@ class BlobPiece(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DATA_FIELD_NUMBER: _builtins.int
+    BLOB_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """At most 2 MiB."""
+    @_builtins.property
+    def blob(self) -> Global___Blob:
+        """In the first piece of a PutBlob: what the pieces add up to. At most 512 GiB."""
+
     def __init__(
         self,
         *,
         data: _builtins.bytes = ...,
+        blob: Global___Blob | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blob", b"blob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob", b"blob", "data", b"data"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -380,9 +386,11 @@ class Ref(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Parts of [A-Za-z0-9._:-], 200 bytes at most each and not starting with a dot, joined by "/". In use:
+    """Parts of [A-Za-z0-9._:-], 200 bytes at most each and not starting with a dot, joined by "/", 800 bytes
+    at most in all. In use:
       templates/<name>:<tag>            a template, or a snapshot's name
       snapshots/<snapshot id>           a user's snapshot
+      taken/<sandbox id>/<snapshot id>  the same, by where it was taken
       warm/<manifest's hex digest>/<k>  a template booted for one runtime and size
       paused/<sandbox id>/<epoch>       a durable paused sandbox
     """

@@ -91,14 +91,15 @@ class StoreServicer:
     """Missing associated documentation comment in .proto file."""
 
     def PutBlob(self, request_iterator, context):
-        """Stores the concatenated pieces. The blob appears whole or not at all.
+        """Stores the concatenated pieces. The blob appears whole or not at all. DATA_LOSS if they are not the
+        blob that the first one announces; RESOURCE_EXHAUSTED if the repository is full.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def FindMissingBlobs(self, request, context):
-        """Which of these blobs the repository lacks.
+        """Which of these blobs, 10,000 at most, the repository lacks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -111,7 +112,8 @@ class StoreServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReadBlob(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Sends only bytes that match the chunk table, and ends with DATA_LOSS at the first chunk that does not.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -143,7 +145,8 @@ class StoreServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DeleteRef(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """NOT_FOUND if there is no such ref.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')

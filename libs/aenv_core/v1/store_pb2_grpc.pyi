@@ -18,11 +18,14 @@ GRPC_VERSION: str
 class StoreStub:
     def __init__(self, channel: _aio.Channel) -> None: ...
     PutBlob: _aio.StreamUnaryMultiCallable[_store_pb2.BlobPiece, _store_pb2.Blob]
-    """Stores the concatenated pieces. The blob appears whole or not at all."""
+    """Stores the concatenated pieces. The blob appears whole or not at all. DATA_LOSS if they are not the
+    blob that the first one announces; RESOURCE_EXHAUSTED if the repository is full.
+    """
     FindMissingBlobs: _aio.UnaryUnaryMultiCallable[_store_pb2.Digests, _store_pb2.Digests]
-    """Which of these blobs the repository lacks."""
+    """Which of these blobs, 10,000 at most, the repository lacks."""
     GetChunkTable: _aio.UnaryUnaryMultiCallable[_store_pb2.Digest, _store_pb2.ChunkTable]
     ReadBlob: _aio.UnaryStreamMultiCallable[_store_pb2.ReadBlobRequest, _store_pb2.BlobPiece]
+    """Sends only bytes that match the chunk table, and ends with DATA_LOSS at the first chunk that does not."""
     PutManifest: _aio.UnaryUnaryMultiCallable[_store_pb2.Manifest, _store_pb2.Digest]
     """FAILED_PRECONDITION if the manifest names a blob that the repository lacks."""
     GetManifest: _aio.UnaryUnaryMultiCallable[_store_pb2.Digest, _store_pb2.Manifest]
@@ -30,6 +33,7 @@ class StoreStub:
     """FAILED_PRECONDITION if the manifest is missing; ALREADY_EXISTS under `if_absent`."""
     GetRef: _aio.UnaryUnaryMultiCallable[_store_pb2.RefName, _store_pb2.Ref]
     DeleteRef: _aio.UnaryUnaryMultiCallable[_store_pb2.RefName, _empty_pb2.Empty]
+    """NOT_FOUND if there is no such ref."""
     ListRefs: _aio.UnaryUnaryMultiCallable[_store_pb2.ListRefsRequest, _store_pb2.ListRefsResponse]
 
 class StoreServicer(metaclass=_abc_1.ABCMeta):
@@ -39,7 +43,9 @@ class StoreServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _abc.AsyncIterator[_store_pb2.BlobPiece],
         context: _aio.ServicerContext[_abc.AsyncIterator[_store_pb2.BlobPiece], _abc.Awaitable[_store_pb2.Blob]],
     ) -> _abc.Awaitable[_store_pb2.Blob]:
-        """Stores the concatenated pieces. The blob appears whole or not at all."""
+        """Stores the concatenated pieces. The blob appears whole or not at all. DATA_LOSS if they are not the
+        blob that the first one announces; RESOURCE_EXHAUSTED if the repository is full.
+        """
 
     @_abc_1.abstractmethod
     def FindMissingBlobs(
@@ -47,7 +53,7 @@ class StoreServicer(metaclass=_abc_1.ABCMeta):
         request: _store_pb2.Digests,
         context: _aio.ServicerContext[_store_pb2.Digests, _abc.Awaitable[_store_pb2.Digests]],
     ) -> _abc.Awaitable[_store_pb2.Digests]:
-        """Which of these blobs the repository lacks."""
+        """Which of these blobs, 10,000 at most, the repository lacks."""
 
     @_abc_1.abstractmethod
     def GetChunkTable(
@@ -61,7 +67,8 @@ class StoreServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _store_pb2.ReadBlobRequest,
         context: _aio.ServicerContext[_store_pb2.ReadBlobRequest, _abc.AsyncIterator[_store_pb2.BlobPiece]],
-    ) -> _abc.AsyncIterator[_store_pb2.BlobPiece]: ...
+    ) -> _abc.AsyncIterator[_store_pb2.BlobPiece]:
+        """Sends only bytes that match the chunk table, and ends with DATA_LOSS at the first chunk that does not."""
 
     @_abc_1.abstractmethod
     def PutManifest(
@@ -98,7 +105,8 @@ class StoreServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _store_pb2.RefName,
         context: _aio.ServicerContext[_store_pb2.RefName, _abc.Awaitable[_empty_pb2.Empty]],
-    ) -> _abc.Awaitable[_empty_pb2.Empty]: ...
+    ) -> _abc.Awaitable[_empty_pb2.Empty]:
+        """NOT_FOUND if there is no such ref."""
 
     @_abc_1.abstractmethod
     def ListRefs(

@@ -1,0 +1,1 @@
+"""Where the repository's objects are kept."""

@@ -1,0 +1,99 @@
+"""Blobs. One exists once its chunk table does, which is written after its bytes."""
+
+import asyncio
+import contextlib
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+
+from aenv_core.errors import Corrupt, InvalidArgument, NotFound
+from aenv_core.v1.store_pb2 import Blob, ChunkTable
+from aenv_store import layout
+from aenv_store.backends.interface import Backend
+from aenv_store.batches import map_in_batches
+from aenv_store.chunks import Hasher, Verifier
+
+MAX_BLOB_BYTES = 512 << 30
+MAX_PIECE_BYTES = 2 << 20
+MAX_DIGESTS = 10_000
+_CHUNKS_PER_PIECE = 4
+_CACHED_TABLES = 4096
+_CACHED_TABLE_BYTES = 64 << 20
+
+
+class Blobs:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        # A digest has one table for ever, so no replica can make this stale.
+        self._verifiers: OrderedDict[str, Verifier] = OrderedDict()
+        self._cached_bytes = 0
+
+    async def put(self, blob: Blob, pieces: AsyncIterator[bytes]) -> None:
+        """Replaces what is there, so sending a damaged blob again mends it."""
+        key, table_key = layout.blob_key(blob.digest), layout.chunks_key(blob.digest)
+        if blob.size > MAX_BLOB_BYTES:
+            raise InvalidArgument(f"cannot store blob {blob.digest}: it is larger than 512 GiB")
+        hasher = Hasher()
+
+        async def checked() -> AsyncIterator[bytes]:
+            async for data in pieces:
+                if len(data) > MAX_PIECE_BYTES:
+                    raise InvalidArgument(f"cannot store blob {blob.digest}: a piece is larger than 2 MiB")
+                await asyncio.to_thread(hasher.update, data)
+                if hasher.size > blob.size:
+                    break
+                yield data
+            if hasher.blob() != blob:
+                raise Corrupt(f"cannot store blob {blob.digest}: what arrived has another digest or size")
+
+        await self._backend.put_stream(key, blob.size, checked())
+        table = await asyncio.to_thread(lambda: layout.seal(table_key, hasher.table().SerializeToString()))
+        await self._backend.put(table_key, table)
+
+    async def sizes(self, digests: Sequence[str]) -> list[int | None]:
+        """None for each blob that the repository lacks."""
+        if len(digests) > MAX_DIGESTS:
+            raise InvalidArgument(f"cannot look up {len(digests)} blobs at once: the most is {MAX_DIGESTS}")
+
+        async def size(digest: str) -> int | None:
+            if await self._backend.size(layout.chunks_key(digest)) is None:
+                return None
+            return await self._backend.size(layout.blob_key(digest))
+
+        return await map_in_batches(size, digests)
+
+    async def table(self, digest: str) -> ChunkTable:
+        key = layout.chunks_key(digest)
+        if (data := await self._backend.get(key)) is None:
+            raise NotFound(f"the repository has no blob {digest}")
+        return await asyncio.to_thread(lambda: ChunkTable.FromString(layout.unseal(key, data)))
+
+    async def read(self, digest: str, offset: int, length: int) -> AsyncGenerator[bytes, None]:
+        """Reads whole chunks, so as to verify them, and yields the part that was asked for."""
+        verifier = await self._verifier(digest)
+        size, chunk = verifier.blob_size, verifier.chunk_size
+        end = offset + length if length else size
+        if not offset <= end <= size:
+            raise InvalidArgument(f"cannot read {length} bytes at {offset} of blob {digest}: it has {size}")
+        if offset == end:
+            return
+        position, stop = offset - offset % chunk, min(end + -end % chunk, size)
+        stream = self._backend.read(layout.blob_key(digest), position, stop, chunk * _CHUNKS_PER_PIECE)
+        async with contextlib.aclosing(stream):
+            async for data in stream:
+                if (damage := await asyncio.to_thread(verifier.first_damage, position, data)) is not None:
+                    raise Corrupt(f"blob {digest} is damaged in the repository, in the chunk at {damage}")
+                yield data[max(offset - position, 0) : end - position]
+                position += len(data)
+        if position < stop:
+            await self.table(digest)  # NotFound, if the blob was deleted since its table was cached
+            raise Corrupt(f"blob {digest} is damaged in the repository: it has no bytes from {position} on")
+
+    async def _verifier(self, digest: str) -> Verifier:
+        verifier = self._verifiers.get(digest) or Verifier(await self.table(digest))
+        if digest not in self._verifiers:
+            self._verifiers[digest] = verifier
+            self._cached_bytes += len(verifier.hashes)
+        self._verifiers.move_to_end(digest)
+        while self._cached_bytes > _CACHED_TABLE_BYTES or len(self._verifiers) > _CACHED_TABLES:
+            self._cached_bytes -= len(self._verifiers.popitem(last=False)[1].hashes)
+        return verifier

@@ -1,0 +1,57 @@
+"""The store's process: opens the repository and serves it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+
+import structlog
+
+from aenv_core import rpc
+from aenv_core.config import Settings
+from aenv_core.credentials import cluster_token
+from aenv_core.errors import AenvError
+from aenv_core.settings_types import Address
+from aenv_core.v1.store_pb2_grpc import add_StoreServicer_to_server
+from aenv_store import layout
+from aenv_store.api import Store
+from aenv_store.backends.interface import Backend
+from aenv_store.backends.posix_fs import PosixFs
+
+log = structlog.get_logger()
+
+# Enough that looking up a ref does not queue behind uploads that wait for the disk.
+_THREADS = 64
+_SWEEP_SECONDS = 3600
+_ABANDONED_SECONDS = 6 * 3600
+
+
+@contextlib.asynccontextmanager
+async def serving(settings: Settings) -> AsyncIterator[Address]:
+    async with contextlib.AsyncExitStack() as stack:
+        backend: Backend = PosixFs(settings.store.path or settings.home / "repository")
+        await layout.claim(backend)
+        stack.callback(asyncio.create_task(_sweep(backend)).cancel)
+        yield await stack.enter_async_context(
+            rpc.serve(
+                settings.store.listen,
+                cluster_token(settings),
+                lambda server: add_StoreServicer_to_server(Store(backend), server),
+            )
+        )
+
+
+async def main(settings: Settings, stop: asyncio.Event) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+    async with serving(settings) as address:
+        log.info("serving", address=str(address))
+        await stop.wait()
+
+
+async def _sweep(backend: Backend) -> None:
+    while True:
+        try:
+            await backend.sweep(_ABANDONED_SECONDS)
+        except AenvError as error:
+            log.warning("cannot clear abandoned uploads", cause=str(error))
+        await asyncio.sleep(_SWEEP_SECONDS)
