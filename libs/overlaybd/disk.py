@@ -1,0 +1,66 @@
+"""A writable layer on a stack, as an array of bytes."""
+
+from pathlib import Path
+
+from overlaybd.layer import Layer
+from overlaybd.lsmt import SECTOR
+from overlaybd.stack import Stack
+from overlaybd.writable import WritableLayer
+
+
+class Disk:
+    """For one thread. `stack` may be swapped at any time for another that reads the same."""
+
+    def __init__(self, stack: Stack, top: WritableLayer) -> None:
+        if top.size < stack.size:
+            raise ValueError(f"the layers are of a disk of {stack.size} bytes, which is more than {top.size}")
+        self.stack = stack
+        self.top = top
+        self.size = top.size
+
+    def read(self, offset: int, length: int) -> bytes:
+        self._check(offset, length)
+        parts = []
+        for start, end, position in self.top.extents.find(offset, offset + length):
+            if position is None:
+                parts.append(self.stack.read(start, end - start))
+            else:
+                parts.append(bytes(end - start) if position < 0 else self.top.pread(position, end - start))
+        return b"".join(parts)
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        self._check(offset, len(data))
+        if not data:
+            return
+        end = offset + len(data)
+        before, after = offset % SECTOR, -end % SECTOR
+        if before or after:
+            data = b"".join((self.read(offset - before, before), data, self.read(end, after)))
+        self.top.write(offset - before, data)
+
+    def discard(self, offset: int, length: int) -> None:
+        """The range reads as zeros afterwards."""
+        self._check(offset, length)
+        end = offset + length
+        first = min(offset + -offset % SECTOR, end)
+        last = max(end - end % SECTOR, first)
+        self.write(offset, bytes(first - offset))
+        self.write(last, bytes(end - last))
+        if first < last:
+            self.top.forget(first, last)
+            # Only stored data needs hiding, so trimming free space adds nothing to the next layer.
+            for start, stop, _, _ in self.stack.locate(first, last):
+                self.top.hide(start, stop)
+
+    def seal(self, target: Path, layer_id: str) -> Layer | None:
+        """The top joins the stack as the file `target`, under a new top. None if it holds nothing."""
+        if not self.top.extents:
+            return None
+        layer = self.top.seal(target, layer_id)
+        self.stack = self.stack.push(layer)
+        self.top = WritableLayer(self.top.path, self.size)
+        return layer
+
+    def _check(self, offset: int, length: int) -> None:
+        if offset < 0 or length < 0 or offset + length > self.size:
+            raise ValueError(f"{length} bytes at {offset} are not within a disk of {self.size}")

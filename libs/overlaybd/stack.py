@@ -1,0 +1,81 @@
+"""Sealed layers, one on another. For each byte the highest layer that maps it wins.
+
+Asking each layer in turn makes a read as slow as the stack is high. One merged index makes every seal copy
+the whole image's extents, and gives each sandbox a copy of its own. So a stack is a short chain of merged
+indexes, each several times smaller than the one below. A new layer joins only those of its own size, and the
+large ones at the bottom stay shared by every stack that grew from them.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+
+from overlaybd.index import EMPTY, Index
+from overlaybd.layer import Layer
+from overlaybd.source import Source
+
+GROWTH = 4
+
+
+class Stack:
+    """It never changes. `below` is a stack of its lowest layers, and `index` covers the rest."""
+
+    def __init__(
+        self, layers: tuple[Layer, ...] = (), index: Index = EMPTY, below: "Stack | None" = None
+    ) -> None:
+        self.layers = layers
+        self.below = below
+        self._index = index
+        self._views = index.views()
+
+    @classmethod
+    def of(cls, layers: Iterable[Layer]) -> "Stack":
+        """The lowest layer comes first."""
+        stack = cls()
+        for layer in layers:
+            stack = stack.push(layer)
+        return stack
+
+    @property
+    def size(self) -> int:
+        return next((layer.size for layer in reversed(self.layers) if layer.size), 0)
+
+    def push(self, layer: Layer) -> "Stack":
+        index = layer.index.numbered(len(self.layers))
+        below = self if self.layers else None
+        while below and len(below._index) <= GROWTH * len(index):
+            index, below = index.over(below._index), below.below
+        return Stack((*self.layers, layer), index, below)
+
+    def merged_index(self) -> Index:
+        return self._index.over(self.below.merged_index()) if self.below else self._index
+
+    def locate(self, start: int, end: int) -> Iterator[tuple[int, int, Source, int]]:
+        """The start, end, source and position of each stored part of the range. The rest is zeros."""
+        starts, ends, positions, layers = self._views
+        for i in range(bisect_right(ends, start), len(ends)):
+            if (first := starts[i]) >= end:
+                break
+            if first > start:
+                if self.below:
+                    yield from self.below.locate(start, first)
+                start = first
+            stop = min(end, ends[i])
+            if (position := positions[i]) >= 0:
+                yield start, stop, self.layers[layers[i]].source, position + start - first
+            if stop == end:
+                return
+            start = stop
+        if self.below:
+            yield from self.below.locate(start, end)
+
+    def read(self, offset: int, length: int) -> bytes:
+        parts = []
+        done = offset
+        for start, end, source, position in self.locate(offset, offset + length):
+            if start > done:
+                parts.append(bytes(start - done))
+            parts.append(source.pread(position, end - start))
+            done = end
+        if done < offset + length:
+            parts.append(bytes(offset + length - done))
+        return b"".join(parts)

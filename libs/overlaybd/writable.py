@@ -1,0 +1,107 @@
+"""The top layer: an LSMT data file that is still being written.
+
+New sectors are appended, sectors that it has are overwritten where they lie, and the room of discarded ones
+is used again. So the file never outgrows the disk, and sealing only has to append the index.
+"""
+
+import contextlib
+import os
+import uuid
+from pathlib import Path
+
+from overlaybd import lsmt
+from overlaybd.extent_map import ExtentMap
+from overlaybd.files import punch_hole, write_fully
+from overlaybd.index import ZERO
+from overlaybd.layer import Layer
+from overlaybd.source import FileSource, read_exactly
+
+
+class WritableLayer:
+    """Takes whole sectors. The file is made by the first write, so an idle layer costs nothing."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        lsmt.check_size(size)
+        self.path = path
+        self.size = size
+        self.extents = ExtentMap()
+        self._fd: int | None = None
+        self._end = lsmt.HEADER_BYTES
+        # The position and length of each run before `_end` that no extent uses.
+        self._free: list[tuple[int, int]] = []
+
+    def pread(self, position: int, length: int) -> bytes:
+        return read_exactly(self._file(), position, length, self.path)
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        """After an error each sector of the range is old or new, and all others are as they were."""
+        fd = self._file()
+        for start, end, position in self.extents.find(offset, offset + len(data)):
+            if position is not None and position >= 0:
+                write_fully(fd, position, data[start - offset : end - offset])
+                continue
+            while start < end:
+                position, room = self._free[-1] if self._free else (self._end, end - start)
+                length = min(room, end - start)
+                write_fully(fd, position, data[start - offset : start - offset + length])
+                if not self._free:
+                    self._end += length
+                elif length < room:
+                    self._free[-1] = (position + length, room - length)
+                else:
+                    self._free.pop()
+                self.extents.put(start, start + length, position)
+                start += length
+
+    def forget(self, start: int, end: int) -> None:
+        """Lets the lower layers show through again."""
+        for first, stop, position in reversed(self.extents.find(start, end)):
+            if position is None:
+                continue
+            self.extents.remove(first, stop)
+            if position >= 0:
+                punch_hole(self._file(), position, stop - first)
+                self._free.append((position, stop - first))
+
+    def hide(self, start: int, end: int) -> None:
+        """Makes the range read as zeros, whatever is below."""
+        self.forget(start, end)
+        self.extents.put(start, end, ZERO)
+
+    def seal(self, target: Path, layer_id: str) -> Layer:
+        """Moves the file to `target`, a new name on its file system. After an error nothing has changed."""
+        fd = self._file()
+        index = self.extents.index()
+        try:
+            # A write that failed may have left bytes beyond where the trailer ends.
+            os.ftruncate(fd, lsmt.write_seal(fd, self._end, index, self.size, layer_id))
+            source = FileSource(self.path)
+            os.link(self.path, target)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.ftruncate(fd, self._end)
+            raise
+        self.delete()
+        return Layer(layer_id, self.size, index, source)
+
+    def delete(self) -> None:
+        """Slow for a large file, unless it has been sealed."""
+        self.close()
+        with contextlib.suppress(OSError):
+            self.path.unlink()
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+    def _file(self) -> int:
+        if self._fd is None:
+            self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+            header = lsmt.Header(lsmt.IS_HEADER | lsmt.IS_DATA, self.size, str(uuid.uuid4()))
+            try:
+                write_fully(self._fd, 0, header.encode())
+            except OSError:
+                self.delete()
+                raise
+        return self._fd
