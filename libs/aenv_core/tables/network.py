@@ -5,6 +5,9 @@ from typing import Annotated
 
 from aenv_core.settings_types import Commas, Table
 
+# How the names of the host's links to its sandboxes begin.
+LINK_PREFIX = "aenv"
+
 
 class NetworkSettings(Table):
     # Addresses for the links between the host and its sandboxes' namespaces.

@@ -1,0 +1,210 @@
+"""Building and removing a slot's namespace and links. Everything here blocks in the kernel.
+
+    guest eth0 ── guest [slot's namespace] uplink ── aenv<address> [host]
+
+The slot's end of the uplink has the one address that the slot takes from the pool. The host's end has none,
+and is named after that address: the kernel refuses a second link of the name, which is all that nodelets
+need to share a pool.
+"""
+
+import contextlib
+import errno
+import os
+import socket
+import time
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from aenv_core import guest
+from aenv_core.egress import Span
+from aenv_core.errors import NoCapacity, TimedOut
+from aenv_core.tables.network import LINK_PREFIX
+from aenv_nodelet.linux import mounts
+from aenv_nodelet.linux.namespaces import CLONE_NEWNET, in_network, setns, unshare
+from aenv_nodelet.network import conntrack, nftables, rules
+from aenv_nodelet.network.links import Links, add_tap
+from aenv_nodelet.network.rules import DOWNLINK, UPLINK
+
+_OWN_NAMESPACE = "/proc/thread-self/ns/net"
+_HOST_MAC = "02:ae:00:00:00:01"
+_UPLINK_MAC = "02:ae:00:00:00:02"
+_NOBODYS_MAC = "02:ae:00:00:00:ff"
+# Nothing has this address. It only gives the default route a neighbour entry that leads to the host's end.
+_GATEWAY = "169.254.0.1"
+
+_SLOT_SYSCTLS = {
+    "ipv4/ip_forward": 1,
+    # Refusals are not rationed, or a guest would wait for those that were left out.
+    "ipv4/icmp_ratemask": 0,
+    # A guest that asks for other addresses, or from them, gets no entry in the machine's neighbour table.
+    "ipv4/conf/all/arp_ignore": 2,
+    "ipv4/conf/all/send_redirects": 0,
+    "ipv4/conf/default/send_redirects": 0,
+    # A segment outside the window must not count as invalid, or the refusal would reset a sound connection.
+    "netfilter/nf_conntrack_tcp_be_liberal": 1,
+}
+
+
+@contextlib.contextmanager
+def _opened(namespace: Path | str) -> Iterator[int]:
+    fd = os.open(namespace, os.O_RDONLY)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@contextlib.contextmanager
+def inside(namespace: Path | str) -> Iterator[None]:
+    with _opened(namespace) as fd, in_network(fd):
+        yield
+
+
+def build(pin: Path, group: int, candidates: Iterable[str], open_spans: Collection[Span]) -> str:
+    """Returns the address that it took. The slot has no route out until `open_route`."""
+    with Links() as host, _opened(_OWN_NAMESPACE) as home:
+        unshare(CLONE_NEWNET)
+        try:
+            mounts.bind(_OWN_NAMESPACE, pin)
+            for name, value in _SLOT_SYSCTLS.items():
+                _sysctl(name, value)
+            _disable_ipv6("default")
+            with _opened(_OWN_NAMESPACE) as namespace:
+                address, link = _claim(host, namespace, group, candidates)
+            nftables.apply(rules.slot_table(address, open_spans))
+            with Links() as slot:
+                slot.bring_up("lo")
+                slot.bring_up(UPLINK)
+                uplink = slot.number(UPLINK)
+                slot.add_address(uplink, address, 32)
+                slot.set_neighbour(uplink, _GATEWAY, _HOST_MAC)
+        finally:
+            setns(home, CLONE_NEWNET)
+        _disable_ipv6(link)
+        host.bring_up(link)
+        number = host.number(link)
+        host.set_neighbour(number, address, _UPLINK_MAC)
+        host.route_to(number, address)
+    return address
+
+
+def _claim(host: Links, namespace: int, group: int, candidates: Iterable[str]) -> tuple[str, str]:
+    for address in candidates:
+        link = LINK_PREFIX + socket.inet_aton(address).hex()
+        with contextlib.suppress(FileExistsError):
+            host.add_veth(link, _HOST_MAC, UPLINK, _UPLINK_MAC, namespace, group)
+            return address, link
+    raise NoCapacity("cannot make a sandbox's network: every address of network.pool is in use on this host")
+
+
+def is_whole(pin: Path) -> bool:
+    try:
+        with inside(pin), Links() as slot:
+            return bool(slot.number(UPLINK))
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.EINVAL, errno.ENODEV):
+            return False
+        raise
+
+
+def open_route(pin: Path) -> None:
+    with inside(pin), Links() as slot:
+        slot.route_by_default(slot.number(UPLINK), _GATEWAY)
+
+
+def apply_rules(pin: Path, script: str) -> None:
+    with inside(pin):
+        nftables.apply(script)
+
+
+def attach_tap(pin: Path, uid: int) -> None:
+    with inside(pin), Links() as slot:
+        add_tap(DOWNLINK, uid)
+        _raise_downlink(slot)
+
+
+def attach_container(pin: Path, pid: int) -> None:
+    with inside(pin):
+        slot = Links()
+    with slot, _opened(f"/proc/{pid}/ns/net") as namespace, in_network(namespace), Links() as container:
+        try:
+            slot.add_veth(DOWNLINK, guest.ROUTER_MAC, "eth0", guest.MAC, namespace)
+        except FileExistsError:
+            # That of an earlier container, whose namespace the kernel has yet to clear away.
+            _delete(slot, DOWNLINK)
+            slot.add_veth(DOWNLINK, guest.ROUTER_MAC, "eth0", guest.MAC, namespace)
+        _disable_ipv6("eth0")
+        container.bring_up("lo")
+        container.bring_up("eth0")
+        eth0 = container.number("eth0")
+        container.add_address(eth0, guest.ADDRESS, guest.PREFIX_LENGTH)
+        container.set_neighbour(eth0, guest.ROUTER_ADDRESS, guest.ROUTER_MAC)
+        container.route_by_default(eth0, guest.ROUTER_ADDRESS)
+        _raise_downlink(slot)
+        # The end that came up first drops what it is given until a kernel worker has seen its carrier,
+        # and a lost SYN-ACK would cost the first connection a second.
+        for _ in range(20_000):
+            if container.get("eth0").running:
+                return
+            time.sleep(0.0005)
+        raise TimedOut("cannot attach a container: its link did not come up")
+
+
+def _raise_downlink(slot: Links) -> None:
+    slot.bring_up(DOWNLINK, guest.ROUTER_MAC)
+    downlink = slot.number(DOWNLINK)
+    slot.add_address(downlink, guest.ROUTER_ADDRESS, guest.PREFIX_LENGTH)
+    slot.set_neighbour(downlink, guest.ADDRESS, guest.MAC)
+
+
+def set_held(pin: Path, held: bool) -> None:
+    """Held frames go to a MAC that the guest does not have, so its kernel ignores them and no sender is told."""
+    with inside(pin), Links() as slot, _unless_gone():
+        slot.set_neighbour(slot.number(DOWNLINK), guest.ADDRESS, _NOBODYS_MAC if held else guest.MAC)
+
+
+def demolish(pin: Path, address: str | None) -> None:
+    """Deletes the uplink by name, since a lingering socket can keep the namespace alive for minutes."""
+    if is_whole(pin):
+        with inside(pin):
+            slot = Links()
+        with slot, _unless_gone():
+            # Before the link goes, and with it the claim on the address.
+            if address and slot.get(UPLINK).packets_sent:
+                conntrack.forget(address)
+            slot.delete(UPLINK)
+    mounts.unmount(pin)
+    pin.unlink(missing_ok=True)
+
+
+def delete_host_links(group: int) -> None:
+    with Links() as host, _unless_gone():
+        host.delete_group(group)
+
+
+def _delete(links: Links, name: str) -> None:
+    with _unless_gone():
+        links.delete(name)
+
+
+@contextlib.contextmanager
+def _unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ENODEV:
+            raise
+
+
+def _sysctl(name: str, value: int) -> None:
+    fd = os.open(f"/proc/sys/net/{name}", os.O_WRONLY)
+    try:
+        os.write(fd, b"%d" % value)
+    finally:
+        os.close(fd)
+
+
+def _disable_ipv6(link: str) -> None:
+    # A kernel may have been started without IPv6.
+    with contextlib.suppress(FileNotFoundError):
+        _sysctl(f"ipv6/conf/{link}/disable_ipv6", 1)

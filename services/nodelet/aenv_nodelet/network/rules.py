@@ -1,0 +1,174 @@
+"""The firewall, as nft scripts: one table on the host for the node, and one inside each slot.
+
+A slot's table holds the sandbox's policy, so changing it costs the same however many sandboxes there are.
+The host's table holds what only the host knows (its own addresses, and where its NAT sends a packet), and
+closes the private ranges a second time against whatever runs in the slot's namespace.
+"""
+
+import socket
+from collections.abc import Collection, Iterable
+from ipaddress import IPv4Network
+
+from aenv_core import guest
+from aenv_core.egress import Span, span, subtract
+from aenv_core.tables.network import LINK_PREFIX, NetworkSettings
+
+# The two links of a slot.
+UPLINK = "uplink"
+DOWNLINK = "guest"
+
+# For each sandbox. The host's connection table is shared, and commonly holds 262,144.
+MAX_CONNECTIONS = 4096
+NEW_CONNECTIONS_A_SECOND = 500
+QUERIES_A_SECOND = 200
+QUERY_BURST = 1000
+
+PRIVATE_RANGES = (
+    "0.0.0.0/8",
+    "10.0.0.0/8",
+    "100.64.0.0/10",  # carrier-grade NAT, and Alibaba Cloud's metadata
+    "127.0.0.0/8",
+    "168.63.129.16/32",  # Azure's host agent
+    "169.254.0.0/16",  # link-local, and most clouds' metadata
+    "172.16.0.0/12",
+    "192.0.0.0/24",  # protocol assignments, and Oracle Cloud's metadata
+    "192.168.0.0/16",
+    "198.18.0.0/15",  # benchmarking, used as a private range
+    "224.0.0.0/3",  # multicast, reserved and broadcast
+)
+
+_REFUSE = """chain refuse {
+    meta l4proto tcp reject with tcp reset
+    reject with icmp type admin-prohibited
+    drop
+  }"""
+
+
+def closed_spans(settings: NetworkSettings) -> list[Span]:
+    """What no policy opens."""
+    private = (span(IPv4Network(block)) for block in PRIVATE_RANGES)
+    return subtract([*subtract(private, map(span, settings.allow)), span(settings.pool)], [])
+
+
+def host_table(name: str, group: int, settings: NetworkSettings) -> str:
+    """Replaces the node's table. It touches only packets on the links of `group`."""
+    named_alone = [span(block) for block in settings.allow if block.prefixlen == 32]
+    return f"""{drop_host_table(name)}
+table inet {name} {{
+  set connections {{ type ipv4_addr; flags dynamic; size 65536; }}
+  {_REFUSE}
+  chain to_host {{
+    {_rule("ip daddr", subtract(named_alone, []), "accept")}
+    goto refuse
+  }}
+  chain from_slot {{
+    meta nfproto != ipv4 drop
+    fib saddr . iif oif missing drop
+    fib daddr type != unicast goto to_host
+    ip daddr {_elements(closed_spans(settings))} goto refuse
+    fib daddr oif missing goto refuse
+  }}
+  chain outbound {{
+    oifname "{LINK_PREFIX}*" goto refuse
+    ct state invalid drop
+    ct state new add @connections {{ ip saddr ct count over {MAX_CONNECTIONS} }} goto refuse
+    tcp flags syn tcp option maxseg size set rt mtu
+  }}
+  chain prerouting {{
+    type filter hook prerouting priority raw;
+    iifgroup {group} goto from_slot
+  }}
+  chain forward {{
+    type filter hook forward priority filter - 1;
+    iifgroup {group} goto outbound
+    oifgroup {group} ct direction reply accept
+    oifgroup {group} drop
+  }}
+  chain postrouting {{
+    type nat hook postrouting priority srcnat;
+    iifgroup {group} masquerade
+  }}
+}}"""
+
+
+def drop_host_table(name: str) -> str:
+    return f"add table inet {name}\ndelete table inet {name}"
+
+
+def slot_table(address: str, open_spans: Collection[Span]) -> str:
+    """Traffic between the guest and the nodelet is not tracked, so no flood can crowd it out."""
+    return f"""table ip slot {{
+  set admitted {{ type ipv4_addr; }}
+  {_REFUSE}
+  chain egress {{
+    {_rule("ct original ip daddr", open_spans, "accept")}
+  }}
+  chain prerouting {{
+    type filter hook prerouting priority raw;
+    iifname "{DOWNLINK}" ip saddr != {guest.ADDRESS} drop
+    iifname "{DOWNLINK}" ip daddr {guest.ROUTER_ADDRESS} notrack
+  }}
+  chain input {{
+    type filter hook input priority filter;
+    iifname "lo" accept
+    iifname "{UPLINK}" goto refuse
+    ip daddr != {guest.ROUTER_ADDRESS} goto refuse
+    tcp flags & (syn | ack) != syn accept
+    udp dport 53 limit rate {QUERIES_A_SECOND}/second burst {QUERY_BURST} packets accept
+    tcp dport 53 limit rate {QUERIES_A_SECOND // 20}/second burst {QUERY_BURST // 10} packets accept
+    icmp type echo-request accept
+    goto refuse
+  }}
+  chain output {{
+    type filter hook output priority raw;
+    tcp flags rst accept
+    meta l4proto icmp accept
+    oifname "{UPLINK}" drop
+    notrack
+  }}
+  chain forward {{
+    type filter hook forward priority filter;
+    ct state new jump opening
+    ct state != invalid jump egress
+    goto refuse
+  }}
+  chain opening {{
+    iifname != "{DOWNLINK}" drop
+    tcp flags & (syn | ack) != syn goto refuse
+    limit rate over {NEW_CONNECTIONS_A_SECOND}/second burst {2 * MAX_CONNECTIONS} packets drop
+  }}
+  chain postrouting {{
+    type nat hook postrouting priority srcnat;
+    oifname "{UPLINK}" snat to {address}
+  }}
+}}"""
+
+
+def replace_policy(open_spans: Collection[Span], admitted: Collection[int]) -> str:
+    """Every packet is judged, each way, so connections that the new policy forbids stop with it."""
+    return f"""flush chain ip slot egress
+flush set ip slot admitted
+table ip slot {{
+  chain egress {{
+    {_rule("ct original ip daddr", open_spans, "accept")}
+    ct original ip daddr @admitted accept
+  }}
+}}
+{admit(admitted)}"""
+
+
+def admit(addresses: Collection[int]) -> str:
+    return f"add element ip slot admitted {_elements((a, a) for a in addresses)}" if addresses else ""
+
+
+def _rule(field: str, spans: Collection[Span], verdict: str) -> str:
+    return f"{field} {_elements(spans)} {verdict}" if spans else ""
+
+
+def _elements(spans: Iterable[Span]) -> str:
+    texts = (_dotted(a) if a == b else f"{_dotted(a)}-{_dotted(b)}" for a, b in spans)
+    return f"{{ {', '.join(texts)} }}"
+
+
+def _dotted(address: int) -> str:
+    return socket.inet_ntoa(address.to_bytes(4))
