@@ -49,6 +49,17 @@ class Assets(BaseModel):
     firecracker: Firecracker | None = None
     guest_kernel: GuestKernel | None = None
 
+    def files(self) -> dict[str, list[Path]]:
+        """The files that each asset consists of, by the name of its field."""
+        files = {"tools": [self.tools.path], "base": [self.base.path]}
+        if self.criu:
+            files["criu"] = [Path(word) for word in self.criu.command if word.startswith("/")]
+        if self.firecracker:
+            files["firecracker"] = [self.firecracker.binary, self.firecracker.jailer]
+        if self.guest_kernel:
+            files["guest_kernel"] = [self.guest_kernel.kernel, self.guest_kernel.initrd]
+        return files
+
     def save(self, cache: Path) -> None:
         write_atomically(cache / "assets.json", self.model_dump_json(indent=2).encode(), mode=0o644)
 

@@ -6,7 +6,8 @@ import shutil
 import subprocess
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from aenv_core.errors import AenvError
@@ -21,6 +22,9 @@ Report = Callable[[str], None]
 _TIED = ["setpriv", "--pdeathsig", "KILL"]
 # The program's mounts and children end with it, so a folder it worked in is always safe to delete.
 _CONTAINED = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+_running: set[subprocess.Popen[str]] = set()
+_stopped = threading.Event()
 
 
 class ProgramFailed(AenvError):
@@ -64,7 +68,10 @@ def run(
         )
         watchdog.daemon = True
         watchdog.start()
+        _running.add(process)
         try:
+            if _stopped.is_set():
+                process.kill()
             for line in process.stdout:
                 if line := line.strip():
                     tail.append(line)
@@ -74,10 +81,23 @@ def run(
             raise
         finally:
             watchdog.cancel()
+            _running.discard(process)
     output = "\n".join(tail)
     if process.returncode:
         raise ProgramFailed(f"cannot {purpose}: {output or f'exit status {process.returncode}'}")
     return output
+
+
+@contextmanager
+def stopped() -> Iterator[None]:
+    """Kills every thread's program, and each that starts meanwhile, so that the threads end soon."""
+    _stopped.set()
+    try:
+        for process in list(_running):
+            process.kill()
+        yield
+    finally:
+        _stopped.clear()
 
 
 def contained(command: Command) -> Command:
