@@ -1,0 +1,135 @@
+"""A block server: a process that serves devices and does nothing else, and outlives the nodelet.
+
+One thread takes the kernel's requests and the nodelet's in turn. So a seal falls between two writes, and
+nothing needs a lock.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import resource
+import secrets
+import socket
+import sys
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import uvloop
+
+from aenv_core.errors import AlreadyExists, InvalidArgument, NotFound
+from aenv_nodelet.disks import messages
+from aenv_nodelet.disks.device import Device, Transport
+from aenv_nodelet.disks.fuse_transport import FuseTransport
+from aenv_nodelet.disks.stacks import Stacks
+from aenv_nodelet.linux.libc import libc
+from overlaybd import Disk, WritableLayer
+
+PR_SET_IO_FLUSHER = 57
+
+
+class BlockServer:
+    def __init__(self, home: Path, layers: Path, tops: Path) -> None:
+        self._stacks = Stacks(layers)
+        self._tops = tops
+        self._transports: dict[str, Transport] = {
+            "fuse": FuseTransport(home / "files", unmounted=lambda: os._exit(1)),
+        }
+        self._devices: dict[str, tuple[Device, Transport, Path]] = {}
+        self._nodelet: asyncio.StreamWriter | None = None
+        # Held for the whole of a conversation, so that a nodelet sees all that the one before it asked for.
+        self._turn = asyncio.Lock()
+        self._verbs: dict[str, Callable[..., Awaitable[object]]] = {
+            verb.__name__: verb
+            for verb in (self.hello, self.open, self.seal, self.stack, self.replace, self.close)
+        }
+
+    async def converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Requests are answered in the order that they came."""
+        async with self._turn:
+            self._nodelet = writer
+            with contextlib.suppress(ConnectionError), contextlib.closing(writer):
+                while (line := await reader.readline()).endswith(b"\n"):
+                    request = json.loads(line)
+                    try:
+                        self._tell({"result": await self._verbs[request.pop("verb")](**request)})
+                    except Exception as error:
+                        self._tell(messages.failure(error))
+
+    async def hello(self) -> messages.Message:
+        paths = {name: str(path) for name, (_, _, path) in self._devices.items()}
+        return {"version": messages.VERSION, "pid": os.getpid(), "devices": paths}
+
+    async def open(self, name: str, stack: list[str], size: int, writable: bool, transport: str) -> str:
+        if name in self._devices:
+            device, _, path = self._devices[name]
+            if writable or device.writable or (device.layer_ids, device.disk.size) != (stack, size):
+                raise AlreadyExists("a device of that name is open")
+            return str(path)
+        disk = Disk(self._stacks.open(stack), WritableLayer(self._tops / secrets.token_hex(8), size))
+        device = Device(name, disk, stack, writable, self._report)
+        path = await self._transports[transport].show(device)
+        self._devices[name] = device, self._transports[transport], path
+        return str(path)
+
+    async def seal(self, name: str, layer_id: str) -> bool:
+        device = self._device(name)
+        if not device.disk.seal(self._stacks.folder / layer_id, layer_id):
+            return False
+        device.layer_ids.append(layer_id)
+        self._stacks.remember(device.layer_ids, device.disk.stack)
+        return True
+
+    async def stack(self, name: str) -> list[str]:
+        return self._device(name).layer_ids
+
+    async def replace(self, name: str, old_ids: list[str], new_id: str) -> None:
+        device = self._device(name)
+        ids = list(device.layer_ids)
+        start = ids.index(old_ids[0]) if old_ids and old_ids[0] in ids else None
+        if start is None or ids[start : start + len(old_ids)] != old_ids:
+            raise InvalidArgument("they are not a run of its stack")
+        ids[start : start + len(old_ids)] = [new_id]
+        device.disk = Disk(self._stacks.open(ids), device.disk.top)
+        device.layer_ids = ids
+
+    async def close(self, name: str) -> None:
+        if name in self._devices:
+            device, transport, path = self._devices.pop(name)
+            transport.withdraw(path)
+            # Freeing a gigabyte of cached pages would hold up every other device.
+            asyncio.get_running_loop().run_in_executor(None, device.disk.top.delete)
+
+    def _device(self, name: str) -> Device:
+        if name not in self._devices:
+            raise NotFound("no such device is open")
+        return self._devices[name][0]
+
+    def _report(self, name: str, error: Exception) -> None:
+        self._tell({"trouble": name, "text": messages.failure(error)["text"]})
+
+    def _tell(self, message: messages.Message) -> None:
+        if self._nodelet and not self._nodelet.is_closing():
+            self._nodelet.write(messages.encode(message))
+
+
+async def serve(listener: socket.socket, home: Path, layers: Path, tops: Path) -> None:
+    server = BlockServer(home, layers, tops)
+    control = await asyncio.start_unix_server(server.converse, sock=listener, limit=messages.MAX_BYTES)
+    await control.serve_forever()
+
+
+def main() -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # Reclaim must neither wait for the writes that we serve nor pick us to kill. Both need
+    # CAP_SYS_RESOURCE, and a host that withholds it still works.
+    libc.prctl(PR_SET_IO_FLUSHER, 1, 0, 0, 0)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("-1000")
+    listener, *folders = sys.argv[1:]
+    uvloop.run(serve(socket.socket(fileno=int(listener)), *map(Path, folders)))
+
+
+if __name__ == "__main__":
+    main()
