@@ -1,0 +1,156 @@
+"""The kernel that Firecracker boots, and the initramfs that takes it from there to the guest tools.
+
+Debian's cloud kernel has its virtio drivers as modules and cannot configure a network by itself, so it
+needs an initramfs. That also keeps every image free of anything to do with booting.
+"""
+
+import hashlib
+import lzma
+import platform
+import re
+import shutil
+import stat
+import struct
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import zstandard
+
+from aenv_cli.setup import debian
+from aenv_cli.setup.programs import Report, silent
+from aenv_core import guest
+from aenv_core.assets import GuestKernel
+from aenv_core.errors import Corrupt, Unsupported
+
+PACKAGES = ["linux-image-cloud-amd64", "busybox-static"]
+MODULES = ["virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon"]
+
+# Fields of the x86 boot protocol's header.
+SETUP_SECTORS_AT = 0x1F1
+PAYLOAD_AT = 0x248
+SECTOR = 512
+
+# If a step fails, process 1 exits and the kernel panics, with the step's message on the console.
+INIT = f"""#!/busybox sh
+set -e
+for module in /modules/*; do insmod "$module"; done
+mount -t devtmpfs -o nosuid,mode=755 dev /dev
+
+mount -t ext4 -o noatime,noinit_itable /dev/vda /image
+cd /image
+mkdir -p dev proc sys
+mount -t proc -o nosuid,nodev,noexec proc proc
+mount -t sysfs -o nosuid,nodev,noexec sys sys
+mount -t cgroup2 -o nosuid,nodev,noexec cgroup2 sys/fs/cgroup
+
+mkdir /dev/pts /dev/shm {guest.TOOLS_MOUNT}
+mount -t devpts -o nosuid,noexec,gid=5,mode=620,ptmxmode=666 devpts /dev/pts
+mount -t tmpfs -o nosuid,nodev,mode=1777 shm /dev/shm
+mount -t ext4 -o ro,noatime /dev/vdb {guest.TOOLS_MOUNT}
+ln -s /proc/self/fd /dev/fd
+ln -s fd/0 /dev/stdin
+ln -s fd/1 /dev/stdout
+ln -s fd/2 /dev/stderr
+[ ! -e /dev/fuse ] || chmod 666 /dev/fuse
+
+[ ! -d proc/sys/net/ipv6 ] || echo 1 >proc/sys/net/ipv6/conf/eth0/disable_ipv6
+ip link set lo up
+ip address add {guest.ADDRESS}/{guest.PREFIX_LENGTH} dev eth0
+ip link set eth0 up
+ip route add default via {guest.ROUTER_ADDRESS}
+
+mount -o move /dev dev
+cd /
+exec /busybox env -i /busybox switch_root /image {guest.INIT}
+"""
+APPLETS = ["chmod", "insmod", "ip", "ln", "mkdir", "mount"]
+
+
+def build_guest_kernel(cache: Path, report: Report = silent) -> GuestKernel:
+    """Does nothing if the cache holds what this recipe makes."""
+    if platform.machine() != "x86_64":
+        raise Unsupported(
+            f"cannot make a guest kernel for {platform.machine()}: name one in the settings "
+            "firecracker.kernel and firecracker.initrd"
+        )
+    recipe = hashlib.sha256(repr((debian.STABLE, PACKAGES, MODULES, APPLETS, INIT)).encode()).hexdigest()
+    folder = cache / f"guest-kernel-{recipe[:12]}"
+    built = GuestKernel(kernel=folder / "vmlinux", initrd=folder / "initrd")
+    if built.kernel.exists() and built.initrd.exists():
+        return built
+
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache, prefix=".guest-kernel-") as scratch:
+        packages, draft = Path(scratch, "packages"), Path(scratch, "draft")
+        debian.extract(debian.STABLE, PACKAGES, packages, report)
+        draft.mkdir()
+        (draft / built.kernel.name).write_bytes(unpack_kernel(next(packages.glob("boot/vmlinuz-*"))))
+        (draft / built.initrd.name).write_bytes(initramfs(packages))
+        for path in draft.iterdir():
+            path.chmod(0o644)  # each microVM reads them under a uid of its own
+        draft.chmod(0o755)
+        shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+    return built
+
+
+def unpack_kernel(path: Path) -> bytes:
+    """The ELF file inside a bzImage, which is what Firecracker can boot."""
+    image = path.read_bytes()
+    try:
+        offset, length = struct.unpack_from("<II", image, PAYLOAD_AT)
+        start = (image[SETUP_SECTORS_AT] + 1) * SECTOR + offset
+        stream = zstandard.ZstdDecompressor().decompressobj()
+        kernel = stream.decompress(image[start : start + length])
+        if stream.eof and kernel.startswith(b"\x7fELF"):
+            return kernel
+    except (struct.error, zstandard.ZstdError):
+        pass
+    raise Corrupt(f"cannot unpack {path.name}: it is not a whole kernel compressed with zstd")
+
+
+def initramfs(packages: Path) -> bytes:
+    entries = {name: (stat.S_IFDIR | 0o755, b"") for name in ("bin", "dev", "image", "modules")}
+    entries["init"] = (stat.S_IFREG | 0o755, INIT.encode())
+    entries["busybox"] = (stat.S_IFREG | 0o755, (packages / "usr/bin/busybox").read_bytes())
+    entries |= {f"bin/{applet}": (stat.S_IFLNK | 0o777, b"/busybox") for applet in APPLETS}
+    for position, (name, code) in enumerate(modules_in_order(packages, MODULES).items()):
+        entries[f"modules/{position:02}-{name}.ko"] = (stat.S_IFREG | 0o644, code)
+    return cpio(entries)
+
+
+def modules_in_order(packages: Path, wanted: Iterable[str]) -> dict[str, bytes]:
+    """The code of each module, after that of the modules which it needs."""
+    files = {
+        path.name.split(".")[0].replace("-", "_"): path
+        for path in packages.glob("usr/lib/modules/*/kernel/**/*.ko.xz")
+    }
+    ordered: dict[str, bytes] = {}
+
+    def add(name: str) -> None:
+        if name in ordered:
+            return
+        if name not in files:
+            raise Corrupt(f"cannot make the guest's initramfs: Debian's kernel has no module {name}")
+        code = lzma.decompress(files[name].read_bytes())
+        needs = re.search(rb"\0depends=([\w,-]+)\0", code)
+        for other in needs[1].decode().split(",") if needs else ():
+            add(other.replace("-", "_"))
+        ordered[name] = code
+
+    for name in wanted:
+        add(name)
+    return ordered
+
+
+def cpio(entries: Mapping[str, tuple[int, bytes]]) -> bytes:
+    """A "newc" archive of paths, each with its mode and content, all owned by root."""
+    archive = bytearray()
+    for inode, (path, (mode, content)) in enumerate([*entries.items(), ("TRAILER!!!", (0, b""))], 1):
+        name = path.encode() + b"\0"
+        # inode, mode, uid, gid, links, time, size, four device numbers, the name's size, checksum
+        fields = (inode, mode, 0, 0, 1, 0, len(content), 0, 0, 0, 0, len(name), 0)
+        for part in (b"070701" + b"".join(b"%08x" % field for field in fields) + name, content):
+            archive += part + bytes(-len(part) % 4)
+    return bytes(archive)
