@@ -1,0 +1,59 @@
+"""What all the containers of a node share."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+from aenv_core.config import Settings
+from aenv_core.tasks import Tasks
+from aenv_nodelet.linux.cgroups import Cgroup
+from aenv_nodelet.runtimes.container.criu import Criu
+from aenv_nodelet.runtimes.container.limits import Cpus
+from aenv_nodelet.runtimes.container.stage import NodeStage
+from aenv_nodelet.runtimes.container.threads import Threads
+
+# How long a dump waits for a task to stop, such as one that is stuck on its disk.
+SEIZE_SECONDS = 10
+
+
+class Host:
+    def __init__(self, settings: Settings, criu: list[str], stage: NodeStage) -> None:
+        self.stage = stage
+        self.cpus = Cpus()
+        self.max_processes = settings.node.max_processes
+        self.seize_seconds = int(SEIZE_SECONDS * settings.deadline_scale)
+        self.tasks = Tasks()
+        self._criu = criu
+        self._spare: Criu | None = None
+        self._closed = False
+
+    @classmethod
+    async def open(cls, settings: Settings, criu: list[str]) -> "Host":
+        return cls(settings, criu, await Threads().run(NodeStage, Path(settings.cache)))
+
+    def restorer(self, stage: int, cgroup: Cgroup) -> Criu:
+        return Criu(self._criu, stage, cgroup)
+
+    def dumper(self) -> Criu:
+        """It is in no guest's cgroup, so a guest at its limits can be captured. One is kept ready."""
+        criu, self._spare = self._spare, None
+        if criu and criu.process.ended:
+            self.tasks.spawn(criu.close())
+            criu = None
+        asyncio.get_running_loop().call_soon(self._start_spare)
+        return criu or Criu(self._criu, self.stage.fd)
+
+    async def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        if self._spare:
+            await self._spare.close()
+        await self.tasks.drain()
+        await Threads().run(self.stage.close)
+
+    def _start_spare(self) -> None:
+        if not self._spare and not self._closed:
+            # The next dump then starts its own, and reports the error.
+            with contextlib.suppress(OSError):
+                self._spare = Criu(self._criu, self.stage.fd)

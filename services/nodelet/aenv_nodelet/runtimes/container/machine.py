@@ -1,0 +1,312 @@
+"""One container, from its empty cell to its end."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from aenv_core.errors import AenvError, WrongState
+from aenv_core.files import write_atomically
+from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED, END_REASON_OUT_OF_MEMORY
+from aenv_nodelet.linux.namespaces import in_network
+from aenv_nodelet.linux.processes import Process
+from aenv_nodelet.runtimes.container import layout, limits, standins
+from aenv_nodelet.runtimes.container import state as capture
+from aenv_nodelet.runtimes.container.boot import Launcher
+from aenv_nodelet.runtimes.container.criu import Criu, CriuDied, CriuFailed
+from aenv_nodelet.runtimes.container.handles import Handles
+from aenv_nodelet.runtimes.container.host import Host
+from aenv_nodelet.runtimes.container.stage import CellStage
+from aenv_nodelet.runtimes.container.threads import Threads
+from aenv_nodelet.runtimes.interface import Cell, Ending, Hardware
+
+RECORD = "container.json"
+
+
+class Record(BaseModel):
+    """Written to the cell's folder once the guest runs, for the next nodelet."""
+
+    format_version: Literal[1] = 1
+    pid: int = 0
+    boot_id: str = ""
+    cpu_count: int = 0
+    cpus: list[int] = []
+    memory_bytes: int = 0
+
+
+class Container:
+    memory_diff = None
+
+    def __init__(self, host: Host, cell: Cell) -> None:
+        self._host = host
+        self._cell = cell
+        self._binds = layout.binds(cell.cgroup.unified)
+        self._threads = Threads()
+        self._stage = CellStage(host.stage)
+        self._handles = Handles()
+        self._record = Record()
+        self._init: Process | None = None
+        self._restorer: Criu | None = None
+        self._dumper: Criu | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        # Why we killed the guest, if we did so unasked.
+        self._fault = ""
+
+    async def prepare(self) -> None:
+        with _cannot("prepare a container"):
+            await self._threads.run(self._stage.build, self._cell.cgroup)
+            self._restorer = self._host.restorer(self._stage.fd, self._cell.cgroup)
+
+    async def adopt(self) -> bool:
+        try:
+            record = Record.model_validate_json((self._cell.folder / RECORD).read_bytes())
+            if record.pid not in self._cell.cgroup.processes():
+                return False
+            self._init = Process(record.pid)
+            # A dump that has lost its nodelet rolls back by itself.
+            while self._held_by_criu(record.pid):
+                await asyncio.sleep(0.01)
+            await self._threads.run(self._handles.open_in_guest, record.pid)
+        except (OSError, ValidationError):
+            return False
+        self._record = record
+        self._host.cpus.take(record.cpus)
+        self._cell.network.let_through()
+        return True
+
+    async def boot(self, hardware: Hardware) -> None:
+        await self._close_criu()
+        self._take_share(hardware)
+
+        def furnish() -> None:
+            self._cell.cgroup.limit(*self._limits)
+            self._furnish(hardware, str(uuid.uuid4()))
+
+        with _cannot("boot the container"):
+            await self._threads.run(furnish)
+            launcher = Launcher(self._cell, self._stage.fd, self._handles.console)
+            try:
+                # Only the launcher knows the pid, and a child of ours that we don't know is never reaped.
+                claim = self._host.tasks.start(self._claim(launcher))
+                try:
+                    pid = await asyncio.shield(claim)
+                except asyncio.CancelledError:
+                    await asyncio.wait([claim])
+                    raise
+                os.sched_setaffinity(pid, self._record.cpus)
+                await self._cell.network.attach_container(pid)
+                _allow_ping(pid)
+                await launcher.start(pid)
+            finally:
+                await launcher.close()
+            self._started(pid)
+
+    async def restore(self, hardware: Hardware, state: Path, memory: Path | None) -> None:
+        cgroup, criu = self._cell.cgroup, self._restorer
+        if not criu:
+            raise WrongState("cannot restore the container: its cell has been used")
+        self._take_share(hardware)
+
+        def furnish() -> None:
+            description, size = capture.load(state)
+            # The guest's own limits come once CRIU is done, and before the guest runs.
+            room = max(self._record.memory_bytes, size) + limits.CRIU_BYTES
+            cgroup.limit(len(self._host.cpus), room, self._host.max_processes + limits.CRIU_PROCESSES)
+            self._furnish(hardware, description.boot_id)
+
+        def confine() -> None:
+            capture.remove_spare_links(state, self._handles.root)
+            limits.pin(cgroup, self._record.cpus, but=criu.process.pid)
+            limits.tighten(cgroup, *self._limits)
+
+        with _cannot("restore the container"):
+            await self._threads.run(furnish)
+            if (state / capture.SHM_ARCHIVE).exists():
+                await self._threads.run(capture.restore_shm, state, self._handles.shm, cgroup)
+            sources = {name: bind.source for name, bind in self._binds.items()}
+            criu.restore(layout.ROOT, state, self._cell.folder, sources)
+            await criu.run_until("setup-namespaces")
+            assert criu.pid
+            self._init = Process(criu.pid)
+            await self._cell.network.attach_container(criu.pid)
+            _allow_ping(criu.pid)
+            await criu.run_until("pre-resume")
+            await self._threads.run(confine)
+            await criu.run_until(None)
+            self._started(criu.pid)
+
+    async def flush(self) -> None:
+        with _cannot("capture the container"):
+            await self._threads.run(self._handles.sync)
+
+    async def freeze(self, state: Path | None) -> None:
+        await self.thaw()
+        if not self._init or self._init.ended:
+            raise WrongState("cannot capture the container: its guest has ended")
+        try:
+            with _cannot("capture the container"):
+                await self._dump(self._init.pid, state)
+        except Exception:
+            await self.thaw()
+            raise
+
+    async def thaw(self) -> None:
+        if not (criu := self._dumper):
+            return
+        try:
+            await criu.abandon()
+        except CriuDied as error:
+            self._kill_because(error)
+        self._dumper = None
+        self._cell.network.let_through()
+        self._host.tasks.spawn(criu.close())
+
+    async def stop(self) -> None:
+        self._stopping = self._stopping or self._host.tasks.start(self._stop())
+        await asyncio.shield(self._stopping)
+
+    async def wait(self) -> Ending:
+        assert self._init
+        await self._init.wait()
+        code = self._init.returncode
+        if self._fault:
+            return Ending(END_REASON_GUEST_CRASHED, self._fault)
+        with contextlib.suppress(OSError):
+            if code in (None, -signal.SIGKILL) and not self._stopping and self._cell.cgroup.oom_kills():
+                size = self._record.memory_bytes >> 20
+                return Ending(END_REASON_OUT_OF_MEMORY, f"the sandbox ran out of its {size} MiB of memory")
+        if code is None:
+            how = "ended"
+        else:
+            how = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code}"
+        return Ending(END_REASON_GUEST_CRASHED, f"the guest's first process {how}")
+
+    def diagnosis(self) -> str:
+        return self._handles.console_tail()
+
+    @property
+    def _limits(self) -> tuple[int, int, int]:
+        return self._record.cpu_count, self._record.memory_bytes, self._host.max_processes
+
+    def _take_share(self, hardware: Hardware) -> None:
+        self._record.cpu_count = hardware.resources.cpu_count
+        self._record.memory_bytes = hardware.resources.memory_mib << 20
+        self._record.cpus = self._host.cpus.choose(hardware.resources.cpu_count)
+        self._host.cpus.take(self._record.cpus)
+
+    def _furnish(self, hardware: Hardware, boot_id: str) -> None:
+        """Leaves its thread in the cell's stage."""
+        self._record.boot_id = boot_id
+        self._stage.add_disks(hardware.disk, hardware.tools, self._record.memory_bytes)
+        standins.describe_machine(boot_id, self._record.memory_bytes, self._record.cpus)
+        self._handles.open_in_stage()
+
+    async def _claim(self, launcher: Launcher) -> int:
+        self._init = Process(await launcher.make_init())
+        return self._init.pid
+
+    def _started(self, pid: int) -> None:
+        self._record.pid = pid
+        write_atomically(self._cell.folder / RECORD, self._record.model_dump_json().encode())
+        self._host.tasks.spawn(self._drop_stage())
+
+    async def _drop_stage(self) -> None:
+        if criu := self._restorer:
+            await criu.close()
+            self._restorer = None
+        await self._threads.run(self._stage.close)
+
+    async def _dump(self, pid: int, state: Path | None) -> None:
+        self._dumper = criu = self._host.dumper()
+        points = {name: bind.point for name, bind in self._binds.items()}
+        criu.dump(pid, state or self._cell.folder, self._cell.folder, points, self._host.seize_seconds)
+        try:
+            # Every task is stopped here, and nothing has been saved yet.
+            await criu.run_until("network-lock")
+            if state:
+                # A socket that CRIU has saved must not go on to take packets.
+                self._cell.network.hold()
+                await criu.run_until("post-dump")
+        except CriuDied as error:
+            self._kill_because(error)
+            raise
+
+        def finish() -> None:
+            if state:
+                capture.save(state, self._record.boot_id, self._handles.shm)
+            self._handles.sync()
+
+        await self._threads.run(finish)
+
+    def _held_by_criu(self, pid: int) -> bool:
+        status = Path(f"/proc/{pid}/status").read_text(errors="replace")
+        tracer = int(status.partition("\nTracerPid:")[2].split()[0])
+        return tracer != 0 and tracer not in self._cell.cgroup.processes()
+
+    def _kill_because(self, error: CriuDied) -> None:
+        """The tasks may have been left in the middle of CRIU's own code."""
+        self._fault = f"a capture broke off and left the guest unfit to run: {error}"
+        self._kill_all()
+
+    def _kill_all(self) -> None:
+        for pid in self._cell.cgroup.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    async def _close_criu(self) -> None:
+        for criu in (self._dumper, self._restorer):
+            if criu:
+                await criu.close()
+        self._dumper = self._restorer = None
+
+    async def _stop(self) -> None:
+        self._host.cpus.give_back(self._record.cpus)
+        if (criu := self._restorer) and criu.busy and not self._init:
+            # It may have made a child of ours, which we can reap only once it has said which.
+            with contextlib.suppress(CriuFailed, CriuDied):
+                await criu.run_until("setup-namespaces")
+            with contextlib.suppress(ProcessLookupError):
+                self._init = Process(criu.pid) if criu.pid else None
+        if self._dumper or self._restorer:
+            # Before CRIU goes, or the tasks that it holds would run until the end of process 1 reached them.
+            self._kill_all()
+        await self._close_criu()
+        if self._init:
+            await self._init.kill()
+            if self._init.returncode is None:
+                # It died while CRIU traced it, and could not be reaped then.
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(self._init.pid, os.WNOHANG)
+        await self._threads.settle()
+        await self._threads.run(self._let_go)
+
+    def _let_go(self) -> None:
+        self._stage.close()
+        self._handles.close()
+
+
+def _allow_ping(pid: int) -> None:
+    """The setting belongs to the network namespace, which is new after each restore."""
+    namespace = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
+    try:
+        with in_network(namespace):
+            groups = f"{layout.FIRST_ID} {layout.FIRST_ID + layout.ID_COUNT - 1}"
+            Path("/proc/sys/net/ipv4/ping_group_range").write_text(groups)
+    finally:
+        os.close(namespace)
+
+
+@contextlib.contextmanager
+def _cannot(action: str) -> Iterator[None]:
+    try:
+        yield
+    except (CriuFailed, CriuDied) as error:
+        raise AenvError(f"cannot {action}: {error}") from None
+    except OSError as error:
+        raise AenvError(f"cannot {action}: {error}") from error
