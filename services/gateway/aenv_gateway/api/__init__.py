@@ -1,0 +1,1 @@
+"""E2B's REST API, translated to calls to the scheduler."""

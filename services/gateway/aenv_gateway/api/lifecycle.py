@@ -1,0 +1,110 @@
+"""Routes that pause, resume and fork."""
+
+import asyncio
+
+from aenv_core import rpc
+from aenv_core.errors import AenvError, Unsupported, WrongState
+from aenv_core.guest import ENVD_PORT
+from aenv_core.v1 import sandbox_pb2, scheduler_pb2
+from aenv_gateway.answers import HttpError
+from aenv_gateway.api import replies, requests
+from aenv_gateway.api.operations import Call, Operations, at_most_once
+from aenv_gateway.api.sandboxes import OLD_TIMEOUT_SECONDS, fetch, hand_out
+from aenv_gateway.proxy.directory import Route
+
+api = Operations()
+
+_HEALTH_SECONDS = 5
+_EXPIRY = {
+    None: sandbox_pb2.EXPIRY_UNSPECIFIED,
+    True: sandbox_pb2.EXPIRY_PAUSE,
+    False: sandbox_pb2.EXPIRY_KILL,
+}
+
+
+@api.route("POST", "/sandboxes/{sandboxID}/pause", 204)
+async def pause(call: Call, body: requests.Pause) -> None:
+    """Saves a sandbox and stops it. 409 means that it is paused already."""
+    if body.require_healthy_guest:
+        await _require_health(call, Route.of(await fetch(call)))
+    request = scheduler_pb2.PauseSandboxRequest(sandbox_id=call.sandbox_id, disk_only=body.memory is False)
+    try:
+        call.backend.directory.remember(await call.scheduler.PauseSandbox(request, timeout=call.seconds))
+    except WrongState as error:
+        # The SDKs take any 409 for success, so it must be true.
+        if (await fetch(call)).status.state != sandbox_pb2.SANDBOX_STATE_PAUSED:
+            raise HttpError(503, str(error)) from None
+        raise
+
+
+async def _require_health(call: Call, route: Route) -> None:
+    if not route.running:
+        return
+    try:
+        async with asyncio.timeout(_HEALTH_SECONDS * call.backend.deadline_scale):
+            tunnel = await call.backend.tunnels.open(route, ENVD_PORT, wake=False)
+            try:
+                tunnel.write(b"GET /health HTTP/1.1\r\nhost: envd\r\n\r\n")
+                if (await tunnel.read()).startswith(b"HTTP/1.1 2"):
+                    return
+            finally:
+                tunnel.close()
+    except (AenvError, TimeoutError):
+        pass
+    raise HttpError(
+        503,
+        f"cannot pause sandbox {route.sandbox_id}: its envd does not answer",
+        error_code="sandbox_snapshot_guest_agent_unresponsive",
+    )
+
+
+@api.route("POST", "/v2/sandboxes/{sandboxID}/connect", 200, 201)
+@api.route("POST", "/sandboxes/{sandboxID}/connect", 200, 201)
+async def connect(call: Call, body: requests.Connect) -> replies.Sandbox:
+    """Resumes a paused sandbox (201), or extends a running one's life (200). `timeout` defaults to 300."""
+    return await _resume(call, body, scheduler_pb2.ResumeSandboxRequest(timeout_seconds=body.timeout))
+
+
+@api.route("POST", "/sandboxes/{sandboxID}/resume", 201)
+async def resume(call: Call, body: requests.Resume) -> replies.Sandbox:
+    """Resumes a paused sandbox. 409 means that it runs already. `timeout` defaults to 15."""
+    request = scheduler_pb2.ResumeSandboxRequest(
+        timeout_seconds=OLD_TIMEOUT_SECONDS if body.timeout is None else body.timeout,
+        must_be_paused=True,
+        on_expiry=_EXPIRY[body.auto_pause],
+    )
+    return await _resume(call, body, request)
+
+
+async def _resume(
+    call: Call, body: requests.Connect, request: scheduler_pb2.ResumeSandboxRequest
+) -> replies.Sandbox:
+    if body.cpu_count or body.memory_mb:
+        size = (await fetch(call)).spec.resources
+        if body.cpu_count not in (None, size.cpu_count) or body.memory_mb not in (None, size.memory_mib):
+            raise Unsupported(
+                f"aenv does not resize sandboxes, and this one has cpuCount {size.cpu_count} and memoryMB "
+                f"{size.memory_mib}: take a snapshot without memory, and start a new sandbox from that"
+            )
+    request.sandbox_id = call.sandbox_id
+    request.reboot = body.memory is False
+    response = await call.scheduler.ResumeSandbox(request, timeout=call.seconds)
+    call.backend.directory.remember(response.sandbox)
+    call.status = 201 if response.resumed else 200
+    return replies.Sandbox.of(response.sandbox, call.backend.domain)
+
+
+@api.route("POST", "/sandboxes/{sandboxID}/fork", 201)
+async def fork(call: Call, body: requests.Fork) -> list[replies.ForkResult]:
+    """Copies a running sandbox, with its memory, `count` times. Each child succeeds or fails on its own."""
+    request = scheduler_pb2.ForkSandboxRequest(
+        sandbox_id=call.sandbox_id, count=body.count or 1, timeout_seconds=body.timeout
+    )
+    results = []
+    for child in (await at_most_once(call.scheduler.ForkSandbox(request, timeout=call.seconds))).children:
+        if child.HasField("sandbox"):
+            results.append(replies.ForkResult(sandbox=await hand_out(call, child.sandbox)))
+        else:
+            error = HttpError.of(rpc.from_failure(child.failure))
+            results.append(replies.ForkResult(error=replies.Error(code=error.status, message=str(error))))
+    return results

@@ -1,0 +1,233 @@
+"""What clients send, and its meaning in the scheduler's terms.
+
+These check shape, and that a number fits its field. Whether a value makes sense is the scheduler's to say.
+Unknown fields are ignored and null means absent, as newer and older SDKs expect.
+"""
+
+from typing import Annotated, Any, Literal
+from urllib.parse import parse_qsl, unquote
+
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, StrictBool
+from pydantic.alias_generators import to_camel
+
+from aenv_core.errors import InvalidArgument, Unsupported
+from aenv_core.settings_types import Commas
+from aenv_core.v1 import sandbox_pb2
+
+# E2B's null retention, "never deleted": the longest that E2B lets one ask for, 100 years.
+FOREVER_SECONDS = 100 * 365 * 86400
+_YEAR_9999 = 253_402_300_000
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("input should be a whole number")
+    return value
+
+
+Number = Annotated[int, Field(ge=0, lt=1 << 32), BeforeValidator(_not_a_flag)]
+Positive = Annotated[int, Field(ge=1, lt=1 << 32), BeforeValidator(_not_a_flag)]
+UnixSeconds = Annotated[int, Field(ge=0, le=_YEAR_9999)]
+UnixMilliseconds = Annotated[int, Field(ge=0, le=_YEAR_9999 * 1000)]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel)
+
+
+class Egress(Model):
+    allow_out: list[str] | None = Field(None, description="Addresses, CIDR blocks and domains. Beats denial.")
+    deny_out: list[str] | None = Field(None, description="Addresses and CIDR blocks.")
+    dns_servers: Any = Field(None, description="Refused.")
+    egress_proxy: Any = Field(None, description="Refused.")
+    rules: Any = Field(None, description="Refused.")
+
+    def policy(self, allow_internet_access: bool | None) -> sandbox_pb2.EgressPolicy:
+        _refuse(self.dns_servers, "dnsServers", "sandboxes resolve names through their node")
+        _refuse(
+            self.egress_proxy, "egressProxy", "set proxy variables in the sandbox, and allow only the proxy"
+        )
+        _refuse(self.rules, "network rules", "outgoing requests are not rewritten")
+        return sandbox_pb2.EgressPolicy(
+            deny_all=allow_internet_access is False, allow=self.allow_out, deny=self.deny_out
+        )
+
+
+class NetworkUpdate(Egress):
+    allow_internet_access: StrictBool | None = Field(None, alias="allow_internet_access")
+    camel_internet_access: StrictBool | None = Field(None, alias="allowInternetAccess")
+
+
+class Network(Egress):
+    allow_public_traffic: StrictBool | None = Field(None, description="False: ports need the traffic token.")
+    mask_request_host: str | None = Field(None, description="The Host that servers see; may hold ${PORT}.")
+    expose_localhost_ports: StrictBool | None = Field(None, description="False is refused.")
+    https_ports: Any = Field(None, description="Refused.")
+
+
+class AutoResume(Model):
+    enabled: StrictBool | None = None
+
+
+class Size(Model):
+    cpu_count: Positive | None = None
+    memory_mb: Positive | None = Field(None, alias="memoryMB")
+
+
+class Retention(Model):
+    paused_retention_seconds: Number | None = Field(description="Null: never deleted.")
+
+    @property
+    def seconds(self) -> int:
+        return FOREVER_SECONDS if self.paused_retention_seconds is None else self.paused_retention_seconds
+
+
+class NewSandbox(Size, Retention):
+    template_id: str = Field(alias="templateID", description="The name or id of a template or snapshot.")
+    timeout: Number | None = Field(None, description="Seconds until it expires.")
+    disk_size_mb: Positive | None = Field(None, alias="diskSizeMB")
+    metadata: dict[str, str] | None = None
+    env_vars: dict[str, str] | None = None
+    auto_pause: StrictBool | None = Field(None, description="False: it is killed when it expires.")
+    auto_pause_memory: StrictBool | None = Field(None, description="False: expiry keeps only its disk.")
+    auto_resume: AutoResume | None = None
+    paused_retention_seconds: Number | None = Field(
+        None, description="Absent: the cluster's default. Null: never deleted."
+    )
+    secure: StrictBool | None = Field(None, description="envd needs the access token. Always so under /v2.")
+    allow_internet_access: StrictBool | None = Field(None, alias="allow_internet_access")
+    camel_internet_access: StrictBool | None = Field(None, alias="allowInternetAccess")
+    network: Network | None = None
+    mcp: Any = Field(None, description="Accepted: the SDK starts the MCP gateway itself.")
+    volume_mounts: Any = Field(None, description="Refused.")
+    iam: Any = Field(None, description="Refused.")
+    custom_extension_params: Any = Field(None, description="Refused.")
+
+    def spec(self, *, secure: bool) -> sandbox_pb2.SandboxSpec:
+        network = self.network or Network.model_validate({})
+        _refuse(self.volume_mounts, "volumeMounts", "use a snapshot to share files between sandboxes")
+        _refuse(
+            any(self.iam.values()) if isinstance(self.iam, dict) else self.iam,
+            "iam",
+            "it issues no identities",
+        )
+        _refuse(self.custom_extension_params, "customExtensionParams", "use metadata")
+        _refuse(network.https_ports, "httpsPorts", "serve plain HTTP, and let the gateway add TLS")
+        _refuse(
+            network.expose_localhost_ports is False,
+            "exposeLocalhostPorts=false",
+            "use allowPublicTraffic=false",
+        )
+        private = network.allow_public_traffic is False
+        if private and not secure:
+            raise InvalidArgument(
+                "allowPublicTraffic=false needs secure=true, or envd would be open to anyone"
+            )
+        return sandbox_pb2.SandboxSpec(
+            template=self.template_id,
+            resources=sandbox_pb2.Resources(
+                cpu_count=self.cpu_count or 0, memory_mib=self.memory_mb or 0, disk_mib=self.disk_size_mb or 0
+            ),
+            metadata=self.metadata,
+            env=self.env_vars,
+            on_expiry=self._expiry(),
+            auto_resume=self._resumes,
+            retention_seconds=self.seconds if "paused_retention_seconds" in self.model_fields_set else None,
+            egress=network.policy(False not in (self.allow_internet_access, self.camel_internet_access)),
+            private_traffic=private,
+            open_envd=not secure,
+            request_host=network.mask_request_host or "",
+        )
+
+    @property
+    def _resumes(self) -> bool:
+        return bool(self.auto_resume and self.auto_resume.enabled)
+
+    def _expiry(self) -> sandbox_pb2.Expiry.ValueType:
+        if self.auto_pause is False:
+            return sandbox_pb2.EXPIRY_KILL
+        if self.auto_pause_memory is not False:
+            return sandbox_pb2.EXPIRY_PAUSE
+        if self._resumes:
+            raise InvalidArgument(
+                "autoResume cannot go with autoPauseMemory=false: traffic never reboots a sandbox"
+            )
+        return sandbox_pb2.EXPIRY_PAUSE_DISK_ONLY
+
+
+class Timeout(Model):
+    timeout: Number = Field(description="Seconds from now.")
+
+
+class Refresh(Model):
+    duration: Annotated[Number, Field(le=3600)] | None = Field(
+        None, description="Seconds from now; 15 if absent."
+    )
+
+
+class Connect(Size):
+    timeout: Number | None = Field(None, description="It runs for at least this many seconds from now.")
+    memory: StrictBool | None = Field(None, description="False: a paused sandbox boots from its disk.")
+
+
+class Resume(Connect):
+    auto_pause: StrictBool | None = None
+
+
+class Pause(Model):
+    memory: StrictBool | None = Field(None, description="False: keep only the disk.")
+    require_healthy_guest: StrictBool | None = Field(None, description="Refuse unless envd answers.")
+
+
+class Fork(Model):
+    count: Positive | None = None
+    timeout: Number | None = Field(None, description="The children's, in seconds; 300 if absent.")
+
+
+class NewSnapshot(Model):
+    name: str | None = None
+    memory: StrictBool | None = Field(None, description="False: keep only the disk.")
+
+
+class Page(Model):
+    limit: int = Field(100, ge=1, le=100)
+    next_token: str = Field("", description="The X-Next-Token header of the page before.")
+
+
+class MetadataFilter(Model):
+    metadata: str = Field("", description="key=value&key=value, all of which must match.")
+
+    def pairs(self) -> dict[str, str]:
+        """The SDKs encode each key and value, then the pairs as a form, then that as a query's value."""
+        try:
+            form = parse_qsl(self.metadata, keep_blank_values=True, strict_parsing=bool(self.metadata))
+        except ValueError:
+            raise InvalidArgument("metadata is wrong: expected key=value pairs joined by &") from None
+        return {unquote(key): unquote(value) for key, value in form}
+
+
+class SandboxFilter(MetadataFilter, Page):
+    state: Annotated[list[Literal["running", "paused"]], Commas] = []
+    order: Literal["asc", "desc"] = Field("desc", description="By start time.")
+    started_after: AwareDatetime | None = None
+    template: str = ""
+
+
+class SnapshotFilter(Page):
+    sandbox_id: str = Field("", alias="sandboxID")
+    name: str = ""
+
+
+class Period(Model):
+    start: UnixSeconds | None = None
+    end: UnixSeconds | None = None
+
+
+class LogFilter(Model):
+    start: UnixMilliseconds | None = None
+    limit: int = Field(1000, ge=1, le=1000)
+
+
+def _refuse(given: object, option: str, advice: str) -> None:
+    if given:
+        raise Unsupported(f"aenv does not offer {option}: {advice}")

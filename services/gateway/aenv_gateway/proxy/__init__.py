@@ -1,0 +1,1 @@
+"""Sandbox traffic: from a client, through a nodelet's tunnel, to a port of the guest."""

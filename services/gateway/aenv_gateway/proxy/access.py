@@ -1,0 +1,87 @@
+"""Who may reach a sandbox's ports, and which credentials stop at the gateway. No I/O.
+
+envd checks its token too, but it runs in the guest, where anything may have replaced it.
+"""
+
+import base64
+import hashlib
+import posixpath
+import time
+from dataclasses import dataclass
+from secrets import compare_digest
+from urllib.parse import parse_qsl, unquote
+
+from aenv_core.guest import CONTROL_PORT, ENVD_PORT
+from aenv_gateway.answers import HttpError
+from aenv_gateway.proxy.directory import Route
+from aenv_gateway.proxy.target import Target
+
+ACCESS_HEADER = b"x-access-token"
+TRAFFIC_HEADER = b"e2b-traffic-access-token"
+FILES_PATH = b"/files"
+_OPERATIONS = {"GET": b"read", "HEAD": b"read", "POST": b"write"}
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """Of a URL for /files: the hash of `path:operation:user:token`, and `:expiration` if there is one."""
+
+    given: bytes
+    before_token: bytes
+    after_token: bytes
+
+    @classmethod
+    def parse(cls, method: str, query: bytes) -> "Signature | None":
+        # Latin-1 keeps each byte as it was sent.
+        pairs = parse_qsl(query.decode("latin-1"), encoding="latin-1")
+        fields = {name: value.encode("latin-1") for name, value in pairs}
+        if "signature" not in fields or method not in _OPERATIONS:
+            return None
+        if len(fields) != len(pairs):  # or envd might act on another path than the one that was checked
+            raise HttpError(400, "a signed URL must not repeat a parameter")
+        expiration = fields.get("signature_expiration")
+        if expiration is not None:
+            if not (expiration.removeprefix(b"-").isdigit() and len(expiration) <= 20):
+                raise HttpError(400, "signature_expiration must be a Unix time in seconds")
+            if int(expiration) < int(time.time()):
+                raise HttpError(401, "signature is already expired")
+        return cls(
+            given=fields["signature"].replace(b" ", b"+"),
+            before_token=b"%s:%s:%s:"
+            % (fields.get("path", b""), _OPERATIONS[method], fields.get("username", b"")),
+            after_token=b"" if expiration is None else b":" + expiration,
+        )
+
+    def is_for(self, route: Route) -> bool:
+        digest = hashlib.sha256(self.before_token + route.access_token + self.after_token).digest()
+        expected = b"v1_" + base64.b64encode(digest).rstrip(b"=")
+        return compare_digest(self.given, expected) and bool(route.access_token)
+
+
+def check(route: Route, target: Target, method: str, query: bytes, headers: dict[bytes, bytes]) -> None:
+    if target.port == CONTROL_PORT:
+        raise HttpError(403, f"port {CONTROL_PORT} of a sandbox is for its node alone")
+    if target.port != ENVD_PORT:
+        if route.traffic_token and not compare_digest(headers.get(TRAFFIC_HEADER, b""), route.traffic_token):
+            raise HttpError(403, "the sandbox is private, and E2B-Traffic-Access-Token is missing or wrong")
+        return
+    if posixpath.normpath(unquote(target.path.decode("latin-1"))).strip("/") == "init":
+        raise HttpError(403, "/init of a sandbox is for its node alone")
+    if not route.access_token or compare_digest(headers.get(ACCESS_HEADER, b""), route.access_token):
+        return
+    if target.path == b"/health" and method in ("GET", "HEAD"):
+        return
+    if target.path == FILES_PATH and (signature := Signature.parse(method, query)):
+        if signature.is_for(route):
+            return
+        raise HttpError(401, "invalid signature")
+    raise HttpError(401, "the sandbox's access token (X-Access-Token) is missing or wrong")
+
+
+def is_our_credential(name: bytes, value: bytes, api_key: bytes, route: Route, port: int) -> bool:
+    """An application may use the same headers for secrets of its own, and those pass."""
+    if name == ACCESS_HEADER:
+        return port != ENVD_PORT and compare_digest(value, route.access_token)
+    if name in (b"x-api-key", b"authorization"):
+        return compare_digest(value.rpartition(b" ")[2], api_key)
+    return name == TRAFFIC_HEADER

@@ -1,0 +1,144 @@
+"""Takes each request for a sandbox: finds it, checks the caller, and answers for one that cannot."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+import structlog
+from starlette.types import Receive, Scope, Send
+
+from aenv_core.errors import AenvError, NoCapacity, NotFound
+from aenv_core.guest import ENVD_PORT
+from aenv_core.tables.gateway import GatewaySettings
+from aenv_gateway.answers import HttpError, bind_request_id
+from aenv_gateway.proxy import access, heads
+from aenv_gateway.proxy.directory import Directory, Route
+from aenv_gateway.proxy.exchange import Exchange, NoReply
+from aenv_gateway.proxy.reply import BadReply
+from aenv_gateway.proxy.target import Target, find_target
+from aenv_gateway.proxy.tunnels import PortClosed, Tunnels
+
+log = structlog.get_logger()
+_SANDBOX_ID = re.compile(r"[a-z0-9-]{1,64}")
+
+
+class Proxy:
+    def __init__(
+        self, directory: Directory, tunnels: Tunnels, settings: GatewaySettings, domain: str, api_key: str
+    ) -> None:
+        self._directory = directory
+        self._tunnels = tunnels
+        self._settings = settings
+        self._domain = domain.partition(":")[0].encode()
+        self._api_key = api_key.encode()
+        self._streams = 0
+        self._streams_to: Counter[str] = Counter()
+
+    async def serve(self, scope: Scope, receive: Receive, send: Send) -> bool:
+        """False, with nothing done, if the request is not for a sandbox."""
+        headers = dict(scope["headers"])
+        try:
+            target = find_target(scope["raw_path"], headers, self._domain)
+            if target is None and scope["raw_path"] != access.FILES_PATH:
+                return False
+            bind_request_id(scope["headers"])
+            target = target or await self._signer(scope)
+            structlog.contextvars.bind_contextvars(sandbox_id=target.sandbox_id)
+            await self._forward(target, headers, scope, receive, send)
+        except (HttpError, AenvError) as error:
+            refusal = error if isinstance(error, HttpError) else HttpError.of(error)
+            (log.info if refusal.status in (429, 500, 503, 504) else log.debug)(
+                "not forwarded", status=refusal.status, reason=str(refusal)
+            )
+            await refusal.response()(scope, receive, send)
+        return True
+
+    async def _signer(self, scope: Scope) -> Target:
+        """The SDK's file URLs name no sandbox when E2B_SANDBOX_URL is set, but only one could have signed."""
+        signature = access.Signature.parse(scope["method"], scope["query_string"])
+        if signature is None:
+            raise HttpError(
+                401, "a file URL that names no sandbox needs a signature, and so a secure sandbox"
+            )
+        if route := await self._directory.search(signature.is_for):
+            return Target(route.sandbox_id, ENVD_PORT, access.FILES_PATH)
+        raise HttpError(401, "invalid signature, or its sandbox has ended")
+
+    async def _forward(
+        self, target: Target, headers: dict[bytes, bytes], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        sandbox_id = target.sandbox_id
+        try:
+            route = self._directory.remembered(sandbox_id)
+            if route is None:
+                if not _SANDBOX_ID.fullmatch(sandbox_id):
+                    raise NotFound
+                route = await self._directory.look_up(sandbox_id)
+            access.check(route, target, scope["method"], scope["query_string"], headers)
+            with self._counted(sandbox_id):
+                await self._exchange(route, target, headers, scope, receive, send)
+        except NotFound:
+            raise HttpError(502, "The sandbox was not found", sandboxId=sandbox_id) from None
+        except PortClosed:
+            message = f"The sandbox is running but port is not open: nothing listens on {target.port}"
+            raise HttpError(502, message, sandboxId=sandbox_id) from None
+        except (NoReply, BadReply) as error:
+            message = f"the reply from port {target.port} of the sandbox {str(error) or 'was cut off'}"
+            raise HttpError(502, message, sandboxId=sandbox_id) from None
+
+    async def _exchange(
+        self,
+        route: Route,
+        target: Target,
+        headers: dict[bytes, bytes],
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        client = scope["connection"]
+        chunked = b"transfer-encoding" in headers
+        has_body = chunked or headers.get(b"content-length", b"0") != b"0"
+        head = heads.request_head(
+            scope, target, route, self._api_key, chunked=chunked, websocket=client.wants_websocket
+        )
+        tunnel = self._tunnels.take_idle(route, target.port)
+        # An idle tunnel may close just as it is used. The guest may also have acted before it closed, so a
+        # request that changes anything is never sent twice.
+        may_repeat = tunnel is not None and not has_body and scope["method"] in ("GET", "HEAD")
+        while True:
+            tunnel = tunnel or await self._tunnels.open(route, target.port)
+            if client.hung_up:  # while it waited
+                self._tunnels.give_back(tunnel)
+                client.cut()
+                return
+            try:
+                await Exchange(scope, receive, send, self._tunnels, tunnel).run(
+                    head, has_body=has_body, chunked=chunked
+                )
+                return
+            except NoReply:
+                if client.hung_up:
+                    client.cut()
+                    return
+                if not may_repeat:
+                    if await self._tunnels.has_stopped(tunnel):
+                        raise NotFound from None
+                    raise
+            tunnel, may_repeat = None, False
+
+    @contextlib.contextmanager
+    def _counted(self, sandbox_id: str) -> Iterator[None]:
+        if self._streams_to[sandbox_id] >= (limit := self._settings.max_sandbox_streams):
+            raise NoCapacity(f"the sandbox has {limit} open requests (gateway.max_sandbox_streams)")
+        if self._streams >= (limit := self._settings.max_streams):
+            raise NoCapacity(f"the gateway has {limit} open requests to sandboxes (gateway.max_streams)")
+        self._streams += 1
+        self._streams_to[sandbox_id] += 1
+        try:
+            yield
+        finally:
+            self._streams -= 1
+            self._streams_to[sandbox_id] -= 1
+            if not self._streams_to[sandbox_id]:
+                del self._streams_to[sandbox_id]

@@ -1,0 +1,142 @@
+"""One request and its reply, streamed through one tunnel, in both directions at once."""
+
+import asyncio
+
+from starlette.types import Receive, Scope, Send
+
+from aenv_core.guest import ENVD_PORT
+from aenv_gateway.connection import ClientConnection
+from aenv_gateway.proxy import heads
+from aenv_gateway.proxy.frames import Frames, end_frame
+from aenv_gateway.proxy.reply import BadReply, Reply
+from aenv_gateway.proxy.tunnels import Tunnel, Tunnels
+from aenv_gateway.proxy.wire import Wire
+
+# The SDKs look for these words. With "was not found" among them, the Python SDK does not go on to ask
+# /health, which would resume a sandbox that has auto-resume.
+STOPPED = (
+    "The sandbox was not found running: it was paused, or the sandbox was killed or reached its end of life"
+)
+LOST = "the connection to the sandbox ended before the stream completed"
+
+
+class NoReply(Exception):
+    """The tunnel closed before the reply's head was whole."""
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, tunnels: Tunnels, tunnel: Tunnel) -> None:
+        self._client: ClientConnection = scope["connection"]
+        self._receive = receive
+        self._send = send
+        self._tunnels = tunnels
+        self._tunnel = tunnel
+        self._reply = Reply(to_head=scope["method"] == "HEAD")
+        self._request_sent = False
+
+    async def run(self, head: bytes, *, has_body: bool, chunked: bool) -> None:
+        """Takes over the tunnel. Raises NoReply or BadReply only while the client has been sent nothing."""
+        reply = self._reply
+        self._tunnel.write(head)
+        self._request_sent = not has_body
+        upload = asyncio.create_task(self._upload(chunked))
+        try:
+            body = b""
+            while not reply.status:
+                if not (data := await self._tunnel.read()):
+                    raise NoReply
+                body = reply.feed(data)
+            if reply.status != 101:
+                await self._download(body)
+            elif self._client.wants_websocket:
+                upload.cancel()
+                await self._splice()
+            else:
+                raise BadReply("changes protocol unasked")
+        finally:
+            upload.cancel()
+            reply.close()
+            if reply.complete and reply.reusable and self._request_sent:
+                self._tunnels.give_back(self._tunnel)
+            else:
+                self._tunnel.close()
+
+    async def _upload(self, chunked: bool) -> None:
+        """Sends the request's body on, and then stays to close the tunnel if the client hangs up."""
+        tunnel = self._tunnel
+        while (message := await self._receive())["type"] == "http.request":
+            if body := message["body"]:
+                tunnel.write(*((b"%x\r\n" % len(body), body, b"\r\n") if chunked else (body,)))
+            if message["more_body"]:
+                await tunnel.drain()
+            elif not self._request_sent:
+                self._request_sent = True
+                if chunked:
+                    tunnel.write(b"0\r\n\r\n")
+        if not self._reply.complete:
+            tunnel.close()
+
+    async def _download(self, body: bytes) -> None:
+        reply = self._reply
+        frames = Frames() if self._is_connect_stream() else None
+        headers = heads.reply_headers(
+            reply.headers, keep_length=not frames and reply.status not in (204, 304)
+        )
+        await self._send({"type": "http.response.start", "status": reply.status, "headers": headers})
+
+        while True:
+            if frames:
+                body = frames.push(body)
+            if reply.complete:
+                whole = True
+                break
+            if body:
+                await self._send({"type": "http.response.body", "body": body, "more_body": True})
+            body = b""
+            if not (data := await self._tunnel.read()):
+                whole = reply.ends_at_close and not self._tunnel.broken and not await self._was_stopped()
+                break
+            try:
+                body = reply.feed(data)
+            except BadReply:
+                whole = False
+                break
+
+        if frames:
+            whole = frames.at_boundary
+            if whole and not frames.ended:
+                body += end_frame("unavailable", STOPPED if await self._was_stopped() else LOST)
+        await self._send({"type": "http.response.body", "body": body, "more_body": not whole})
+        if not whole:
+            self._client.cut()
+
+    def _is_connect_stream(self) -> bool:
+        return (
+            self._tunnel.port == ENVD_PORT
+            and self._reply.status == 200
+            and any(
+                n == b"content-type" and v.startswith(b"application/connect+") for n, v in self._reply.headers
+            )
+        )
+
+    async def _was_stopped(self) -> bool:
+        return not self._client.hung_up and await self._tunnels.has_stopped(self._tunnel)
+
+    async def _splice(self) -> None:
+        if self._client.hung_up:
+            return
+        client = self._client.hand_over()
+        client.write(heads.websocket_head(self._reply.headers))
+        self._tunnel.unread(self._reply.rest)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(_copy(client, self._tunnel))
+            tasks.create_task(_copy(self._tunnel, client))
+
+
+async def _copy(source: Wire, sink: Wire) -> None:
+    try:
+        while data := await source.read():
+            sink.write(data)
+            await sink.drain()
+    finally:
+        sink.close()

@@ -1,0 +1,170 @@
+"""Connections to guests' ports, through their nodelets, and the pool of those that are idle.
+
+A tunnel belongs to one sandbox and port for life, and the nodelet closes it when that sandbox stops.
+"""
+
+import asyncio
+import contextlib
+import re
+import time
+
+from aenv_core.errors import AenvError, NotFound, Unavailable
+from aenv_core.guest import ENVD_PORT
+from aenv_core.settings_types import Address
+from aenv_gateway.proxy.directory import Directory, Route
+from aenv_gateway.proxy.wire import Wire, probe_when_idle
+
+_MAX_IDLE_PER_PORT = 8
+_ENVD_IDLE_SECONDS = 60
+# Below any common server's keep-alive, so that none closes a connection just as a request is sent on it.
+_APP_IDLE_SECONDS = 1
+_DIAL_SECONDS = 5
+# The nodelet holds a CONNECT while it captures the sandbox.
+_ANSWER_SECONDS = 120
+# How long the scheduler may lag behind a node, or a nodelet take to restart.
+_SETTLE_SECONDS = 5
+_MAX_ANSWER_BYTES = 4096
+_STATUS_LINE = re.compile(rb"HTTP/1\.[01] ([0-9]{3})")
+
+
+class PortClosed(AenvError):
+    pass
+
+
+class _NotOnNode(NotFound):
+    pass
+
+
+class Tunnel(Wire):
+    def __init__(self, route: Route, port: int) -> None:
+        super().__init__()
+        self.route = route
+        self.port = port
+        # When it stops being fit for another request. 0 until it has been in the pool.
+        self.stale_at = 0.0
+
+
+class Tunnels:
+    def __init__(self, directory: Directory, cluster_token: str, deadline_scale: float) -> None:
+        self._directory = directory
+        self._credential = cluster_token.encode()
+        self._scale = deadline_scale
+        self._idle: dict[tuple[str, int], list[Tunnel]] = {}
+
+    def take_idle(self, route: Route, port: int) -> Tunnel | None:
+        idle = self._idle.get((route.sandbox_id, port))
+        while idle:
+            tunnel = idle.pop()
+            if tunnel.route.epoch >= route.epoch and time.monotonic() < tunnel.stale_at and tunnel.is_quiet():
+                return tunnel
+            tunnel.close()
+        return None
+
+    def give_back(self, tunnel: Tunnel) -> None:
+        idle = self._idle.setdefault((tunnel.route.sandbox_id, tunnel.port), [])
+        if len(idle) >= _MAX_IDLE_PER_PORT:
+            idle.pop(0).close()
+        seconds = _ENVD_IDLE_SECONDS if tunnel.port == ENVD_PORT else _APP_IDLE_SECONDS
+        tunnel.stale_at = time.monotonic() + seconds
+        idle.append(tunnel)
+
+    async def close_idle_forever(self) -> None:
+        while True:
+            await asyncio.sleep(2)
+            now = time.monotonic()
+            for key, idle in list(self._idle.items()):
+                while idle and idle[0].stale_at <= now:
+                    idle.pop(0).close()
+                if not idle:
+                    del self._idle[key]
+
+    async def open(self, route: Route, port: int, *, wake: bool = True) -> Tunnel:
+        """Follows the sandbox to its present node, and with `wake` resumes it if it allows that.
+
+        Raises NotFound if it does not run, PortClosed, or Unavailable if there is no telling.
+        """
+        give_up = 0.0
+        delay = 0.0
+        while True:
+            failure: AenvError | None = None
+            if route.running:
+                try:
+                    return await self._dial(route, port)
+                except (_NotOnNode, Unavailable) as error:
+                    failure = error
+            give_up = give_up or time.monotonic() + _SETTLE_SECONDS * self._scale
+            if failure and time.monotonic() > give_up:
+                raise failure
+            await asyncio.sleep(delay)
+            delay = min(delay * 2 + 0.01, 0.25)
+            try:
+                route = await self._directory.look_up(route.sandbox_id)
+            except Unavailable:
+                # It may have been resumed, through another gateway, where it last ran.
+                with contextlib.suppress(_NotOnNode, Unavailable):
+                    return await self._dial(route, port)
+                raise
+            if not route.running:
+                if not (wake and route.woken_seconds):
+                    raise NotFound("it is paused")
+                route = await self._directory.wake(route)
+
+    async def has_stopped(self, broken: Tunnel) -> bool:
+        """Whether a tunnel broke because its sandbox was paused or ended, as far as can be told."""
+        route = self._directory.remembered(broken.route.sandbox_id) or broken.route
+        try:
+            try:
+                (await self._dial(route, ENVD_PORT)).close()
+            except Unavailable:
+                route = await self._directory.look_up(route.sandbox_id)
+        except AenvError as error:
+            return isinstance(error, NotFound)
+        route = self._directory.remembered(route.sandbox_id) or route
+        return not route.running or route.epoch != broken.route.epoch
+
+    async def _dial(self, route: Route, port: int) -> Tunnel:
+        tunnel = Tunnel(route, port)
+        node = f"the node of sandbox {route.sandbox_id}"
+        try:
+            async with asyncio.timeout(_DIAL_SECONDS * self._scale):
+                await asyncio.get_running_loop().create_connection(
+                    lambda: tunnel, *Address.parse(route.address)
+                )
+        except (OSError, ValueError) as error:
+            raise Unavailable(
+                f"cannot reach {node}: {getattr(error, 'strerror', None) or 'no answer'}"
+            ) from None
+        try:
+            probe_when_idle(tunnel.transport.get_extra_info("socket"))
+            tunnel.write(
+                b"CONNECT %s:%d HTTP/1.1\r\nProxy-Authorization: Bearer %s\r\n\r\n"
+                % (route.sandbox_id.encode(), port, self._credential)
+            )
+            async with asyncio.timeout(_ANSWER_SECONDS * self._scale):
+                status = await _read_status(tunnel)
+        except OSError:
+            status = None
+        except BaseException:
+            tunnel.close()
+            raise
+        if status == 200:
+            return tunnel
+        tunnel.close()
+        if status is None:
+            raise Unavailable(f"{node} did not answer")
+        if status == 404:
+            raise _NotOnNode("it does not run on its node")
+        if status == 502:
+            raise PortClosed
+        raise AenvError(f"{node} refused the gateway with status {status}")
+
+
+async def _read_status(tunnel: Tunnel) -> int | None:
+    received = b""
+    while b"\r\n\r\n" not in received:
+        if len(received) > _MAX_ANSWER_BYTES or not (data := await tunnel.read()):
+            return None
+        received += data
+    tunnel.unread(received.partition(b"\r\n\r\n")[2])
+    match = _STATUS_LINE.match(received)
+    return int(match[1]) if match else None
