@@ -1,0 +1,130 @@
+"""A local certificate authority and a wildcard certificate, for trying the gateway over TLS.
+
+The authority's key signs that one certificate and is then thrown away, so trusting it lets nobody pass for
+another site. A certificate that no longer fits is replaced together with its authority.
+"""
+
+import ssl
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
+from pathlib import Path
+
+import certifi
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from aenv_core.config import Settings
+from aenv_core.files import write_atomically
+from aenv_core.ids import new_id
+from aenv_core.tables.gateway import LOCAL_DOMAIN
+
+# Apple's systems refuse a server's certificate that lasts longer than 825 days.
+_LIFETIME = timedelta(days=800)
+_RENEW_BEFORE = timedelta(days=30)
+_PEM = serialization.Encoding.PEM
+
+
+def ensure(settings: Settings) -> dict[str, str]:
+    """The variables with which the gateway serves TLS. A certificate named in the settings is kept."""
+    gateway = settings.gateway
+    identity = _identity(settings)
+    if gateway.tls_certificate not in (None, identity):
+        certificate, key = gateway.tls_certificate, gateway.tls_key
+    else:
+        certificate = key = identity
+        names = _names(settings)
+        if not _fits(identity, names):
+            identity.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            write_atomically(identity, _issue(names))
+    return {"AENV_GATEWAY_TLS_CERTIFICATE": str(certificate), "AENV_GATEWAY_TLS_KEY": str(key)}
+
+
+def trust(settings: Settings) -> dict[str, str]:
+    """The variables with which Python, curl and Node trust the local authority; none if it is not in use."""
+    identity = _identity(settings)
+    if settings.gateway.tls_certificate not in (None, identity) or not identity.exists():
+        return {}
+    authority = x509.load_pem_x509_certificates(identity.read_bytes())[-1].public_bytes(_PEM)
+    alone, bundle = identity.with_name("ca.pem"), identity.with_name("bundle.pem")
+    # SSL_CERT_FILE replaces the public authorities, which the same program may need for other sites.
+    public = Path(ssl.get_default_verify_paths().cafile or certifi.where()).read_bytes()
+    write_atomically(alone, authority, mode=0o644)
+    write_atomically(bundle, public.replace(authority, b"").rstrip() + b"\n" + authority, mode=0o644)
+    return {"SSL_CERT_FILE": str(bundle), "NODE_EXTRA_CA_CERTS": str(alone)}
+
+
+def _identity(settings: Settings) -> Path:
+    """The key, the certificate and its authority's, in one file so that they always belong together."""
+    return settings.home / "tls" / "gateway.pem"
+
+
+def _names(settings: Settings) -> list[x509.GeneralName]:
+    domain = settings.gateway.domain.partition(":")[0] or LOCAL_DOMAIN
+    hosts = [domain, f"*.{domain}", "localhost", "127.0.0.1", "::1", settings.gateway.listen.dialable().host]
+    return [_name(host) for host in dict.fromkeys(hosts)]
+
+
+def _name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _fits(identity: Path, names: list[x509.GeneralName]) -> bool:
+    try:
+        certificate, _ = x509.load_pem_x509_certificates(identity.read_bytes())
+        covered = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    except (FileNotFoundError, ValueError, x509.ExtensionNotFound):
+        return False
+    return set(names) <= set(covered) and certificate.not_valid_after_utc > datetime.now(UTC) + _RENEW_BEFORE
+
+
+def _issue(names: list[x509.GeneralName]) -> bytes:
+    authority_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+    issuer = _subject(f"aenv local authority {new_id()[:8]}")
+    now = datetime.now(UTC)
+
+    def draft(subject: x509.Name, holder: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
+        is_authority = holder is authority_key
+        usage = x509.KeyUsage(
+            digital_signature=not is_authority,
+            key_cert_sign=is_authority,
+            crl_sign=is_authority,
+            content_commitment=False,
+            key_encipherment=False,
+            data_encipherment=False,
+            key_agreement=False,
+            encipher_only=False,
+            decipher_only=False,
+        )
+        return (
+            x509.CertificateBuilder()
+            .issuer_name(issuer)
+            .subject_name(subject)
+            .public_key(holder.public_key())
+            .serial_number(x509.random_serial_number())
+            .not_valid_before(now - timedelta(days=1))
+            .not_valid_after(now + _LIFETIME)
+            .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)
+            .add_extension(usage, critical=True)
+            .add_extension(x509.SubjectKeyIdentifier.from_public_key(holder.public_key()), critical=False)
+            .add_extension(
+                x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key()), critical=False
+            )
+        )
+
+    server = (
+        draft(_subject("aenv gateway"), key)
+        .add_extension(x509.SubjectAlternativeName(names), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+    )
+    chain = (each.sign(authority_key, hashes.SHA256()) for each in (server, draft(issuer, authority_key)))
+    private = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return private + b"".join(certificate.public_bytes(_PEM) for certificate in chain)
+
+
+def _subject(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
