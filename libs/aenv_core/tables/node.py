@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import ByteSize, Field
 
 from aenv_core.settings_types import Address, HostPort, Table
 
@@ -23,3 +23,5 @@ class NodeSettings(Table):
     block_servers: int = Field(2, ge=1, le=64)
     # How root disks reach the kernel. `auto` takes ublk where the host has the driver.
     disk_transport: Literal["auto", "ublk", "fuse"] = "auto"
+    # How much is kept on the node's disk of what the repository also has and no running sandbox uses.
+    cache_size: ByteSize = ByteSize(20 << 30)

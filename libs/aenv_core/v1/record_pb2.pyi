@@ -51,3 +51,35 @@ class SandboxRecord(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SandboxRecord: _TypeAlias = SandboxRecord  # noqa: Y015
+
+@_typing.final
+class GuestRecord(_message.Message):
+    """A running guest. It is kept on a tmpfs, and so goes when the guest does."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORMAT_VERSION_FIELD_NUMBER: _builtins.int
+    BELOW_FIELD_NUMBER: _builtins.int
+    MEMORY_DEVICE_FIELD_NUMBER: _builtins.int
+    format_version: _builtins.int
+    """1."""
+    memory_device: _builtins.str
+    """The device that its memory is mapped from, if any."""
+    @_builtins.property
+    def below(self) -> _store_pb2.Manifest:
+        """The sealed layers that its disk and memory are on top of, and the tools drive. It names no state."""
+
+    def __init__(
+        self,
+        *,
+        format_version: _builtins.int = ...,
+        below: _store_pb2.Manifest | None = ...,
+        memory_device: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["below", b"below"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["below", b"below", "format_version", b"format_version", "memory_device", b"memory_device"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GuestRecord: _TypeAlias = GuestRecord  # noqa: Y015

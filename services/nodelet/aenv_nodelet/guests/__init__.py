@@ -1,0 +1,1 @@
+"""A running guest, and what it holds of the host."""

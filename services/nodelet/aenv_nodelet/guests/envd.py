@@ -1,0 +1,162 @@
+"""The nodelet's side of envd's control port. The guest is hostile, so every reply is bounded and checked."""
+
+import asyncio
+import contextlib
+import json
+import re
+import secrets
+import socket
+import time
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from aenv_core.errors import AenvError
+from aenv_core.guest import CONTROL_PORT
+from aenv_core.v1.sandbox_pb2 import LogEntry, Metric
+from aenv_core.v1.store_pb2 import Recipe
+from aenv_nodelet.network import Slot
+
+MAX_HEAD_BYTES = 8192
+MAX_REPLY_BYTES = 2 << 20
+Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+
+
+@dataclass(frozen=True)
+class Identity:
+    sandbox_id: str
+    template_id: str
+    # Empty: envd asks for none.
+    access_token: str
+    env: dict[str, str] = field(default_factory=dict)
+
+
+class _Usage(BaseModel):
+    cpu_count: int = Field(ge=0, le=4096)
+    cpu_used_pct: float = Field(ge=0, allow_inf_nan=False)
+    mem_total: Count
+    mem_used: Count
+    mem_cache: Count
+    disk_total: Count
+    disk_used: Count
+
+
+class _Line(BaseModel):
+    time_ns: Count = Field(alias="timeNs")
+    level: Literal["debug", "info", "warn", "error"]
+    message: str
+
+
+_LINES = TypeAdapter(list[_Line])
+
+
+class Envd:
+    """The caller sets the deadlines."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+
+    async def init(self, identity: Identity, recipe: Recipe, *, restored: bool) -> None:
+        """Waits for envd to listen, which it does at once after a restore."""
+        began = time.monotonic()
+        while True:
+            try:
+                connection = await self._slot.connect(CONTROL_PORT)
+                break
+            except OSError:
+                await asyncio.sleep(min(0.002 + (time.monotonic() - began) / 20, 0.5))
+        body = {
+            "sandboxID": identity.sandbox_id,
+            "templateID": identity.template_id,
+            "accessToken": identity.access_token,
+            "env": {**recipe.env, **identity.env},
+            "user": recipe.user,
+            "workdir": recipe.workdir,
+            "timeNs": time.time_ns(),
+            "entropy": secrets.token_hex(64),
+            "restored": restored,
+        }
+        await _exchange(connection, "POST /init", body)
+
+    async def set_clock(self) -> None:
+        await _exchange(await self._connect(), "POST /clock", {"timeNs": time.time_ns()})
+
+    async def sync(self) -> None:
+        await _exchange(await self._connect(), "POST /sync")
+
+    async def metric(self) -> Metric:
+        try:
+            usage = _Usage.model_validate_json(await _exchange(await self._connect(), "GET /metrics"))
+        except ValidationError:
+            raise AenvError("envd's metrics are malformed") from None
+        metric = Metric(
+            cpu_count=usage.cpu_count,
+            cpu_used_percent=usage.cpu_used_pct,
+            memory_total_bytes=usage.mem_total,
+            memory_used_bytes=usage.mem_used,
+            memory_cache_bytes=usage.mem_cache,
+            disk_total_bytes=usage.disk_total,
+            disk_used_bytes=usage.disk_used,
+        )
+        metric.time.GetCurrentTime()
+        return metric
+
+    async def logs(self, since_ns: int) -> list[LogEntry]:
+        try:
+            lines = _LINES.validate_json(
+                await _exchange(await self._connect(), f"GET /logs?since={since_ns}")
+            )
+        except ValidationError:
+            raise AenvError("envd's log is malformed") from None
+        entries = [LogEntry(level=line.level, source="envd", message=line.message[:4096]) for line in lines]
+        for entry, line in zip(entries, lines, strict=True):
+            entry.time.FromNanoseconds(line.time_ns)
+        return entries
+
+    async def relay(self, port: int) -> socket.socket:
+        """A connection to a port on the guest's loopback. Raises OSError if nothing listens there."""
+        connection = await self._slot.connect(CONTROL_PORT)
+        loop = asyncio.get_running_loop()
+        try:
+            await loop.sock_sendall(connection, f"CONNECT {port} HTTP/1.1\r\n\r\n".encode())
+            head = b""
+            # A byte at a time, since what follows the head is the server's.
+            while not head.endswith(b"\r\n\r\n") and len(head) < 512:
+                if not (byte := await loop.sock_recv(connection, 1)):
+                    break
+                head += byte
+            if not (head.startswith(b"HTTP/1.1 200") and head.endswith(b"\r\n\r\n")):
+                raise ConnectionRefusedError
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    async def _connect(self) -> socket.socket:
+        try:
+            return await self._slot.connect(CONTROL_PORT)
+        except OSError as error:
+            raise AenvError(f"envd does not answer: {error.strerror}") from None
+
+
+async def _exchange(connection: socket.socket, request: str, body: object = None) -> bytes:
+    payload = b"" if body is None else json.dumps(body).encode()
+    head = f"{request} HTTP/1.1\r\nHost: envd\r\nContent-Length: {len(payload)}\r\nConnection: close\r\n\r\n"
+    with contextlib.ExitStack() as stack:
+        stack.callback(connection.close)
+        try:
+            reader, writer = await asyncio.open_connection(sock=connection, limit=MAX_HEAD_BYTES)
+            stack.pop_all()
+            stack.callback(writer.transport.abort)
+            writer.write(head.encode() + payload)
+            reply = await reader.readuntil(b"\r\n\r\n")
+            length = re.search(rb"\r\ncontent-length: *([0-9]{1,12})\r\n", reply, re.IGNORECASE)
+            if length and int(length[1]) > MAX_REPLY_BYTES:
+                raise AenvError(f"envd's reply to {request} is over {MAX_REPLY_BYTES >> 20} MiB")
+            content = await reader.readexactly(int(length[1])) if length else b""
+        except (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError) as error:
+            raise AenvError(f"envd did not answer {request}: {type(error).__name__}") from None
+    if not reply.startswith(b"HTTP/1.1 2"):
+        raise AenvError(f"envd refused {request}: {content[:500].decode(errors='replace')!r}")
+    return content

@@ -1,0 +1,242 @@
+"""One running guest: starting it, capturing it, and reaching its ports."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+
+from aenv_core.errors import AenvError, NotFound, TimedOut
+from aenv_core.files import write_atomically
+from aenv_core.tasks import Tasks
+from aenv_core.v1.record_pb2 import GuestRecord
+from aenv_core.v1.sandbox_pb2 import EgressPolicy
+from aenv_core.v1.store_pb2 import Layer, Manifest
+from aenv_nodelet.disks import BlockService
+from aenv_nodelet.guests.envd import Envd, Identity
+from aenv_nodelet.guests.memory import MemoryFiles, memory_name
+from aenv_nodelet.runtimes.interface import Cell, Hardware, Machine
+from aenv_nodelet.storage.cache import Cache, Lease, new_part_id
+from aenv_nodelet.storage.merging import Merger
+
+log = structlog.get_logger()
+
+RECORD_VERSION = 1
+START_SECONDS = 45
+CAPTURE_SECONDS = 120
+ENVD_SECONDS = 5
+SYNC_SECONDS = 45
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What all guests of a node share."""
+
+    blocks: BlockService
+    cache: Cache
+    merger: Merger
+    memory: MemoryFiles
+    # Holds a GuestRecord for each cell.
+    records: Path
+    deadline_scale: float
+
+
+class Guest:
+    """One task calls `start` and `capture`. `Host` makes a guest, and stops it."""
+
+    def __init__(self, around: Surroundings, cell: Cell, machine: Machine, record: GuestRecord) -> None:
+        self._around = around
+        self.cell = cell
+        self.machine = machine
+        self.record = record
+        self.lease = around.cache.lease(record.below)
+        self.envd = Envd(cell.network)
+        # Each of these closes a connection to the guest.
+        self.connections: set[Callable[[], object]] = set()
+        # When a client last sent or was sent anything.
+        self.last_traffic = time.monotonic()
+        self._dialling = Tasks()
+        self.stopped = False
+
+    async def start(self, state_id: str, identity: Identity, egress: EgressPolicy, *, reusable: bool) -> None:
+        """Restores the saved state, or boots if there is none. Returns once envd has its identity."""
+        running = asyncio.create_task(self._run(state_id, identity, egress, reusable))
+        ending = asyncio.create_task(self.machine.wait())
+        try:
+            async with self.deadline(START_SECONDS, "the guest did not answer"):
+                await asyncio.wait([running, ending], return_when=asyncio.FIRST_COMPLETED)
+            if not running.done():
+                # If the runtime is failing too, it knows more of the cause.
+                await asyncio.wait([running], timeout=self._around.deadline_scale)
+            if running.done():
+                running.result()
+            if ending.done():
+                raise AenvError(f"the guest ended as it started: {ending.result().detail}")
+        except (AenvError, OSError) as error:
+            lines = self.machine.diagnosis().strip()
+            raise AenvError(f"{error}; it last logged: {lines}" if lines else str(error)) from None
+        finally:
+            running.cancel()
+            ending.cancel()
+            await asyncio.gather(running, ending, return_exceptions=True)
+
+    async def capture(
+        self, *, disk_only: bool, commit: Callable[[Manifest], None] | None = None
+    ) -> tuple[Manifest, Lease]:
+        """Returns what the guest is now, and a lease on it. After any error the guest runs on, whole.
+
+        With `commit`, which is the last step that may fail, the guest is left frozen for the caller to stop.
+        """
+        cache = self._around.cache
+        state_id = "" if disk_only else new_part_id()
+        lease = cache.lease()
+        frozen = False
+        try:
+            await self._shorten_chains()
+            state = lease.add(cache.state(state_id)) if state_id else None
+            if state:
+                state.mkdir()
+            else:
+                async with self.deadline(SYNC_SECONDS, "the guest did not flush its disk"):
+                    await self.envd.sync()
+            async with self.deadline(CAPTURE_SECONDS, "the guest was not saved"):
+                await self.machine.flush()
+                frozen = True
+                await self.machine.freeze(state)
+            await self._seal_disk()
+            if commit is None:
+                frozen = False
+                await self._thaw()
+            if state:
+                await self._pack_memory()
+            manifest = self._manifest(state_id)
+            lease.parts.update(cache.parts(manifest))
+            if commit:
+                commit(manifest)
+            return manifest, lease
+        except BaseException as error:
+            lease.release()
+            if frozen:
+                await self._thaw()
+            if isinstance(error, OSError):
+                raise AenvError(error.strerror or str(error)) from None
+            raise
+
+    async def connect(self, port: int) -> socket.socket:
+        """Raises OSError if nothing listens on the port, and NotFound if the guest is stopped meanwhile."""
+
+        async def dial() -> socket.socket:
+            try:
+                return await self.cell.network.connect(port)
+            except ConnectionRefusedError:
+                return await self.envd.relay(port)
+
+        if not self.stopped:
+            dialling = self._dialling.start(dial())
+            try:
+                await asyncio.wait([dialling])
+            finally:
+                dialling.cancel()
+            if not self.stopped:
+                return dialling.result()
+            if not dialling.cancelled() and not dialling.exception():
+                dialling.result().close()
+        raise NotFound("the sandbox has stopped")
+
+    async def disconnect(self) -> None:
+        self.stopped = True
+        for close in list(self.connections):
+            close()
+        await self._dialling.cancel()
+
+    @contextlib.asynccontextmanager
+    async def deadline(self, seconds: float, problem: str) -> AsyncIterator[None]:
+        seconds *= self._around.deadline_scale
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            raise TimedOut(f"{problem} within {seconds:g} s") from None
+
+    async def _run(self, state_id: str, identity: Identity, egress: EgressPolicy, reusable: bool) -> None:
+        around, below = self._around, self.record.below
+        await self.cell.network.set_policy(egress)
+        layer_ids = [layer.id for layer in below.disk.layers]
+        disk = await around.blocks.open_disk(self.cell.id, layer_ids, below.disk.size)
+        hardware = Hardware(below.resources, disk, around.cache.tools(below.machine.tools))
+        memory = None
+        if below.machine.memory.layers:
+            self.record.memory_device = memory_name(below.machine.memory)
+            memory = await around.memory.open(below.machine.memory, self.cell.id, reusable=reusable)
+        self._save()
+        if state_id:
+            await self.machine.restore(hardware, around.cache.state(state_id), memory)
+        else:
+            await self.machine.boot(hardware)
+        await self.envd.init(identity, below.recipe, restored=bool(state_id))
+
+    async def _thaw(self) -> None:
+        try:
+            async with self.deadline(START_SECONDS, "the guest did not run on"):
+                await self.machine.thaw()
+        except Exception:
+            # Neither running nor paused. Once stopped, it is reported ended.
+            await self.machine.stop()
+            raise
+        if self.machine.memory_diff is not None:
+            # A microVM's clock may have stood still. One that is too busy to answer is no less whole.
+            with contextlib.suppress(AenvError):
+                async with self.deadline(ENVD_SECONDS, "envd did not answer"):
+                    await self.envd.set_clock()
+
+    async def _seal_disk(self) -> None:
+        layer_id = self._new_layer()
+        if await self._around.blocks.seal(self.cell.id, layer_id):
+            self.record.below.disk.layers.append(Layer(id=layer_id))
+
+    async def _pack_memory(self) -> None:
+        if diff := self.machine.memory_diff:
+            layer_id, memory = self._new_layer(), self.record.below.machine.memory
+            memory.size = diff.stat().st_size
+            if await self._around.blocks.pack(diff, layer_id):
+                memory.layers.append(Layer(id=layer_id))
+                self._save()
+            # Only now that the record has them: the runtime will not give these pages again.
+            diff.unlink()
+
+    async def _shorten_chains(self) -> None:
+        around, below = self._around, self.record.below
+        changed = False
+        if merge := await around.merger.advance(below.disk):
+            self.lease.add(around.cache.layer(merge.new_id))
+            await around.blocks.replace(self.cell.id, merge.old_ids, merge.new_id)
+            merge.apply(below.disk)
+            changed = True
+        if merge := await around.merger.advance(below.machine.memory):
+            self.lease.add(around.cache.layer(merge.new_id))
+            merge.apply(below.machine.memory)
+            changed = True
+        if changed:
+            self._save()
+            self.lease.parts = set(around.cache.parts(below))
+
+    def _new_layer(self) -> str:
+        layer_id = new_part_id()
+        self.lease.add(self._around.cache.layer(layer_id))
+        return layer_id
+
+    def _manifest(self, state_id: str) -> Manifest:
+        manifest = Manifest()
+        manifest.CopyFrom(self.record.below)
+        if state_id:
+            manifest.machine.id = state_id
+        else:
+            manifest.ClearField("machine")
+        return manifest
+
+    def _save(self) -> None:
+        write_atomically(self._around.records / self.cell.id, self.record.SerializeToString())

@@ -1,0 +1,148 @@
+"""The host's guests: each is made here and released here, after success, an error or a crash alike."""
+
+import asyncio
+import os
+from collections.abc import Collection
+
+import structlog
+from google.protobuf.message import DecodeError
+
+from aenv_core.errors import Unsupported
+from aenv_core.tasks import Tasks
+from aenv_core.v1.record_pb2 import GuestRecord
+from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources, RuntimeInfo
+from aenv_core.v1.store_pb2 import Layer, Manifest
+from aenv_nodelet.cells import Cells
+from aenv_nodelet.guests.envd import Identity
+from aenv_nodelet.guests.guest import RECORD_VERSION, Guest, Surroundings
+from aenv_nodelet.guests.pool import Pool
+from aenv_nodelet.runtimes.interface import Runtime
+from aenv_nodelet.storage.repository import Repository
+
+log = structlog.get_logger()
+
+
+class Host:
+    def __init__(
+        self, around: Surroundings, cells: Cells, runtime: Runtime, repository: Repository, pool_size: int
+    ) -> None:
+        self._around = around
+        self._cells = cells
+        self._runtime = runtime
+        self._repository = repository
+        self.pool = Pool(cells, runtime, pool_size)
+        # More starts at once would only make each slower, and a burst would miss its deadlines.
+        self._start_turns = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
+        self._clearing = Tasks()
+        around.records.mkdir(exist_ok=True, mode=0o700)
+
+    @property
+    def runtime(self) -> RuntimeInfo:
+        return self._runtime.info
+
+    async def start(
+        self,
+        source: Manifest,
+        resources: Resources,
+        identity: Identity,
+        egress: EgressPolicy,
+        *,
+        reusable: bool = False,
+    ) -> Guest:
+        """Restores the manifest's machine, or boots its disk at this size. `reusable`: others will too."""
+        record = GuestRecord(format_version=RECORD_VERSION, below=source)
+        below = record.below
+        if source.HasField("machine"):
+            if source.machine.runtime != self.runtime:
+                raise Unsupported(
+                    f"it was captured on {describe(source.machine.runtime)}, "
+                    f"and this node has {describe(self.runtime)}"
+                )
+        else:
+            below.resources.CopyFrom(resources)
+            below.machine.runtime.CopyFrom(self.runtime)
+            below.machine.tools.CopyFrom(self._repository.tools)
+
+        with self._around.cache.lease(below), self.pool.starting():
+            await self._repository.fetch(below)
+            below.machine.ClearField("id")
+            below.machine.ClearField("state")
+            async with self._start_turns:
+                guest = Guest(self._around, *await self.pool.take(), record)
+                try:
+                    await guest.start(source.machine.id, identity, egress, reusable=reusable)
+                except BaseException:
+                    await self.stop(guest)
+                    raise
+        return guest
+
+    async def stop(self, guest: Guest) -> None:
+        """Returns once the guest's processes are gone. The rest is given back a moment later."""
+        try:
+            await guest.disconnect()
+            await guest.machine.stop()
+        finally:
+            self._clearing.spawn(self._clear(guest.cell.id, guest))
+
+    async def recover(self, wanted: Collection[str]) -> dict[str, Guest]:
+        """Takes over the wanted cells' guests from an earlier nodelet, and clears all else that it left."""
+        blocks = self._around.blocks
+        devices = await blocks.devices()
+        guests: dict[str, Guest] = {}
+        for cell_id in self._cells.ids() | {path.name for path in self._around.records.iterdir()}:
+            cell = await self._cells.adopt(cell_id)
+            machine = await self._runtime.adopt(cell) if cell else None
+            record = self._read_record(cell_id) if cell_id in wanted and cell_id in devices else None
+            if cell and machine and record and record.memory_device in ("", *devices):
+                # The block server knows of a seal or a merge that the crash kept out of the record.
+                known = {layer.id: layer for layer in record.below.disk.layers}
+                layers = [known.get(name) or Layer(id=name) for name in await blocks.stack(cell_id)]
+                del record.below.disk.layers[:]
+                record.below.disk.layers.extend(layers)
+                guests[cell_id] = Guest(self._around, cell, machine, record)
+                if name := record.memory_device:
+                    await self._around.memory.adopt(name, devices[name], cell_id)
+            else:
+                if machine:
+                    await machine.stop()
+                await self._clear(cell_id, None)
+        for name in (
+            devices.keys() - guests.keys() - {guest.record.memory_device for guest in guests.values()}
+        ):
+            await blocks.close(name)
+        return guests
+
+    async def lost_devices(self) -> list[str]:
+        """Waits for a block server to die, and names the devices that went with it."""
+        names = await self._around.blocks.lost()
+        for name in names:
+            self._around.memory.forget(name)
+        return names
+
+    async def close(self) -> None:
+        """Gives back the cells that no guest uses."""
+        await self.pool.close()
+        await self._clearing.drain()
+
+    def _read_record(self, cell_id: str) -> GuestRecord | None:
+        try:
+            record = GuestRecord.FromString((self._around.records / cell_id).read_bytes())
+        except (OSError, DecodeError):
+            return None
+        if record.format_version != RECORD_VERSION:
+            raise Unsupported(
+                "a newer release of aenv is running sandboxes here: stop them with that release"
+            )
+        return record
+
+    async def _clear(self, cell_id: str, guest: Guest | None) -> None:
+        await self._cells.remove(cell_id)
+        await self._around.blocks.close(cell_id)
+        await self._around.memory.release(cell_id)
+        (self._around.records / cell_id).unlink(missing_ok=True)
+        if guest:
+            guest.lease.release()
+
+
+def describe(runtime: RuntimeInfo) -> str:
+    return f"{runtime.name} {runtime.version} (CPU {runtime.cpu})"

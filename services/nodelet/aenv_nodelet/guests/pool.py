@@ -1,0 +1,67 @@
+"""Cells with a machine prepared in each, made while the node is idle so that a start finds one ready."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+
+import structlog
+
+from aenv_nodelet.cells import Cells
+from aenv_nodelet.runtimes.interface import Cell, Machine, Runtime
+
+log = structlog.get_logger()
+
+# The first command follows a start at once, and should not share the CPU with a refill.
+QUIET_SECONDS = 0.05
+RETRY_SECONDS = 5
+
+
+class Pool:
+    def __init__(self, cells: Cells, runtime: Runtime, size: int) -> None:
+        self._cells = cells
+        self._runtime = runtime
+        self._size = size
+        self._ready: deque[tuple[Cell, Machine]] = deque()
+        self._starts = 0
+        self._short = asyncio.Event()
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Holds refills back."""
+        self._starts += 1
+        try:
+            yield
+        finally:
+            self._starts -= 1
+            self._short.set()
+
+    async def take(self) -> tuple[Cell, Machine]:
+        return self._ready.popleft() if self._ready else await self._prepare()
+
+    async def fill_forever(self) -> None:
+        while True:
+            self._short.clear()
+            try:
+                while len(self._ready) < self._size and not self._starts:
+                    self._ready.append(await self._prepare())
+            except Exception:
+                log.exception("cannot prepare a cell")
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
+            await self._short.wait()
+            await asyncio.sleep(QUIET_SECONDS)
+
+    async def close(self) -> None:
+        while self._ready:
+            cell, machine = self._ready.popleft()
+            await machine.stop()
+            await self._cells.remove(cell.id)
+
+    async def _prepare(self) -> tuple[Cell, Machine]:
+        cell = await self._cells.make()
+        try:
+            return cell, await self._runtime.prepare(cell)
+        except BaseException:
+            await self._cells.remove(cell.id)
+            raise

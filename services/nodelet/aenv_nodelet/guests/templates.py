@@ -1,0 +1,85 @@
+"""Warm snapshots: a template booted once for each runtime and size, so that every create is a restore."""
+
+import asyncio
+import hashlib
+
+import structlog
+
+from aenv_core.errors import AenvError
+from aenv_core.ids import new_token
+from aenv_core.tasks import Tasks
+from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources
+from aenv_core.v1.store_pb2 import Manifest
+from aenv_nodelet.guests.envd import Identity
+from aenv_nodelet.guests.host import Host
+from aenv_nodelet.storage.cache import Cache, Lease
+from aenv_nodelet.storage.repository import Repository
+
+log = structlog.get_logger()
+
+MAX_REMEMBERED = 4096
+RETRY_SECONDS = 5
+
+
+class Templates:
+    def __init__(self, host: Host, repository: Repository, cache: Cache, boot_recipe: str) -> None:
+        """`boot_recipe` changes with anything else that makes a boot come out differently."""
+        self._host = host
+        self._repository = repository
+        self._cache = cache
+        self._boot_recipe = boot_recipe
+        self._tasks = Tasks()
+        # By ref, least lately used first.
+        self._warm: dict[str, asyncio.Task[Manifest]] = {}
+
+    async def startable(self, digest: str, resources: Resources) -> Manifest:
+        """The manifest itself if it holds a machine, or else its warm snapshot. The result is shared."""
+        manifest = await self._repository.manifest(digest)
+        if not manifest.HasField("machine"):
+            ref = self._ref(digest, resources)
+            task = self._warm.pop(ref, None)
+            if task is None or (task.done() and task.exception()):
+                task = self._tasks.start(self._find_or_make(ref, manifest, resources))
+            self._warm[ref] = task
+            if len(self._warm) > MAX_REMEMBERED:
+                del self._warm[next(iter(self._warm))]
+            manifest = await asyncio.shield(task)
+        self._cache.keep(self._cache.parts(manifest))
+        return manifest
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+
+    def _ref(self, digest: str, resources: Resources) -> str:
+        runtime = self._host.runtime
+        facts = (runtime.version, runtime.cpu, self._repository.tools.digest, self._boot_recipe)
+        key = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+        size = f"{resources.cpu_count}-{resources.memory_mib}"
+        return f"warm/{digest.removeprefix('sha256:')}/{runtime.name}-{size}-{key}"
+
+    async def _find_or_make(self, ref: str, template: Manifest, resources: Resources) -> Manifest:
+        if found := await self._repository.resolve(ref):
+            return found
+        source = Manifest()
+        source.CopyFrom(template)
+        source.disk.template_layers = source.disk.template_layers or len(source.disk.layers)
+        nobody = Identity(sandbox_id="", template_id="", access_token=new_token())
+        guest = await self._host.start(source, resources, nobody, EgressPolicy(deny_all=True))
+        try:
+            warm, lease = await guest.capture(disk_only=False, commit=lambda _: None)
+        finally:
+            await self._host.stop(guest)
+        warm.machine.memory.template_layers = len(warm.machine.memory.layers)
+        self._tasks.spawn(self._publish(ref, warm, lease))
+        log.info("template warmed", ref=ref)
+        return warm
+
+    async def _publish(self, ref: str, warm: Manifest, lease: Lease) -> None:
+        with lease:
+            while True:
+                try:
+                    await self._repository.name(ref, await self._repository.publish(warm), if_absent=True)
+                    return
+                except AenvError as error:
+                    log.warning("cannot publish a warm snapshot", ref=ref, error=str(error))
+                    await asyncio.sleep(RETRY_SECONDS)

@@ -1,0 +1,1 @@
+"""A sandbox's life, across the guests that it runs as."""

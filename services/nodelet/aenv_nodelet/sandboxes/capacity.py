@@ -1,0 +1,47 @@
+"""What a node may promise, and whether one more sandbox fits."""
+
+import os
+
+from aenv_core.errors import NoCapacity
+from aenv_core.tables.node import NodeSettings
+from aenv_core.v1.nodelet_pb2 import Capacity
+from aenv_core.v1.sandbox_pb2 import Resources
+
+
+class Promises:
+    def __init__(self, settings: NodeSettings) -> None:
+        self._node = settings.id
+        self._host_memory_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+        self.capacity = Capacity(
+            cpu_count=min(int(len(os.sched_getaffinity(0)) * settings.cpu_overcommit), (1 << 32) - 1),
+            memory_mib=int(self._host_memory_mib * settings.memory_overcommit),
+            sandboxes=settings.max_sandboxes,
+        )
+        self._held: dict[str, tuple[int, int]] = {}
+        self._cpus = self._memory_mib = 0
+
+    def admit(self, sandbox_id: str, wanted: Resources) -> None:
+        if len(self._held) >= self.capacity.sandboxes:
+            limit = f"it runs {len(self._held)} sandboxes (node.max_sandboxes)"
+        elif self._cpus + wanted.cpu_count > self.capacity.cpu_count:
+            limit = f"{self._cpus} of its {self.capacity.cpu_count} CPUs are promised (node.cpu_overcommit)"
+        elif self._memory_mib + wanted.memory_mib > self.capacity.memory_mib:
+            limit = f"{self._memory_mib} of its {self.capacity.memory_mib} MiB are promised"
+            limit += " (node.memory_overcommit)"
+        elif wanted.memory_mib > self._host_memory_mib:
+            limit = f"it has only {self._host_memory_mib} MiB of memory"
+        else:
+            self.hold(sandbox_id, wanted)
+            return
+        raise NoCapacity(f"node {self._node} has no room for sandbox {sandbox_id}: {limit}")
+
+    def hold(self, sandbox_id: str, resources: Resources) -> None:
+        self.release(sandbox_id)
+        self._held[sandbox_id] = (resources.cpu_count, resources.memory_mib)
+        self._cpus += resources.cpu_count
+        self._memory_mib += resources.memory_mib
+
+    def release(self, sandbox_id: str) -> None:
+        cpus, memory_mib = self._held.pop(sandbox_id, (0, 0))
+        self._cpus -= cpus
+        self._memory_mib -= memory_mib

@@ -1,0 +1,305 @@
+"""One sandbox on this node: its operations, its expiry and its ending.
+
+Each public coroutine here must run in one of the sandbox's turns.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import structlog
+
+from aenv_core.errors import AenvError, StaleEpoch
+from aenv_core.tasks import Tasks
+from aenv_core.v1 import sandbox_pb2 as pb
+from aenv_core.v1.record_pb2 import SandboxRecord
+from aenv_core.v1.store_pb2 import Manifest
+from aenv_nodelet.guests.envd import Identity
+from aenv_nodelet.guests.guest import Guest
+from aenv_nodelet.guests.host import Host
+from aenv_nodelet.sandboxes.journal import Journal
+from aenv_nodelet.sandboxes.records import Records
+from aenv_nodelet.sandboxes.states import PAUSED, RUNNING, Verb, after
+from aenv_nodelet.sandboxes.turns import Turns
+from aenv_nodelet.storage.cache import Cache, Lease
+from aenv_nodelet.storage.repository import Repository
+
+log = structlog.get_logger()
+
+# A sandbox that is resumed within this time is spared the upload.
+PUBLISH_DELAY_SECONDS = 1
+MAX_RETRY_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Services:
+    """What all sandboxes of a node share."""
+
+    host: Host
+    cache: Cache
+    repository: Repository
+    records: Records
+    # Turns, which are waited for when the nodelet exits; and what waits on something, which is cancelled.
+    turns: Tasks
+    watchers: Tasks
+    # Told of each change of status.
+    changed: Callable[[str], None]
+
+
+class Sandbox:
+    def __init__(self, services: Services, record: SandboxRecord) -> None:
+        self._services = services
+        self.record = record
+        self.id = record.sandbox.id
+        self.turns = Turns(self.id, services.turns)
+        self.journal = Journal()
+        self.guest: Guest | None = None
+        # On the paused state.
+        self._lease: Lease | None = None
+        # While it runs: the wait for its guest's end. While it is paused: its publishing.
+        self._watcher: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def status(self) -> pb.SandboxStatus:
+        return self.record.sandbox.status
+
+    def check(self, verb: Verb, epoch: int | None = None) -> None:
+        after(self.status.state, verb, self.id)
+        if epoch is not None and epoch != self.status.epoch:
+            raise StaleEpoch(
+                f"cannot {verb.value} sandbox {self.id} in epoch {epoch}: it is in epoch {self.status.epoch}"
+            )
+
+    def carry_on(self, guest: Guest | None) -> None:
+        """Sets up what the recorded state needs: the timer and watcher of a guest, or the publisher."""
+        self._leave_state()
+        self.guest = guest
+        if guest:
+            self._watch(self._await_ending(guest))
+            self._arm(self.status.deadline.ToNanoseconds() / 1e9 - time.time())
+        elif self.status.state == PAUSED:
+            self._lease = self._services.cache.lease(self.record.paused)
+            if self.status.durable_manifest:
+                self._lease.spare()
+            else:
+                self._watch(self._publish(self.record))
+
+    def enter_epoch(self, sandbox: pb.Sandbox) -> None:
+        """Takes the scheduler's newer description. The state stays, but nothing published counts any more."""
+        record = self._draft()
+        record.sandbox.CopyFrom(sandbox)
+        record.sandbox.status.CopyFrom(self.status)
+        record.sandbox.status.epoch = sandbox.status.epoch
+        record.sandbox.status.revision = 0
+        record.sandbox.status.durable_manifest = ""
+        self._commit(record, report=False)
+        self.carry_on(self.guest)
+
+    async def start(self, source: Manifest, timeout_seconds: int, *, reusable: bool) -> None:
+        sandbox = self.record.sandbox
+        token = "" if sandbox.spec.open_envd else sandbox.access_token
+        identity = Identity(self.id, sandbox.template_id, token, dict(sandbox.spec.env))
+        host, resumed = self._services.host, self.status.state == PAUSED
+        if self._watcher:
+            self._watcher.cancel()
+        guest = None
+        try:
+            guest = await host.start(
+                source, sandbox.spec.resources, identity, sandbox.spec.egress, reusable=reusable
+            )
+            record = self._draft(Verb.START)
+            record.cell_id = guest.cell.id
+            record.ClearField("paused")
+            status = record.sandbox.status
+            status.started_at.GetCurrentTime()
+            status.deadline.FromNanoseconds(status.started_at.ToNanoseconds() + timeout_seconds * 10**9)
+            status.runtime.CopyFrom(host.runtime)
+            status.ClearField("stopped_at")
+            status.disk_only = False
+            self._commit(record)
+        except BaseException:
+            if guest:
+                await host.stop(guest)
+            if resumed:
+                self.carry_on(None)
+                self._services.changed(self.id)
+            raise
+        self.carry_on(guest)
+        self.journal.note("resumed" if resumed else "started")
+
+    async def pause(self, *, disk_only: bool) -> None:
+        def commit(manifest: Manifest) -> None:
+            record = self._draft(Verb.PAUSE)
+            record.paused.CopyFrom(manifest)
+            record.sandbox.status.disk_only = disk_only
+            _mark_stopped(record)
+            self._commit(record, report=False)
+
+        guest = self.running_guest()
+        with self._naming_failure(Verb.PAUSE):
+            _, lease = await guest.capture(disk_only=disk_only, commit=commit)
+        with lease:
+            self.carry_on(None)
+        await self._services.host.stop(guest)
+        self._services.changed(self.id)
+        self.journal.note("paused")
+
+    async def capture(self, *, disk_only: bool) -> tuple[Manifest, Lease]:
+        with self._naming_failure(Verb.CAPTURE):
+            return await self.running_guest().capture(disk_only=disk_only)
+
+    async def end(self, reason: pb.EndReason.ValueType, detail: str) -> None:
+        record = self._draft(Verb.END)
+        record.ClearField("paused")
+        record.sandbox.status.end_reason = reason
+        record.sandbox.status.end_detail = detail
+        _mark_stopped(record)
+        try:
+            self._commit(record, report=False)
+        except OSError:
+            # Ending sandboxes is how a full disk gets emptied.
+            self._services.records.delete(self.id)
+            self.record = record
+        guest = self.guest
+        self.carry_on(None)
+        try:
+            if guest:
+                await self._services.host.stop(guest)
+        finally:
+            self._services.changed(self.id)
+        self.journal.note(f"ended: {detail}")
+
+    async def set_deadline(self, timeout_seconds: int, *, extend_only: bool) -> None:
+        deadline = time.time_ns() + timeout_seconds * 10**9
+        if not extend_only or deadline > self.status.deadline.ToNanoseconds():
+            record = self._draft(Verb.ADJUST)
+            record.sandbox.status.deadline.FromNanoseconds(deadline)
+            self._commit(record)
+            self._arm(timeout_seconds)
+
+    async def set_egress(self, egress: pb.EgressPolicy) -> None:
+        slot = self.running_guest().cell.network
+        record = self._draft(Verb.ADJUST)
+        record.sandbox.spec.egress.CopyFrom(egress)
+        await slot.set_policy(egress)
+        try:
+            self._commit(record)
+        except OSError:
+            await slot.set_policy(self.record.sandbox.spec.egress)
+            raise
+
+    async def make_durable(self, record: SandboxRecord, manifest: Manifest, digest: str) -> None:
+        if self.record is record:
+            record = self._draft()
+            record.paused.CopyFrom(manifest)
+            record.sandbox.status.durable_manifest = digest
+            self._commit(record)
+            self.carry_on(None)
+
+    async def expire(self, attempt: int = 0) -> None:
+        guest = self.guest
+        if guest is None:
+            return
+        # An extension may have had its turn after the timer fired.
+        if (left := self.status.deadline.ToNanoseconds() / 1e9 - time.time()) > 0:
+            self._arm(left)
+        elif (expiry := self.record.sandbox.spec.on_expiry) == pb.EXPIRY_KILL:
+            await self.end(pb.END_REASON_EXPIRED, "its timeout passed")
+        else:
+            try:
+                await self.pause(disk_only=expiry == pb.EXPIRY_PAUSE_DISK_ONLY)
+            except AenvError:
+                # Ending it, or dropping its memory, would lose what its owner asked to keep.
+                self._arm(min(2**attempt, MAX_RETRY_SECONDS), attempt + 1)
+
+    def detach(self) -> None:
+        """The nodelet is exiting, and the next one carries on."""
+        self._leave_state()
+
+    def running_guest(self) -> Guest:
+        assert self.guest is not None, "the caller has checked the state"
+        return self.guest
+
+    def _draft(self, verb: Verb | None = None) -> SandboxRecord:
+        """The next record. `self.record` is replaced, never changed, so a failed save changes nothing."""
+        record = SandboxRecord()
+        record.CopyFrom(self.record)
+        if verb:
+            record.sandbox.status.state = after(self.status.state, verb, self.id)
+        return record
+
+    def _commit(self, record: SandboxRecord, *, report: bool = True) -> None:
+        record.sandbox.status.revision += 1
+        self._services.records.save(record)
+        self.record = record
+        if report:
+            self._services.changed(self.id)
+
+    def _leave_state(self) -> None:
+        for waiting in (self._timer, self._watcher):
+            if waiting:
+                waiting.cancel()
+        if self._lease:
+            self._lease.release()
+        self._timer = self._watcher = self._lease = None
+
+    def _arm(self, seconds: float, attempt: int = 0) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(
+            max(seconds, 0.001), self.turns.later, lambda: self.expire(attempt), context=contextvars.Context()
+        )
+
+    def _watch(self, work: Coroutine[Any, Any, None]) -> None:
+        # With no request's id: the request that began it is long over when it logs.
+        self._watcher = contextvars.Context().run(self._services.watchers.spawn, work)
+
+    async def _await_ending(self, guest: Guest) -> None:
+        ending = await guest.machine.wait()
+        self.lose(guest, ending.reason, ending.detail)
+
+    def lose(self, guest: Guest, reason: pb.EndReason.ValueType, detail: str) -> None:
+        """Ends the sandbox, if it still runs as that guest when its turn comes."""
+
+        async def end() -> None:
+            if self.guest is guest and self.status.state == RUNNING:
+                await self.end(reason, detail)
+
+        self.turns.later(end)
+
+    async def _publish(self, record: SandboxRecord) -> None:
+        structlog.contextvars.bind_contextvars(sandbox_id=self.id)
+        repository, delay = self._services.repository, PUBLISH_DELAY_SECONDS
+        manifest = Manifest()
+        manifest.CopyFrom(record.paused)
+        while True:
+            await asyncio.sleep(delay)
+            try:
+                digest = await repository.publish(manifest)
+                await repository.name(f"paused/{self.id}/{record.sandbox.status.epoch}", digest)
+                await self.turns.take(functools.partial(self.make_durable, record, manifest, digest))
+                return
+            except (AenvError, OSError) as error:
+                log.warning("cannot publish the paused state yet", error=str(error))
+                delay = min(delay * 2, MAX_RETRY_SECONDS)
+
+    @contextlib.contextmanager
+    def _naming_failure(self, verb: Verb) -> Iterator[None]:
+        try:
+            yield
+        except AenvError as error:
+            message = f"cannot {verb.value} sandbox {self.id}: {error}"
+            self.journal.note(message, "error")
+            raise AenvError(message) from None
+
+
+def _mark_stopped(record: SandboxRecord) -> None:
+    record.cell_id = ""
+    record.sandbox.status.ClearField("deadline")
+    record.sandbox.status.stopped_at.GetCurrentTime()

@@ -1,0 +1,110 @@
+"""The Nodelet service of nodelet.proto."""
+
+import asyncio
+from typing import Any
+
+from google.protobuf.empty_pb2 import Empty
+
+from aenv_core.errors import AenvError
+from aenv_core.rpc import to_failure
+from aenv_core.v1 import nodelet_pb2 as pb
+from aenv_core.v1 import sandbox_pb2
+from aenv_core.v1.nodelet_pb2_grpc import NodeletServicer
+from aenv_core.v1.sandbox_pb2 import SandboxStatus
+from aenv_nodelet.sandboxes.roster import Roster
+from aenv_nodelet.sandboxes.sandbox import Sandbox
+from aenv_nodelet.sandboxes.states import Verb
+from aenv_nodelet.sandboxes.upkeep import pause_all
+
+
+class NodeletService(NodeletServicer):
+    def __init__(self, roster: Roster, stop: asyncio.Event, deadline_scale: float) -> None:
+        self._roster = roster
+        self._stop = stop
+        self._scale = deadline_scale
+        # A call that spans more than one turn still runs to its end.
+        self._finish = roster.services.turns.finish
+        self.shut_down = False
+
+    async def Start(self, request: pb.StartRequest, context: Any) -> SandboxStatus:
+        return await self._finish(self._roster.start(request))
+
+    async def Pause(self, request: pb.NodePauseRequest, context: Any) -> SandboxStatus:
+        async def pause(sandbox: Sandbox) -> SandboxStatus:
+            await sandbox.pause(disk_only=request.disk_only)
+            return sandbox.status
+
+        return await self._roster.act(request.target, Verb.PAUSE, pause)
+
+    async def Kill(self, request: pb.Target, context: Any) -> SandboxStatus:
+        async def kill(sandbox: Sandbox) -> SandboxStatus:
+            await sandbox.end(sandbox_pb2.END_REASON_KILLED, "it was killed")
+            return sandbox.status
+
+        return await self._roster.act(request, Verb.END, kill)
+
+    async def SetDeadline(self, request: pb.SetDeadlineRequest, context: Any) -> SandboxStatus:
+        async def move(sandbox: Sandbox) -> SandboxStatus:
+            await sandbox.set_deadline(request.timeout_seconds, extend_only=request.extend_only)
+            return sandbox.status
+
+        return await self._roster.act(request.target, Verb.ADJUST, move)
+
+    async def SetEgress(self, request: pb.NodeSetEgressRequest, context: Any) -> Empty:
+        await self._roster.act(
+            request.target, Verb.ADJUST, lambda sandbox: sandbox.set_egress(request.egress)
+        )
+        return Empty()
+
+    async def Capture(self, request: pb.CaptureRequest, context: Any) -> pb.CaptureResponse:
+        return await self._finish(self._capture(request))
+
+    async def Fork(self, request: pb.NodeForkRequest, context: Any) -> pb.NodeForkResponse:
+        return await self._finish(self._fork(request))
+
+    async def GetMetrics(
+        self, request: sandbox_pb2.GetMetricsRequest, context: Any
+    ) -> sandbox_pb2.GetMetricsResponse:
+        sandbox = self._roster.find(request.sandbox_id)
+        return sandbox_pb2.GetMetricsResponse(metrics=await sandbox.journal.metrics(request, sandbox.guest))
+
+    async def GetLogs(self, request: sandbox_pb2.GetLogsRequest, context: Any) -> sandbox_pb2.GetLogsResponse:
+        sandbox = self._roster.find(request.sandbox_id)
+        return sandbox_pb2.GetLogsResponse(entries=await sandbox.journal.logs(request, sandbox.guest))
+
+    async def Shutdown(self, request: pb.ShutdownRequest, context: Any) -> Empty:
+        async def shut_down() -> None:
+            await pause_all(self._roster, self._scale, force=request.force)
+            self.shut_down = True
+            self._stop.set()
+
+        await self._finish(shut_down())
+        return Empty()
+
+    async def _capture(self, request: pb.CaptureRequest) -> pb.CaptureResponse:
+        services = self._roster.services
+        manifest, lease = await self._roster.act(
+            request.target, Verb.CAPTURE, lambda sandbox: sandbox.capture(disk_only=request.disk_only)
+        )
+        with lease:
+            try:
+                digest = await services.repository.publish(manifest)
+            except AenvError as error:
+                raise AenvError(f"cannot store a snapshot of {request.target.sandbox_id}: {error}") from None
+            services.cache.keep(lease.parts)
+        return pb.CaptureResponse(manifest=digest)
+
+    async def _fork(self, request: pb.NodeForkRequest) -> pb.NodeForkResponse:
+        manifest, lease = await self._roster.act(
+            request.target, Verb.CAPTURE, lambda sandbox: sandbox.capture(disk_only=False)
+        )
+
+        async def start(child: sandbox_pb2.Sandbox) -> pb.NodeForkResponse.Child:
+            try:
+                order = pb.StartRequest(sandbox=child, timeout_seconds=request.timeout_seconds)
+                return pb.NodeForkResponse.Child(status=await self._roster.start(order, manifest))
+            except Exception as error:
+                return pb.NodeForkResponse.Child(failure=to_failure(error))
+
+        with lease:
+            return pb.NodeForkResponse(children=await asyncio.gather(*map(start, request.children)))

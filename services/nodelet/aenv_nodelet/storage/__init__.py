@@ -1,0 +1,1 @@
+"""The parts that manifests name, on this node and in the repository."""
