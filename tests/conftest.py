@@ -1,3 +1,5 @@
 from tests.framework.isolation import isolate
 
 isolate()
+
+pytest_plugins = ["tests.framework.fixtures"]

@@ -1,0 +1,3 @@
+from aenv_cli.main import main
+
+main()

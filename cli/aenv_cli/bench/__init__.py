@@ -1,0 +1,1 @@
+"""Timing a cluster through its public API."""

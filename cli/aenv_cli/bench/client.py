@@ -1,0 +1,72 @@
+"""As much of the E2B API as the benchmark times, with none of an SDK's own cost."""
+
+import json
+import ssl
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from aenv_core.errors import AenvError, Unavailable
+from aenv_core.guest import ENVD_PORT
+
+FRAME_HEAD = struct.Struct(">BI")
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    id: str
+    token: str
+
+    @classmethod
+    def of(cls, body: dict[str, Any]) -> "Sandbox":
+        return cls(body["sandboxID"], body["envdAccessToken"])
+
+
+class Client:
+    def __init__(self, url: str, api_key: str, ca_file: str | None) -> None:
+        self._key = {"X-API-Key": api_key}
+        self._http = httpx.AsyncClient(
+            base_url=url,
+            timeout=600,
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=300),
+            verify=ssl.create_default_context(cafile=ca_file),
+            trust_env=False,
+        )
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def call(self, method: str, path: str, body: object = None) -> Any:
+        reply = await self._send(method, path, headers=self._key, json=body)
+        return reply.json() if reply.content else None
+
+    async def run(self, sandbox: Sandbox, command: str) -> None:
+        """Runs it in a login shell, as the SDKs do. Raises unless it succeeds."""
+        request = json.dumps({"process": {"cmd": "/bin/bash", "args": ["-l", "-c", command]}, "stdin": False})
+        headers = {
+            "E2b-Sandbox-Id": sandbox.id,
+            "E2b-Sandbox-Port": str(ENVD_PORT),
+            "X-Access-Token": sandbox.token,
+            "Content-Type": "application/connect+json",
+        }
+        content = FRAME_HEAD.pack(0, len(request)) + request.encode()
+        data = (await self._send("POST", "/process.Process/Start", headers=headers, content=content)).content
+        while data:
+            _, size = FRAME_HEAD.unpack_from(data)
+            message, data = json.loads(data[FRAME_HEAD.size :][:size]), data[FRAME_HEAD.size + size :]
+            if (end := message.get("event", {}).get("end")) is not None and not end.get("exitCode"):
+                return
+        raise AenvError(f"the command {command!r} failed in sandbox {sandbox.id}")
+
+    async def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
+        try:
+            reply = await self._http.request(method, path, **options)
+        except httpx.HTTPError as error:
+            raise Unavailable(
+                f"cannot reach {self._http.base_url}: {error or type(error).__name__}"
+            ) from None
+        if reply.is_error:
+            raise AenvError(f"{method} {path} failed with {reply.status_code}: {reply.text[:500]}")
+        return reply

@@ -1,0 +1,1 @@
+"""A local cluster: the four services as processes under one supervisor."""

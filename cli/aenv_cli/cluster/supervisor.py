@@ -1,0 +1,154 @@
+"""The process that keeps a local cluster's services running, as `cluster.json` lists them.
+
+SIGTERM stops the cluster in order, pausing its sandboxes first; if one cannot be paused the cluster goes
+on. SIGUSR1 stops it whatever that costs.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import structlog
+
+from aenv_cli import forwarding
+from aenv_cli.cluster.state import Process, Service, State
+from aenv_core import credentials, logs
+from aenv_core.config import Settings, load_settings
+from aenv_core.errors import AenvError, Unavailable
+from aenv_core.rpc import Connection
+from aenv_core.v1.nodelet_pb2 import ShutdownRequest
+from aenv_core.v1.nodelet_pb2_grpc import NodeletStub
+
+log = structlog.get_logger()
+
+MAX_LOG_BYTES = 64 << 20
+MAX_RESTART_SECONDS = 5
+STOP_SECONDS = 30
+# A nodelet that exits this often in a row, at once, is not going to answer a request to stop.
+HOPELESS_EXITS = 3
+
+
+def log_path(home: Path, name: str) -> Path:
+    return home / "logs" / f"{name}.log"
+
+
+class Child:
+    def __init__(self, settings: Settings, state: State, service: Service) -> None:
+        self._settings = settings
+        self._state = state
+        self.service = service
+        self.wanted = True
+        self.quick_exits = 0
+        self._process: asyncio.subprocess.Process | None = None
+        self.task = asyncio.create_task(self._keep_running())
+
+    async def stop(self) -> None:
+        self.wanted = False
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if self._process:
+                with contextlib.suppress(ProcessLookupError):
+                    self._process.send_signal(number)
+            await asyncio.wait([self.task], timeout=STOP_SECONDS * self._settings.deadline_scale)
+
+    async def _keep_running(self) -> None:
+        home = self._settings.home
+        while self.wanted:
+            began = time.monotonic()
+            with log_path(home, self.service.name).open("ab") as output:
+                self._process = await asyncio.create_subprocess_exec(
+                    sys.executable,
+                    *(["-B"] if sys.dont_write_bytecode else []),
+                    *("-P", "-m", self.service.package),
+                    env=os.environ | self.service.variables,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                )
+            self._publish(Process.of(self._process.pid))
+            if not self.wanted:
+                self._process.terminate()
+            code = await self._process.wait()
+            self._publish(None)
+            self.quick_exits = self.quick_exits + 1 if code > 0 and time.monotonic() - began < 30 else 0
+            if self.wanted:
+                log.warning("restarting a service", name=self.service.name, exit_code=code)
+                await asyncio.sleep(min(0.1 * 2**self.quick_exits, MAX_RESTART_SECONDS))
+
+    def _publish(self, process: Process | None) -> None:
+        self.service.process = process
+        with contextlib.suppress(OSError):  # a full disk must not keep a service down
+            self._state.save(self._settings.home)
+
+
+async def supervise(settings: Settings, state: State) -> None:
+    requests: asyncio.Queue[bool] = asyncio.Queue()
+    for number, force in ((signal.SIGTERM, False), (signal.SIGINT, False), (signal.SIGUSR1, True)):
+        asyncio.get_running_loop().add_signal_handler(number, requests.put_nowait, force)
+    state.supervisor = Process.of(os.getpid())
+    children = [Child(settings, state, service) for service in state.services]
+    nodelets = [child for child in children if child.service in state.nodelets]
+
+    while True:
+        try:
+            force = await asyncio.wait_for(requests.get(), 60)
+        except TimeoutError:
+            _trim_logs(settings.home)
+            continue
+        results = await asyncio.gather(*(_shut_down(settings, child, force) for child in nodelets))
+        if not any(results):
+            break
+        for index, child in enumerate(nodelets):
+            if child.task.done():
+                nodelets[index] = Child(settings, state, child.service)
+        state.refusal, state.refusals = next(filter(None, results)), state.refusals + 1
+        state.save(settings.home)
+
+    await asyncio.gather(*(child.stop() for child in children))
+    forwarding.undo(settings)
+    State.delete(settings.home)
+
+
+async def _shut_down(settings: Settings, child: Child, force: bool) -> str:
+    """Returns why the nodelet would not stop, or nothing once it has exited."""
+    token = credentials.cluster_token(settings)
+    async with Connection(child.service.name, child.service.address, token) as connection:
+        while True:
+            try:
+                await connection.stub(NodeletStub).Shutdown(ShutdownRequest(force=force))
+                break
+            except Unavailable:  # it is starting
+                if child.quick_exits >= HOPELESS_EXITS:
+                    await child.stop()
+                    return ""
+                await asyncio.sleep(0.1)
+            except AenvError as error:
+                return str(error)
+        child.wanted = False
+    await child.task
+    return ""
+
+
+def _trim_logs(home: Path) -> None:
+    """Keeps the newer half of a log that has grown too long, beside it."""
+    for path in (home / "logs").glob("*.log"):
+        with contextlib.suppress(OSError), path.open("r+b") as file:
+            if file.seek(0, os.SEEK_END) > MAX_LOG_BYTES:
+                file.seek(-MAX_LOG_BYTES // 2, os.SEEK_END)
+                path.with_suffix(".old").write_bytes(file.read())
+                file.truncate(0)
+
+
+def main() -> None:
+    settings = load_settings()
+    logs.configure("supervisor", settings.log_level)
+    if state := State.load(settings.home):
+        asyncio.run(supervise(settings, state))
+
+
+if __name__ == "__main__":
+    main()
