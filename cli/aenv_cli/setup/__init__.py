@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def install(settings: "Settings", runtimes: set[str] | None = None) -> "Assets":
-    """Sets up for `runtimes`, or for those that the settings and the host suggest. Prints only what it does."""
+    """Sets up for `runtimes`, or for those that the settings and the host suggest."""
     from aenv_cli.setup.installation import install
 
     return install(settings, runtimes)

@@ -4,20 +4,23 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from aenv_cli.setup.programs import SYSTEM_PATH, Report
-from aenv_core.errors import AenvError
+from aenv_core.errors import AenvError, InvalidArgument
 
 # Each file's size, so that a piece that lost or half-wrote one is built again.
 _CONTENTS = "contents.json"
 _FORMAT_VERSION = 1
 _SCRATCH = "scratch"
+# The loader's search path and apt's configuration have no way to quote these.
+_UNFIT = re.compile(r'[:;$"\n]')
 
 # Fills the first folder, which becomes the piece. The second is thrown away.
 Build = Callable[[Path, Path, Report], None]
@@ -65,22 +68,24 @@ class Piece:
 @contextmanager
 def locked(cache: Path, on_wait: Callable[[], None]) -> Iterator[None]:
     """Admits one set-up at a time, and clears what an interrupted one left."""
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        lock = (cache / "setup.lock").open("a")
-    except OSError as error:
-        raise AenvError(f"cannot write to the cache {cache}: {error.strerror}") from None
-    with lock:
+    if unfit := _UNFIT.search(str(cache)):
+        raise InvalidArgument(f"cannot use {str(cache)!r} as the cache: its path may not hold {unfit[0]!r}")
+    with ExitStack() as stack:
+        # Guests and jailed processes read these files as other users.
+        stack.callback(os.umask, os.umask(0o022))
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context((cache / "setup.lock").open("a"))
+        except OSError as error:
+            raise AenvError(f"cannot write to the cache {cache}: {error.strerror}") from None
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             on_wait()
             fcntl.flock(lock, fcntl.LOCK_EX)
         remove(cache / _SCRATCH)
-        try:
-            yield
-        finally:
-            remove(cache / _SCRATCH)
+        stack.callback(remove, cache / _SCRATCH)
+        yield
 
 
 def remove(folder: Path) -> None:

@@ -1,4 +1,7 @@
-"""CRIU, which captures containers. Older releases pass `criu check` on new kernels and then fail every dump."""
+"""CRIU, which captures containers.
+
+A release can pass `criu check` on a newer kernel and then fail every dump, so only a real dump counts.
+"""
 
 import os
 import re
@@ -20,7 +23,8 @@ cd "$1"; shift
 mount -t tmpfs tmpfs /run
 ip link set lo up
 mkfifo question answer
-setsid sh -c 'word=$((6 * 7)); exec 3<>question; echo >ready; read _ <&3; echo $word >answer' >/dev/null 2>&1 &
+remember='word=$((6 * 7)); exec 3<>question; echo >ready; read _ <&3; echo $word >answer'
+setsid sh -c "$remember" >/dev/null 2>&1 &
 subject=$!
 until [ -s ready ]; do sleep 0.01; done
 options="--no-default-config --images-dir . --manage-cgroups=ignore --network-lock skip"
@@ -47,7 +51,7 @@ def piece(cache: Path) -> Piece:
 
 
 def of_piece(folder: Path) -> Criu:
-    """The libraries are named by an option, not a variable, so the programs that CRIU runs keep the host's."""
+    """An option names the libraries, not a variable, so the programs that CRIU runs keep the host's."""
     lib = folder / "lib"
     loader = [str(lib / libraries.LOADER), "--inhibit-cache", "--library-path", str(lib)]
     return identify([*loader, str(folder / "criu")])

@@ -16,14 +16,14 @@ _INHERITED = tuple(
 
 
 def extract(suite: str, packages: list[str], target: Path, report: Report = silent) -> None:
-    """Unpacks `packages` and their dependencies into `target`, which is new or empty. Runs no package's script."""
+    """Unpacks `packages` and their dependencies into `target`, new or empty. Runs none of their scripts."""
     options = ["--variant=extract", f"--include={','.join(packages)}"]
     try:
         bootstrap(suite, options, target, report)
     except ProgramFailed as error:
         if suite == STABLE or not any(sign in str(error) for sign in ("NO_PUBKEY", "Missing key")):
             raise
-        # The host's keys are older than the suite. They still vouch for the stable release, whose keys are not.
+        # The host's keys are older than the suite. They vouch for the stable release, which has newer ones.
         with tempfile.TemporaryDirectory(dir=target.parent) as stable:
             extract(STABLE, ["debian-archive-keyring"], Path(stable), report)
             run(["rm", "-rf", "--one-file-system", "--", target], f"remove {target}")

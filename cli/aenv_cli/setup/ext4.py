@@ -9,8 +9,8 @@ BLOCK = 4096
 # Linux 6.1 knows all of these.
 _FEATURES = "none,sparse_super,large_file,filetype,dir_index,ext_attr,extent,flex_bg"
 _WRITABLE_FEATURES = "has_journal,resize_inode,huge_file,dir_nlink,extra_isize,64bit,metadata_csum"
-# A capture seals a disk that is mounted. Only a journal keeps that consistent under writes, and frees the files
-# that were open and deleted. Each mount of the capture replays it, so it is small.
+# A capture seals a disk that is mounted. Only a journal keeps that consistent under writes, and frees the
+# files that were open and deleted. Each mount of the capture replays it, so it is small.
 _JOURNAL = ["-J", "size=16"]
 ROOT_DISK_OPTIONS = ["-O", f"{_FEATURES},{_WRITABLE_FEATURES}", *_JOURNAL, "-i", "16384", "-m", "1"]
 

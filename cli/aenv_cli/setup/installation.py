@@ -1,4 +1,4 @@
-"""Deciding which pieces a host needs, building those it lacks side by side, and listing them in assets.json."""
+"""Choosing a host's pieces, building those it lacks side by side, and listing them in assets.json."""
 
 import errno
 import os
@@ -77,8 +77,8 @@ class _Installation:
         piece = base.piece(self._cache)
         if not piece.is_whole() and (free := shutil.disk_usage(self._cache).free) < WORKING_SPACE:
             raise NoCapacity(
-                f"cannot make the base image: it needs {WORKING_SPACE >> 20} MiB free in {self._cache}, which "
-                f"has {free >> 20}; free some, or name another folder in AENV_CACHE"
+                f"cannot make the base image: it needs {WORKING_SPACE >> 20} MiB free in {self._cache}, "
+                f"which has {free >> 20}; free some, or name another folder in AENV_CACHE"
             )
         return base.of_piece(self._get(piece))
 

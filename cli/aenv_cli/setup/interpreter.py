@@ -33,7 +33,7 @@ _REWRITES = {
         "/etc/localtime": f"{TOOLS_MOUNT}/utc",
     },
 }
-# Without OpenSSL, hashlib uses Python's own code, and asyncio does not load 2 MiB that each capture would copy.
+# Without OpenSSL, hashlib uses Python's own code, and asyncio loads less for each capture to copy.
 _EXTENSIONS = ["_asyncio", "_contextvars", "_ctypes", "_queue", "mmap", "resource", "termios"]
 _LEFT_OUT = [
     *("__pycache__", "__phello__", "_pyrepl", "config-*", "curses", "dbm", "ensurepip", "lib-dynload"),

@@ -1,4 +1,4 @@
-"""Running a program from unpacked Debian packages on any system, with the loader and libraries it came with."""
+"""Running a program of Debian's on any system, with the loader and libraries that it came with."""
 
 import re
 import shutil

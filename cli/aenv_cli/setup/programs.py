@@ -63,9 +63,12 @@ def run(
         errors="replace",
     ) as process:
         assert process.stdout
-        watchdog = threading.Timer(
-            seconds, lambda: (tail.append(f"no end after {seconds:g} s"), process.kill())
-        )
+
+        def give_up() -> None:
+            tail.append(f"no end after {seconds:g} s")
+            process.kill()
+
+        watchdog = threading.Timer(seconds, give_up)
         watchdog.daemon = True
         watchdog.start()
         _running.add(process)

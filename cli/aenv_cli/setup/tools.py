@@ -32,7 +32,7 @@ def piece(cache: Path, source: dict[str, bytes]) -> Piece:
 
     def build(draft: Path, work: Path, report: Report) -> None:
         root = work / "root"
-        run(["cp", "--archive", "--link", python, root], "copy the guest tools' interpreter")
+        run(["cp", "--archive", "--link", f"{python}/.", root], "copy the guest tools' interpreter")
         package = interpreter.modules_of(root) / "aenv_envd"
         for name, text in source.items():
             (package / name).parent.mkdir(parents=True, exist_ok=True)
