@@ -339,7 +339,7 @@ class SandboxStatus(_message.Message):
 
     @_builtins.property
     def deadline(self) -> _timestamp_pb2.Timestamp:
-        """While it runs: when it expires."""
+        """When its latest run expires, or would have."""
 
     @_builtins.property
     def stopped_at(self) -> _timestamp_pb2.Timestamp:

@@ -301,5 +301,4 @@ class Sandbox:
 
 def _mark_stopped(record: SandboxRecord) -> None:
     record.cell_id = ""
-    record.sandbox.status.ClearField("deadline")
     record.sandbox.status.stopped_at.GetCurrentTime()

@@ -1,0 +1,45 @@
+# Each target does the set-up that it needs, through sudo where that takes root.
+
+PYTHON := $(CURDIR)/.venv/bin/python
+# Root leaves no bytecode in a checkout that another user owns.
+ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PYTHONDONTWRITEBYTECODE=1)
+PYTEST := $(PYTHON) -m pytest -p no:cacheprovider
+
+.PHONY: setup demo test test-firecracker bench lint protos requirements
+
+.venv/installed: pyproject.toml requirements.txt
+	scripts/make_venv.sh
+	touch $@
+
+setup: .venv/installed
+	$(PYTHON) -m compileall -q cli libs services
+	.venv/bin/aenv setup
+
+demo: setup
+	$(ROOT) scripts/with_cluster.sh $(PYTHON) examples/rollouts.py
+
+bench: setup
+	$(ROOT) scripts/with_cluster.sh .venv/bin/aenv bench
+
+# TESTS narrows a run, as in: make test TESTS="tests/contract -k fork"
+test: setup
+	$(ROOT) $(PYTHON) -m tests.prepare
+	$(ROOT) $(PYTEST) $(or $(TESTS),--ignore tests/firecracker)
+
+test-firecracker: setup
+	$(ROOT) $(PYTHON) -m tests.rig.prepare
+	$(ROOT) env AENV_TEST_RUNTIME=firecracker $(PYTEST) $(or $(TESTS),-m core tests/contract tests/firecracker)
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
+	$(PYTHON) scripts/generate_stubs.py --check
+
+protos: .venv/installed
+	$(PYTHON) scripts/generate_stubs.py
+
+requirements: .venv/installed
+	.venv/bin/uv pip compile pyproject.toml --extra dev --python-version 3.11 --no-header --no-annotate \
+		--quiet --output-file requirements.txt

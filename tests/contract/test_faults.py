@@ -1,0 +1,145 @@
+"""Services that die, and captures that fail."""
+
+import contextlib
+import signal
+
+import pytest
+from e2b import Sandbox, SandboxException
+
+from tests.framework import leaks
+from tests.framework.memory import remember, start_rememberer
+from tests.framework.sandboxes import create, fork, resume, sh
+from tests.framework.waiting import until
+
+
+def busy_sandbox():
+    sandbox = create()
+    start_rememberer(sandbox)
+    change(sandbox, "first")
+    return sandbox
+
+
+def change(sandbox, value):
+    remember(sandbox, value)
+    sh(sandbox, f"echo {value} >>note")
+
+
+def assert_holds(sandbox, *values):
+    assert remember(sandbox) == sandbox.files.read("note").split() == list(values)
+
+
+@contextlib.contextmanager
+def unwritable(cluster, folder):
+    """Makes one of the node's folders refuse new files, as a full or failing disk does."""
+    path = cluster.host.node_folder(cluster) / folder
+    cluster.host.sh(f"mount --bind {path} {path}; mount -o remount,bind,ro {path}")
+    try:
+        yield
+    finally:
+        cluster.host.sh(f"umount -l {path}")
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("folder", ["cache/states", "cache/layers", "sandboxes"])
+def test_a_pause_that_fails_leaves_the_sandbox_running_and_the_next_one_whole(cluster, folder):
+    sandbox = busy_sandbox()
+
+    with unwritable(cluster, folder), pytest.raises(SandboxException, match="cannot pause sandbox"):
+        sandbox.pause()
+
+    assert cluster.detail(sandbox.sandbox_id)["state"] == "running"
+    change(sandbox, "second")
+    sandbox.pause()
+    assert_holds(resume(sandbox), "first", "second")
+
+
+def test_a_pause_on_a_full_disk_fails_cleanly(cluster):
+    sandbox = busy_sandbox()
+    states = cluster.host.node_folder(cluster) / "cache" / "states"
+    cluster.host.sh(f"mount -t tmpfs -o size=4k full {states}")
+    try:
+        with pytest.raises(SandboxException, match="No space left"):
+            sandbox.pause()
+    finally:
+        cluster.host.sh(f"umount -l {states}")
+
+    change(sandbox, "second")
+    assert_holds(fork(sandbox, 1)[0], "first", "second")
+
+
+def test_a_resume_that_fails_leaves_the_sandbox_paused(cluster):
+    sandbox = busy_sandbox()
+    sandbox.pause()
+
+    with unwritable(cluster, "cache/layers"), pytest.raises(SandboxException, match="cannot resume sandbox"):
+        resume(sandbox)
+
+    assert cluster.detail(sandbox.sandbox_id)["state"] == "paused"
+    until(lambda: cluster.detail(sandbox.sandbox_id)["durable"], "the store has it")
+    assert_holds(resume(sandbox), "first")
+
+
+@pytest.mark.parametrize("folder", ["cache/layers", "sandboxes"])
+def test_a_create_that_fails_leaves_nothing(cluster, folder):
+    create().kill()
+
+    with unwritable(cluster, folder), pytest.raises(SandboxException, match="cannot start sandbox"):
+        create()
+
+    assert cluster.api.get("/v2/sandboxes").json() == []
+    until(lambda: not leaks.guests(cluster), "its cell is cleared")
+
+
+@pytest.mark.parametrize(
+    "signal_number", [pytest.param(signal.SIGKILL, marks=pytest.mark.core), signal.SIGTERM]
+)
+def test_the_next_nodelet_takes_over_running_and_paused_sandboxes(cluster, signal_number):
+    running, paused = busy_sandbox(), busy_sandbox()
+    fork(running, 1)[0].kill()
+    change(running, "second")
+    paused.pause()
+
+    cluster.host.restart_nodelet(cluster, signal_number)
+
+    assert_holds(running, "first", "second")
+    running.pause()
+    assert_holds(resume(running), "first", "second")
+    assert_holds(resume(paused), "first")
+    until(lambda: len(leaks.guests(cluster)) == 2, "no other guest is left")
+
+
+@pytest.mark.parametrize("service", ["gateway", "scheduler", "store"])
+def test_killing_a_service_loses_no_sandbox(cluster, service):
+    running, paused = busy_sandbox(), busy_sandbox()
+    paused.pause()
+
+    cluster.restart(service)
+
+    until(lambda: cluster.api.get("/snapshots").is_success, "the services have found each other")
+    assert_holds(running, "first")
+    until(lambda: cluster.detail(paused.sandbox_id)["durable"], "the store has the paused one")
+    assert_holds(resume(paused), "first")
+
+
+@pytest.mark.core
+def test_down_pauses_everything_and_leaves_nothing_and_up_finds_it_all(cluster):
+    sandbox = busy_sandbox()
+    snapshot = sandbox.create_snapshot()
+    change(sandbox, "second")
+    pids = [service["pid"] for service in cluster.services().values()]
+    node = leaks.tag(cluster)
+    assert leaks.traces(cluster, node)
+
+    cluster.down()
+
+    assert not leaks.traces(cluster, node)
+    assert not leaks.network(cluster)
+    assert not [pid for pid in pids if leaks.is_alive(pid)]
+
+    cluster.up()
+
+    assert cluster.detail(sandbox.sandbox_id)["state"] == "paused"
+    assert cluster.detail(sandbox.sandbox_id)["durable"]
+    assert_holds(resume(sandbox), "first", "second")
+    assert snapshot.snapshot_id in [found.snapshot_id for found in Sandbox.list_snapshots().next_items()]
+    assert_holds(create(snapshot.snapshot_id), "first")
