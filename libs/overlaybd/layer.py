@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from overlaybd import lsmt
+from overlaybd import lsmt, tar, zfile
 from overlaybd.errors import CorruptLayer
 from overlaybd.index import Index
 from overlaybd.source import FileSource, Source
@@ -20,7 +20,11 @@ class Layer:
 
     @classmethod
     def read(cls, source: Source) -> "Layer":
-        """Reads the index, and none of the data."""
+        """Reads the index, and none of the data. Each wrapper of `tar(ZFile(LSMT))` is optional."""
+        if tar.is_tar(source):
+            source = tar.unwrap(source)
+        if zfile.is_zfile(source):
+            source = zfile.ZFile(source)
         trailer, index = lsmt.read_sealed(source)
         return cls(trailer.uuid, trailer.size, index, source)
 

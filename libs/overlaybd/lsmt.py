@@ -115,6 +115,19 @@ def read_sealed(source: Source) -> tuple[Header, Index]:
     return trailer, index
 
 
+def read_log(data: Source, log: Source) -> tuple[Header, Index]:
+    """The header of a writable layer, and the entries of its index file: later ones override earlier ones."""
+    header, log_header = Header.read(data, 0, "header"), Header.read(log, 0, "index header")
+    if header.flags & (IS_HEADER | IS_DATA | IS_SEALED | IS_SPARSE) != IS_HEADER | IS_DATA:
+        raise CorruptLayer("it is not a writable layer with an index file")
+    if log_header.flags & IS_DATA or (log_header.uuid, log_header.size) != (header.uuid, header.size):
+        raise CorruptLayer("its index file is another layer's")
+    length = log.size - HEADER_BYTES
+    if length % ENTRY_BYTES or length > MAX_ENTRIES * ENTRY_BYTES:
+        raise CorruptLayer("its index file does not hold whole entries")
+    return header, decode_entries(log.pread(HEADER_BYTES, length), data.size)
+
+
 def write_seal(fd: int, data_end: int, index: Index, size: int, uuid: str) -> int:
     """Writes all but the data, and returns the file's length."""
     if len(index) > MAX_ENTRIES:

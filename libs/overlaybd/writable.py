@@ -11,7 +11,7 @@ from pathlib import Path
 
 from overlaybd import lsmt
 from overlaybd.extent_map import ExtentMap
-from overlaybd.files import punch_hole, write_fully
+from overlaybd.files import new_file, punch_hole, write_fully
 from overlaybd.index import ZERO
 from overlaybd.layer import Layer
 from overlaybd.source import FileSource, read_exactly
@@ -25,10 +25,35 @@ class WritableLayer:
         self.path = path
         self.size = size
         self.extents = ExtentMap()
+        self._uuid = str(uuid.uuid4())
         self._fd: int | None = None
         self._end = lsmt.HEADER_BYTES
         # The position and length of each run before `_end` that no extent uses.
         self._free: list[tuple[int, int]] = []
+
+    @classmethod
+    def reopen(cls, path: Path, index_file: Path) -> "WritableLayer":
+        """Continues from the two files of a writable layer, be they ours or upstream's."""
+        data = FileSource(path)
+        header, entries = lsmt.read_log(data, FileSource(index_file))
+        layer = cls(path, header.size)
+        for start, end, position, _ in zip(*entries.views(), strict=True):
+            layer.extents.put(start, end, position)
+        starts, ends, positions, _ = layer.extents.index().views()
+        for position, start, end in sorted(zip(positions, starts, ends, strict=True)):
+            if position > layer._end:
+                layer._free.append((layer._end, position - layer._end))
+            layer._end = max(layer._end, position + end - start)
+        layer._uuid = header.uuid
+        layer._fd = os.open(path, os.O_RDWR)
+        return layer
+
+    def save_index(self, index_file: Path) -> None:
+        """Writes what `reopen` needs. It holds until the next change, as the index lives in memory."""
+        self._file()
+        header = lsmt.Header(lsmt.IS_HEADER, self.size, self._uuid, lsmt.HEADER_BYTES)
+        with new_file(index_file) as fd:
+            write_fully(fd, 0, header.encode() + lsmt.encode_entries(self.extents.index()))
 
     def pread(self, position: int, length: int) -> bytes:
         return read_exactly(self._file(), position, length, self.path)
@@ -80,6 +105,7 @@ class WritableLayer:
         except BaseException:
             with contextlib.suppress(OSError):
                 os.ftruncate(fd, self._end)
+                self._write_header(fd)
             raise
         self.delete()
         return Layer(layer_id, self.size, index, source)
@@ -98,10 +124,12 @@ class WritableLayer:
     def _file(self) -> int:
         if self._fd is None:
             self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-            header = lsmt.Header(lsmt.IS_HEADER | lsmt.IS_DATA, self.size, str(uuid.uuid4()))
             try:
-                write_fully(self._fd, 0, header.encode())
+                self._write_header(self._fd)
             except OSError:
                 self.delete()
                 raise
         return self._fd
+
+    def _write_header(self, fd: int) -> None:
+        write_fully(fd, 0, lsmt.Header(lsmt.IS_HEADER | lsmt.IS_DATA, self.size, self._uuid).encode())
