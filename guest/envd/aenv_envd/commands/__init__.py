@@ -1,0 +1,1 @@
+"""Running commands: the service `process.Process`."""

@@ -1,0 +1,99 @@
+"""One command, from its start to its end event."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable
+
+from aenv_envd.commands import tree
+from aenv_envd.commands.countdown import Countdown
+from aenv_envd.commands.input import Input
+from aenv_envd.commands.output import Output
+from aenv_envd.commands.spawn import Child
+from aenv_envd.web.connection import Connection
+
+# How long the end waits for children that hold the pipes, such as the `tee` of `exec > >(tee log)`.
+_GRACE = 0.1
+# What a shell exits with when its last child was killed.
+_KILLED_CHILD = 128 + signal.SIGKILL
+
+
+class Command:
+    def __init__(
+        self,
+        child: Child,
+        config: dict[str, object],
+        tag: str,
+        memory_kills: int,
+        on_growth: Callable[[int], None],
+        on_end: Callable[["Command"], None],
+    ) -> None:
+        self.pid = child.pid
+        self.config = config
+        self.tag = tag
+        # The sandbox's count when the command started.
+        self.memory_kills = memory_kills
+        self.has_terminal = "pty" in child.outputs
+        self.input = Input(child.input)
+        self.output = Output(child.outputs, on_growth, self._finish)
+        self.exited = asyncio.Event()
+        self.timed_out_after = 0.0
+        # The end event, once the record is whole.
+        self.end: dict[str, object] | None = None
+        self.end_delivered = False
+        # Connections that may hold receipts for this command's output.
+        self.carriers: list[Connection] = []
+        self._on_end = on_end
+        self._killed = False
+        self._outcome: dict[str, object] | None = None
+        self._timer: Countdown | asyncio.TimerHandle | None = None
+
+    def kill(self) -> None:
+        self._killed = True
+        tree.kill(self.pid)
+
+    def kill_after(self, seconds: float) -> None:
+        def time_out() -> None:
+            self.timed_out_after = seconds
+            self.kill()
+
+        if not self.exited.is_set():
+            self._timer = Countdown(seconds, time_out)
+
+    def on_exit(self, status: int, memory_kills: int) -> None:
+        self._outcome = self._describe(os.waitstatus_to_exitcode(status), memory_kills > self.memory_kills)
+        self.exited.set()
+        self.input.close()
+        if self._timer:
+            self._timer.cancel()
+        if self.output.at_eof or self._killed:
+            self._finish()
+        else:
+            self.output.hurry()
+            self._timer = asyncio.get_running_loop().call_later(_GRACE, self._finish)
+
+    def _describe(self, code: int, memory_ran_out: bool) -> dict[str, object]:
+        status = f"exit status {code}" if code >= 0 else f"signal: {(signal.strsignal(-code) or '').lower()}"
+        outcome: dict[str, object] = {"exitCode": max(code, -1), "exited": code >= 0, "status": status}
+        if code == -signal.SIGKILL and self.timed_out_after:
+            outcome["error"] = f"{status} (timed out after {self.timed_out_after:g} s)"
+        elif code in (-signal.SIGKILL, _KILLED_CHILD) and memory_ran_out and not self._killed:
+            outcome["error"] = f"{status} (out of memory)"
+        elif code and memory_ran_out:
+            outcome["error"] = f"{status} (the sandbox ran out of memory meanwhile)"
+        elif code:
+            outcome["error"] = status
+        return outcome
+
+    def _finish(self) -> None:
+        # Taking the outcome makes any further call, such as one from the last reads below, do nothing.
+        outcome, self._outcome = self._outcome, None
+        if outcome is None:
+            return
+        if self._timer:
+            self._timer.cancel()
+        self.output.stop_recording()
+        self.end = outcome
+        self.config = {}
+        self.output.wake_listeners()
+        self._on_end(self)

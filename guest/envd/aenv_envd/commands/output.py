@@ -1,0 +1,134 @@
+"""Moves a command's output from its pipes into its record, as fast as its listeners take it.
+
+With no listener the command runs freely, and the record keeps the latest of what it wrote.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable
+
+from aenv_envd import limits
+from aenv_envd.commands.record import PIECE_BYTES, Record
+from aenv_envd.waking import Wakeup
+
+# How far the command may run ahead of a listener; and how far its children may, once it has exited.
+_WINDOW = 64 * limits.KIB
+_LAST_WINDOW = 512 * limits.KIB
+# The most that a pipe can hold.
+_PIPE_BYTES = limits.MIB
+# How long a listener that reads nothing may hold up another.
+_PATIENCE = 2.0
+
+
+class Listener:
+    def __init__(self, offset: int) -> None:
+        # Of the next byte to send.
+        self.offset = offset
+        self.wakeup = Wakeup()
+        # A listener that is left behind holds up no other, and may miss output.
+        self.left_behind = False
+
+
+class Output:
+    def __init__(
+        self, fds: dict[str, int], on_growth: Callable[[int], None], on_eof: Callable[[], None]
+    ) -> None:
+        self.record = Record()
+        self.listeners: list[Listener] = []
+        # The offset up to which some client has acknowledged the output.
+        self.delivered = 0
+        self._fds = fds
+        self._on_growth = on_growth
+        self._on_eof = on_eof
+        self._loop = asyncio.get_running_loop()
+        self._window = _WINDOW
+        self._reading = False
+        self._recording = True
+        self._patience: asyncio.TimerHandle | None = None
+        self.regulate()
+
+    @property
+    def at_eof(self) -> bool:
+        return not self._fds
+
+    def _slowest(self) -> int:
+        """The offset of the first byte that a listener is still owed."""
+        owed = [listener for listener in self.listeners if not listener.left_behind] or self.listeners
+        return min((listener.offset for listener in owed), default=self.record.end)
+
+    def regulate(self) -> None:
+        """Call this when a listener has come, gone or moved on."""
+        reading = not self._recording or self.record.end - self._slowest() < self._window
+        if reading != self._reading:
+            self._reading = reading
+            for stream, fd in self._fds.items():
+                if reading:
+                    self._loop.add_reader(fd, self._read, stream)
+                else:
+                    self._loop.remove_reader(fd)
+        if reading and self._patience:
+            self._patience.cancel()
+            self._patience = None
+        elif not reading and not self._patience and len(self.listeners) > 1:
+            self._patience = self._loop.call_later(_PATIENCE, self._leave_stalled_behind)
+
+    def _leave_stalled_behind(self) -> None:
+        self._patience = None
+        if any(listener.offset == self.record.end for listener in self.listeners):
+            for listener in self.listeners:
+                listener.left_behind = listener.offset < self.record.end
+            self.regulate()
+
+    def _read(self, stream: str) -> int:
+        fd = self._fds[stream]
+        try:
+            data = os.read(fd, PIECE_BYTES)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            # A terminal's way to say that its last user has gone.
+            data = b""
+        if not data:
+            self._loop.remove_reader(fd)
+            os.close(self._fds.pop(stream))
+            if self.at_eof:
+                self._on_eof()
+        elif self._recording:
+            self.add(stream, data)
+        return len(data)
+
+    def add(self, stream: str, data: bytes) -> None:
+        before = self.record.memory
+        self.record.append(stream, data)
+        self._on_growth(self.record.memory - before)
+        self.trim(limits.RECORD_BYTES)
+        self.regulate()
+        self.wake_listeners()
+
+    def wake_listeners(self) -> None:
+        for listener in self.listeners:
+            listener.wakeup.wake()
+
+    def trim(self, size: int) -> None:
+        """Keeps at most `size` bytes, less if they have been delivered, and whatever a listener is owed."""
+        owed = self._slowest()
+        self.record.trim(size, owed)
+        self.record.trim(limits.DELIVERED_BYTES, min(owed, self.delivered))
+
+    def mark_delivered(self, offset: int) -> None:
+        self.delivered = max(self.delivered, offset)
+        self.trim(limits.RECORD_BYTES)
+
+    def hurry(self) -> None:
+        """The command has exited, and its children have a moment to finish."""
+        self._window = _LAST_WINDOW
+        self.regulate()
+
+    def stop_recording(self) -> None:
+        """Takes what the pipes hold. What surviving children write later is read and dropped."""
+        for stream in list(self._fds):
+            taken = 0
+            while taken < _PIPE_BYTES and (count := self._read(stream)):
+                taken += count
+        self._recording = False
+        self.regulate()

@@ -1,0 +1,135 @@
+"""The methods of `process.Process`."""
+
+import asyncio
+import contextlib
+import errno
+import signal
+
+from aenv_envd import journal, limits
+from aenv_envd.commands import tree
+from aenv_envd.commands.command import Command
+from aenv_envd.commands.events import follow
+from aenv_envd.commands.launch import Launch
+from aenv_envd.commands.spawn import Spawner, resize_terminal
+from aenv_envd.commands.table import CommandTable
+from aenv_envd.errors import EXHAUSTED, INVALID, Refusal, attempt
+from aenv_envd.sandbox import Sandbox
+from aenv_envd.web.connection import Request
+from aenv_envd.web.message import Message
+from aenv_envd.web.rpc import Stream
+
+# The exit codes that a shell gives for a program that it cannot run.
+_EXIT_CODES = {errno.ENOENT: 127, errno.ENOTDIR: 127, errno.EACCES: 126, errno.ENOEXEC: 126}
+# How long a kill waits to see the process go. One that is stuck in the kernel goes later.
+_KILL_SECONDS = 5
+
+
+class ProcessService:
+    def __init__(self, sandbox: Sandbox, commands: CommandTable, spawner: Spawner) -> None:
+        self._sandbox = sandbox
+        self._commands = commands
+        self._spawner = spawner
+
+    async def start(self, stream: Stream) -> None:
+        command = self._start(stream.request, await stream.message())
+        if stream.timeout:
+            # The timeout is the command's, and outlives this stream.
+            command.kill_after(stream.timeout)
+            stream.timeout = 0
+        await follow(self._commands, command, stream, started_it=True)
+
+    def _start(self, request: Request, message: Message) -> Command:
+        if len(self._commands.running) >= limits.COMMANDS:
+            raise Refusal(EXHAUSTED, f"{limits.COMMANDS} commands are running already")
+        terminal = _terminal_size(message) if "pty" in message else None
+        tag, stdin = message.text("tag"), message.flag("stdin", True)
+        with attempt("start the command"):
+            launch = Launch(self._sandbox, self._sandbox.caller(request), message.child("process"))
+            memory_kills = self._commands.memory_kills()
+            try:
+                child = self._spawner.spawn(launch, stdin=stdin, terminal=terminal)
+            except OSError as error:
+                if error.errno in _EXIT_CODES:
+                    complaint = f"{launch.argv[0][:4096]}: {error.strerror}\n"
+                    stream = "pty" if terminal else "stderr"
+                    return self._commands.add_failure(tag, stream, complaint, _EXIT_CODES[error.errno])
+                if error.errno == errno.E2BIG:
+                    raise Refusal(
+                        INVALID,
+                        "the command is too long: Linux allows 128 KiB for an argument or a variable, "
+                        "and about 2 MiB for all; write it to a file and run that",
+                    ) from None
+                if error.errno == errno.EAGAIN:
+                    raise Refusal(EXHAUSTED, "the sandbox is at its limit of processes") from None
+                raise
+        journal.log("info", f"process {child.pid} started as {launch.user.name}: {' '.join(launch.argv)}")
+        return self._commands.add(child, launch.config, tag, memory_kills)
+
+    async def connect(self, stream: Stream) -> None:
+        command = self._commands.find((await stream.message()).child("process"), ended_too=True)
+        await follow(self._commands, command, stream, started_it=False)
+
+    async def list_running(self, _request: Request, _message: Message) -> dict[str, object]:
+        return {
+            "processes": [
+                {"pid": command.pid, "config": command.config} | ({"tag": command.tag} if command.tag else {})
+                for command in self._commands.running.values()
+                if not command.exited.is_set()
+            ]
+        }
+
+    async def update(self, _request: Request, message: Message) -> dict[str, object]:
+        command = self._commands.find(message.child("process"))
+        if "pty" in message:
+            if not command.has_terminal or command.input.fd is None:
+                raise Refusal(INVALID, f"process {command.pid} has no terminal")
+            with attempt("resize the terminal"):
+                resize_terminal(command.input.fd, _terminal_size(message))
+        return {}
+
+    async def send_input(self, _request: Request, message: Message) -> dict[str, object]:
+        await _write(self._commands.find(message.child("process")), message.child("input"))
+        return {}
+
+    async def stream_input(self, stream: Stream) -> None:
+        command = None
+        while (message := await stream.next_message()) is not None:
+            if "start" in message:
+                command = self._commands.find(message.child("start").child("process"))
+            elif "data" in message:
+                if not command:
+                    raise Refusal(INVALID, "the stream must name a process before it sends data")
+                await _write(command, message.child("data").child("input"))
+        await stream.end(b"{}")
+
+    async def close_stdin(self, _request: Request, message: Message) -> dict[str, object]:
+        command = self._commands.find(message.child("process"))
+        if command.has_terminal:
+            raise Refusal(INVALID, "a terminal's input cannot be closed: send it Ctrl-D (byte 4)")
+        await command.input.close_after_writes()
+        return {}
+
+    async def send_signal(self, _request: Request, message: Message) -> dict[str, object]:
+        command = self._commands.find(message.child("process"))
+        if message.raw("signal") in ("SIGNAL_SIGTERM", signal.SIGTERM):
+            tree.terminate(command.pid)
+        elif message.raw("signal") in ("SIGNAL_SIGKILL", signal.SIGKILL):
+            command.kill()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_KILL_SECONDS):
+                    await command.exited.wait()
+        else:
+            raise Refusal(INVALID, "signal must be SIGNAL_SIGTERM or SIGNAL_SIGKILL")
+        return {}
+
+
+def _terminal_size(message: Message) -> tuple[int, int]:
+    size = message.child("pty").child("size")
+    return size.number("rows", 65535), size.number("cols", 65535)
+
+
+async def _write(command: Command, message: Message) -> None:
+    name = "pty" if command.has_terminal else "stdin"
+    if name not in message:
+        raise Refusal(INVALID, f"process {command.pid} takes its input as `{name}`")
+    await command.input.write(message.data(name))

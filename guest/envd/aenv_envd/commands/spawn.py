@@ -1,0 +1,153 @@
+"""Starting a process.
+
+`subprocess` gives up vfork when asked to change user, and a fork makes envd's heap fault again, in every
+clone. posix_spawn never forks, but cannot change user. So envd, which has one thread, takes the command's
+identity, directory and limits for the length of the call. It calls glibc directly, because `os.posix_spawn`
+leaves the child ignoring the two signals that glibc keeps for itself.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import resource
+import struct
+import termios
+
+from aenv_envd.commands import tree
+from aenv_envd.commands.launch import Launch
+from aenv_envd.errors import INVALID, Refusal
+from aenv_envd.system import small_files
+from aenv_envd.system.accounts import User
+from aenv_envd.system.libc import libc
+
+_SETSIGDEF, _SETSIGMASK, _SETSID = 0x04, 0x08, 0x80
+_SIGSET_BYTES = 128
+# Room for glibc's opaque structures.
+_Opaque = ctypes.c_uint64 * 64
+_IUTF8 = 0o40000
+# With half of all memory added to its score, any command is killed before envd.
+_OOM_HANDICAP = 500
+
+
+class Child:
+    """A started process, and envd's ends of its pipes or terminal."""
+
+    def __init__(self) -> None:
+        self.pid = 0
+        self.input: int | None = None
+        # By the name that events give them: stdout and stderr, or pty.
+        self.outputs: dict[str, int] = {}
+
+
+def resize_terminal(fd: int, size: tuple[int, int]) -> None:
+    fcntl.ioctl(fd, termios.TIOCSWINSZ, struct.pack("HHHH", *size, 0, 0))
+
+
+def _strings(texts: list[str]) -> "ctypes.Array[ctypes.c_char_p]":
+    # ctypes keeps a type for each length, so there should be few lengths.
+    return (ctypes.c_char_p * (16 << (len(texts) // 16).bit_length()))(*map(os.fsencode, texts))
+
+
+def _check(error: int) -> None:
+    if error:
+        raise OSError(error, os.strerror(error))
+
+
+class Spawner:
+    def __init__(self) -> None:
+        # Commands get the limit that envd was given. It needs more for itself.
+        self._commands_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._own_files = (self._commands_files[1],) * 2
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._own_files)
+        own_score = int(small_files.read("/proc/self/oom_score_adj") or 0)
+        self._oom_score = str(min(1000, max(0, own_score) + _OOM_HANDICAP))
+        self._attributes = _Opaque()
+        libc.posix_spawnattr_init(self._attributes)
+        libc.posix_spawnattr_setflags(self._attributes, _SETSIGDEF | _SETSIGMASK | _SETSID)
+        libc.posix_spawnattr_setsigdefault(self._attributes, b"\xff" * _SIGSET_BYTES)
+        libc.posix_spawnattr_setsigmask(self._attributes, bytes(_SIGSET_BYTES))
+
+    def spawn(self, launch: Launch, *, stdin: bool, terminal: tuple[int, int] | None) -> Child:
+        """Starts the leader of a new session. `terminal` is rows and columns."""
+        child, user = Child(), launch.user
+        actions = _Opaque()
+        libc.posix_spawn_file_actions_init(actions)
+        with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
+            always.callback(libc.posix_spawn_file_actions_destroy, actions)
+
+            def share(ours: int, theirs: int) -> int:
+                on_failure.callback(os.close, ours)
+                always.callback(os.close, theirs)
+                os.set_blocking(ours, False)
+                # Only its owner can open it again, as /dev/stdout.
+                with contextlib.suppress(OSError):
+                    os.fchown(theirs, user.uid, -1)
+                return ours
+
+            def assign(fd: int, number: int) -> None:
+                _check(libc.posix_spawn_file_actions_adddup2(actions, fd, number))
+
+            def open_as_input(path: str) -> None:
+                _check(libc.posix_spawn_file_actions_addopen(actions, 0, path.encode(), os.O_RDWR, 0))
+
+            if terminal:
+                master, slave = os.openpty()
+                child.outputs["pty"] = share(master, slave)
+                child.input = os.dup(master)
+                on_failure.callback(os.close, child.input)
+                resize_terminal(master, terminal)
+                settings = termios.tcgetattr(slave)
+                settings[0] |= _IUTF8
+                termios.tcsetattr(slave, termios.TCSANOW, settings)
+                # A session's leader gets its controlling terminal by opening one.
+                open_as_input(os.ttyname(slave))
+                assign(0, 1)
+                assign(0, 2)
+            else:
+                if stdin:
+                    reader, writer = os.pipe()
+                    child.input = share(writer, reader)
+                    assign(reader, 0)
+                else:
+                    open_as_input("/dev/null")
+                for number, name in ((1, "stdout"), (2, "stderr")):
+                    reader, writer = os.pipe()
+                    child.outputs[name] = share(reader, writer)
+                    assign(writer, number)
+            child.pid = self._start(launch, actions)
+            on_failure.pop_all()
+        # Inheriting the score would have no race, but envd would be as likely a victim while it held it.
+        for pid in tree.descendants(child.pid):
+            small_files.tell_kernel(f"/proc/{pid}/oom_score_adj", self._oom_score)
+        return child
+
+    def _start(self, launch: Launch, actions: object) -> int:
+        pid = ctypes.c_int()
+        program, argv = os.fsencode(launch.program), _strings(launch.argv)
+        env = _strings([f"{name}={value}" for name, value in launch.env.items()])
+        groups = launch.user.groups()
+        try:
+            os.chdir(launch.cwd)
+            resource.setrlimit(resource.RLIMIT_NOFILE, self._commands_files)
+            _become(launch.user, groups)
+            _check(libc.posix_spawn(ctypes.byref(pid), program, actions, self._attributes, argv, env))
+        finally:
+            os.setresuid(0, 0, 0)
+            os.setresgid(0, 0, 0)
+            os.setgroups([])
+            resource.setrlimit(resource.RLIMIT_NOFILE, self._own_files)
+            os.chdir("/")
+        return pid.value
+
+
+def _become(user: User, groups: list[int]) -> None:
+    """The saved ids stay 0, for the way back. exec overwrites them in the child."""
+    try:
+        os.setgroups(groups)
+        os.setresgid(user.gid, user.gid, 0)
+        os.setresuid(user.uid, user.uid, 0)
+    except OSError as error:
+        raise Refusal(
+            INVALID, f"cannot run as {user.uid}:{user.gid} in this sandbox: {error.strerror}"
+        ) from None

@@ -1,0 +1,85 @@
+"""The routes of the port that only the nodelet reaches."""
+
+from collections.abc import Callable
+
+from aenv_envd import journal
+from aenv_envd.errors import INVALID, NOT_FOUND, Refusal, attempt
+from aenv_envd.sandbox import Sandbox
+from aenv_envd.system import image, kernel
+from aenv_envd.system.usage import Usage
+from aenv_envd.web.connection import Connection, Request
+from aenv_envd.web.message import Message
+from aenv_envd.web.replies import reply, to_json
+from aenv_envd.web.rpc import Call
+from aenv_envd.web.tunnel import tunnel
+
+_LATEST_TIME = 2**63 - 1
+
+
+class Control:
+    def __init__(self, sandbox: Sandbox, usage: Usage, drop_all_but: Callable[[Connection], None]) -> None:
+        self._sandbox = sandbox
+        self._usage = usage
+        self._drop_all_but = drop_all_but
+        self._randomness = kernel.Randomness()
+
+    async def handle(self, request: Request) -> None:
+        match request.method, request.path:
+            case "POST", "/init":
+                self._init(await _message(request), request.connection)
+                await reply(request, 204)
+            case "POST", "/clock":
+                kernel.set_clock((await _message(request)).number("timeNs", _LATEST_TIME))
+                await reply(request, 204)
+            case "POST", "/sync":
+                with attempt("flush the file systems"):
+                    kernel.flush_file_systems()
+                await reply(request, 204)
+            case "GET", "/metrics":
+                await reply(request, 200, to_json(self._usage.metrics()))
+            case "GET", "/logs":
+                since = Message(request.query).number("since", _LATEST_TIME)
+                await reply(request, 200, to_json(journal.entries(since)))
+            case "CONNECT", port:
+                await tunnel(request, Message({"port": port}).number("port", 65535))
+            case _:
+                raise Refusal(NOT_FOUND, f"envd has no control route {request.method} {request.path}")
+
+    def _init(self, message: Message, connection: Connection) -> None:
+        # Read everything first, so that a bad message changes nothing.
+        token = message.text("accessToken")
+        user = message.text("user") or "root"
+        workdir = message.text("workdir")
+        now = message.number("timeNs", _LATEST_TIME)
+        restored = message.flag("restored")
+        env = message.variables("env") | {
+            "E2B_SANDBOX": "true",
+            "E2B_SANDBOX_ID": message.text("sandboxID"),
+            "E2B_TEMPLATE_ID": message.text("templateID"),
+        }
+        try:
+            entropy = bytes.fromhex(message.text("entropy"))
+        except ValueError:
+            raise Refusal(INVALID, "entropy must be hexadecimal") from None
+        if workdir and not workdir.startswith(("/", "~")):
+            workdir = f"/{workdir}"
+
+        kernel.set_clock(now)
+        self._randomness.reseed(entropy)
+        if restored:
+            self._drop_all_but(connection)
+            self._usage.after_restore()
+        sandbox = self._sandbox
+        first = sandbox.token is None
+        if first:
+            image.prepare()
+        if first or (user, workdir) != (sandbox.default_user, sandbox.workdir):
+            image.provide(user, workdir)
+        sandbox.token, sandbox.env, sandbox.default_user, sandbox.workdir = token, env, user, workdir
+        journal.log("info", f"{'restored' if restored else 'started'} as sandbox {env['E2B_SANDBOX_ID']}")
+
+
+async def _message(request: Request) -> Message:
+    call = Call(request)
+    with call:
+        return await call.message()

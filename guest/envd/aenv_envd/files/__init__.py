@@ -1,0 +1,1 @@
+"""The guest's files: `/files` and the service `filesystem.Filesystem`."""

@@ -1,0 +1,6 @@
+"""The constants of `aenv_core.guest` that envd needs. It cannot import them; a test compares the two."""
+
+ROUTER_ADDRESS = "169.254.0.22"
+ENVD_PORT = 49983
+CONTROL_PORT = 49982
+TOOLS_MOUNT = "/dev/.aenv"
