@@ -7,6 +7,10 @@ and may carry an "x-request-id" that appears in the logs of each service that it
 Errors: INVALID_ARGUMENT for a bad request; NOT_FOUND for a template or sandbox that does not exist, or
 has ended; FAILED_PRECONDITION for a sandbox in the wrong state; RESOURCE_EXHAUSTED for a full cluster;
 UNAVAILABLE when a service that the call needs is down; UNIMPLEMENTED for what aenv does not offer.
+
+A request with an `idempotency_key` (up to 255 printable ASCII characters) is safe to send again: for a day
+after it succeeded, the same request gets the same reply, and another one under that key ALREADY_EXISTS.
+Without a key, what a create or fork made for a caller that has hung up is ended.
 """
 
 from aenv_core.v1 import nodelet_pb2 as _nodelet_pb2
@@ -16,6 +20,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -26,6 +31,31 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _EventType:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _EventTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventType.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    EVENT_TYPE_UNSPECIFIED: _EventType.ValueType  # 0
+    EVENT_TYPE_CREATED: _EventType.ValueType  # 1
+    """By a create or a fork."""
+    EVENT_TYPE_PAUSED: _EventType.ValueType  # 2
+    EVENT_TYPE_RESUMED: _EventType.ValueType  # 3
+    EVENT_TYPE_ENDED: _EventType.ValueType  # 4
+    """Always a sandbox's last."""
+
+class EventType(_EventType, metaclass=_EventTypeEnumTypeWrapper): ...
+
+EVENT_TYPE_UNSPECIFIED: EventType.ValueType  # 0
+EVENT_TYPE_CREATED: EventType.ValueType  # 1
+"""By a create or a fork."""
+EVENT_TYPE_PAUSED: EventType.ValueType  # 2
+EVENT_TYPE_RESUMED: EventType.ValueType  # 3
+EVENT_TYPE_ENDED: EventType.ValueType  # 4
+"""Always a sandbox's last."""
+Global___EventType: _TypeAlias = EventType  # noqa: Y015
 
 @_typing.final
 class SandboxId(_message.Message):
@@ -52,8 +82,10 @@ class CreateSandboxRequest(_message.Message):
 
     SPEC_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     timeout_seconds: _builtins.int
     """From now to the deadline. Absent: 300."""
+    idempotency_key: _builtins.str
     @_builtins.property
     def spec(self) -> _sandbox_pb2.SandboxSpec: ...
     def __init__(
@@ -61,10 +93,11 @@ class CreateSandboxRequest(_message.Message):
         *,
         spec: _sandbox_pb2.SandboxSpec | None = ...,
         timeout_seconds: _builtins.int | None = ...,
+        idempotency_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "spec", b"spec", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "spec", b"spec", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "idempotency_key", b"idempotency_key", "spec", b"spec", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
@@ -281,21 +314,24 @@ class ForkSandboxRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     count: _builtins.int
     """1 to 128."""
     timeout_seconds: _builtins.int
     """The children's. Absent: 300."""
+    idempotency_key: _builtins.str
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         count: _builtins.int = ...,
         timeout_seconds: _builtins.int | None = ...,
+        idempotency_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "count", b"count", "sandbox_id", b"sandbox_id", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "count", b"count", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
@@ -398,6 +434,95 @@ class SetRetentionRequest(_message.Message):
 Global___SetRetentionRequest: _TypeAlias = SetRetentionRequest  # noqa: Y015
 
 @_typing.final
+class Event(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    PLATFORM_FAULT_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    NODE_ID_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    type: Global___EventType.ValueType
+    reason: _sandbox_pb2.EndReason.ValueType
+    """Only for EVENT_TYPE_ENDED, as the next two are."""
+    platform_fault: _builtins.bool
+    """The platform ended it, and not its user or its own workload: mask the sample, do not score it."""
+    detail: _builtins.str
+    """The ending in a sentence."""
+    node_id: _builtins.str
+    position: _builtins.int
+    """Only in WatchEvents: its place in the stream, counted from 1."""
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
+        type: Global___EventType.ValueType = ...,
+        reason: _sandbox_pb2.EndReason.ValueType = ...,
+        platform_fault: _builtins.bool = ...,
+        detail: _builtins.str = ...,
+        node_id: _builtins.str = ...,
+        position: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "node_id", b"node_id", "platform_fault", b"platform_fault", "position", b"position", "reason", b"reason", "sandbox_id", b"sandbox_id", "time", b"time", "type", b"type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Event: _TypeAlias = Event  # noqa: Y015
+
+@_typing.final
+class GetEventsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
+        """The latest 1,000, oldest first."""
+
+    def __init__(
+        self,
+        *,
+        events: _abc.Iterable[Global___Event] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetEventsResponse: _TypeAlias = GetEventsResponse  # noqa: Y015
+
+@_typing.final
+class WatchEventsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AFTER_FIELD_NUMBER: _builtins.int
+    after: _builtins.int
+    """The position of the last event that the caller has; 0 for all that are kept. Absent: from now on."""
+    def __init__(
+        self,
+        *,
+        after: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_after", b"_after", "after", b"after"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_after", b"_after", "after", b"after"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__after: _TypeAlias = _typing.Literal["after"]  # noqa: Y015
+    _WhichOneofArgType__after: _TypeAlias = _typing.Literal["_after", b"_after"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__after) -> _WhichOneofReturnType__after | None: ...
+
+Global___WatchEventsRequest: _TypeAlias = WatchEventsRequest  # noqa: Y015
+
+@_typing.final
 class Snapshot(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -465,20 +590,23 @@ class CreateSnapshotRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     DISK_ONLY_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     name: _builtins.str
     """Optional, with an optional ":tag". A name that a snapshot already has moves to the new one."""
     disk_only: _builtins.bool
+    idempotency_key: _builtins.str
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         name: _builtins.str = ...,
         disk_only: _builtins.bool = ...,
+        idempotency_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_only", b"disk_only", "name", b"name", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_only", b"disk_only", "idempotency_key", b"idempotency_key", "name", b"name", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -495,6 +623,7 @@ class ListSnapshotsRequest(_message.Message):
     sandbox_id: _builtins.str
     """Both filters are optional."""
     name: _builtins.str
+    """An id, or a name. Without a tag, any tag matches."""
     page_size: _builtins.int
     """0 means 100. At most 1,000."""
     page_token: _builtins.str

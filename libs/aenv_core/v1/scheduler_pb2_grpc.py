@@ -96,6 +96,16 @@ class SchedulerStub:
                 request_serializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsRequest.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsResponse.FromString,
                 _registered_method=True)
+        self.GetEvents = channel.unary_unary(
+                '/aenv.v1.Scheduler/GetEvents',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.SandboxId.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_scheduler__pb2.GetEventsResponse.FromString,
+                _registered_method=True)
+        self.WatchEvents = channel.unary_stream(
+                '/aenv.v1.Scheduler/WatchEvents',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.WatchEventsRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_scheduler__pb2.Event.FromString,
+                _registered_method=True)
         self.CreateSnapshot = channel.unary_unary(
                 '/aenv.v1.Scheduler/CreateSnapshot',
                 request_serializer=aenv_dot_v1_dot_scheduler__pb2.CreateSnapshotRequest.SerializeToString,
@@ -205,6 +215,20 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetEvents(self, request, context):
+        """What happened to a sandbox. Works until a day after its end.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchEvents(self, request, context):
+        """The events of all sandboxes, in order and with no gap, until the caller hangs up.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateSnapshot(self, request, context):
         """Returns once the snapshot is whole in the repository. The sandbox keeps running.
         """
@@ -300,6 +324,16 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.GetLogs,
                     request_deserializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsRequest.FromString,
                     response_serializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsResponse.SerializeToString,
+            ),
+            'GetEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetEvents,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.SandboxId.FromString,
+                    response_serializer=aenv_dot_v1_dot_scheduler__pb2.GetEventsResponse.SerializeToString,
+            ),
+            'WatchEvents': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchEvents,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.WatchEventsRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_scheduler__pb2.Event.SerializeToString,
             ),
             'CreateSnapshot': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateSnapshot,
@@ -651,6 +685,60 @@ class Scheduler:
             '/aenv.v1.Scheduler/GetLogs',
             aenv_dot_v1_dot_sandbox__pb2.GetLogsRequest.SerializeToString,
             aenv_dot_v1_dot_sandbox__pb2.GetLogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/GetEvents',
+            aenv_dot_v1_dot_scheduler__pb2.SandboxId.SerializeToString,
+            aenv_dot_v1_dot_scheduler__pb2.GetEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/aenv.v1.Scheduler/WatchEvents',
+            aenv_dot_v1_dot_scheduler__pb2.WatchEventsRequest.SerializeToString,
+            aenv_dot_v1_dot_scheduler__pb2.Event.FromString,
             options,
             channel_credentials,
             insecure,

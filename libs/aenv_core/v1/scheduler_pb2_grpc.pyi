@@ -7,6 +7,10 @@ and may carry an "x-request-id" that appears in the logs of each service that it
 Errors: INVALID_ARGUMENT for a bad request; NOT_FOUND for a template or sandbox that does not exist, or
 has ended; FAILED_PRECONDITION for a sandbox in the wrong state; RESOURCE_EXHAUSTED for a full cluster;
 UNAVAILABLE when a service that the call needs is down; UNIMPLEMENTED for what aenv does not offer.
+
+A request with an `idempotency_key` (up to 255 printable ASCII characters) is safe to send again: for a day
+after it succeeded, the same request gets the same reply, and another one under that key ALREADY_EXISTS.
+Without a key, what a create or fork made for a caller that has hung up is ended.
 """
 
 from aenv_core.v1 import sandbox_pb2 as _sandbox_pb2
@@ -41,6 +45,10 @@ class SchedulerStub:
     SetRetention: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SetRetentionRequest, _sandbox_pb2.Sandbox]
     GetMetrics: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetMetricsRequest, _sandbox_pb2.GetMetricsResponse]
     GetLogs: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetLogsRequest, _sandbox_pb2.GetLogsResponse]
+    GetEvents: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SandboxId, _scheduler_pb2.GetEventsResponse]
+    """What happened to a sandbox. Works until a day after its end."""
+    WatchEvents: _aio.UnaryStreamMultiCallable[_scheduler_pb2.WatchEventsRequest, _scheduler_pb2.Event]
+    """The events of all sandboxes, in order and with no gap, until the caller hangs up."""
     CreateSnapshot: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.CreateSnapshotRequest, _scheduler_pb2.Snapshot]
     """Returns once the snapshot is whole in the repository. The sandbox keeps running."""
     GetSnapshot: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SnapshotName, _scheduler_pb2.Snapshot]
@@ -141,6 +149,22 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
         request: _sandbox_pb2.GetLogsRequest,
         context: _aio.ServicerContext[_sandbox_pb2.GetLogsRequest, _abc.Awaitable[_sandbox_pb2.GetLogsResponse]],
     ) -> _abc.Awaitable[_sandbox_pb2.GetLogsResponse]: ...
+
+    @_abc_1.abstractmethod
+    def GetEvents(
+        self,
+        request: _scheduler_pb2.SandboxId,
+        context: _aio.ServicerContext[_scheduler_pb2.SandboxId, _abc.Awaitable[_scheduler_pb2.GetEventsResponse]],
+    ) -> _abc.Awaitable[_scheduler_pb2.GetEventsResponse]:
+        """What happened to a sandbox. Works until a day after its end."""
+
+    @_abc_1.abstractmethod
+    def WatchEvents(
+        self,
+        request: _scheduler_pb2.WatchEventsRequest,
+        context: _aio.ServicerContext[_scheduler_pb2.WatchEventsRequest, _abc.AsyncIterator[_scheduler_pb2.Event]],
+    ) -> _abc.AsyncIterator[_scheduler_pb2.Event]:
+        """The events of all sandboxes, in order and with no gap, until the caller hangs up."""
 
     @_abc_1.abstractmethod
     def CreateSnapshot(
