@@ -64,25 +64,13 @@ class Guest:
 
     async def start(self, state_id: str, identity: Identity, egress: EgressPolicy, *, reusable: bool) -> None:
         """Restores the saved state, or boots if there is none. Returns once envd has its identity."""
-        running = asyncio.create_task(self._run(state_id, identity, egress, reusable))
-        ending = asyncio.create_task(self.machine.wait())
         try:
             async with self.deadline(START_SECONDS, "the guest did not answer"):
-                await asyncio.wait([running, ending], return_when=asyncio.FIRST_COMPLETED)
-            if not running.done():
-                # If the runtime is failing too, it knows more of the cause.
-                await asyncio.wait([running], timeout=self._around.deadline_scale)
-            if running.done():
-                running.result()
-            if ending.done():
-                raise AenvError(f"the guest ended as it started: {ending.result().detail}")
+                await self._run(state_id, egress, reusable)
+                await self._greet(identity, restored=bool(state_id))
         except (AenvError, OSError) as error:
             lines = self.machine.diagnosis().strip()
             raise AenvError(f"{error}; it last logged: {lines}" if lines else str(error)) from None
-        finally:
-            running.cancel()
-            ending.cancel()
-            await asyncio.gather(running, ending, return_exceptions=True)
 
     async def capture(
         self, *, disk_only: bool, commit: Callable[[Manifest], None] | None = None
@@ -162,7 +150,7 @@ class Guest:
         except TimeoutError:
             raise TimedOut(f"{problem} within {seconds:g} s") from None
 
-    async def _run(self, state_id: str, identity: Identity, egress: EgressPolicy, reusable: bool) -> None:
+    async def _run(self, state_id: str, egress: EgressPolicy, reusable: bool) -> None:
         around, below = self._around, self.record.below
         await self.cell.network.set_policy(egress)
         layer_ids = [layer.id for layer in below.disk.layers]
@@ -177,7 +165,19 @@ class Guest:
             await self.machine.restore(hardware, around.cache.state(state_id), memory)
         else:
             await self.machine.boot(hardware)
-        await self.envd.init(identity, below.recipe, restored=bool(state_id))
+
+    async def _greet(self, identity: Identity, *, restored: bool) -> None:
+        greeting = asyncio.create_task(self.envd.init(identity, self.record.below.recipe, restored=restored))
+        ending = asyncio.create_task(self.machine.wait())
+        try:
+            await asyncio.wait([greeting, ending], return_when=asyncio.FIRST_COMPLETED)
+            if ending.done():
+                raise AenvError(f"the guest ended as it started: {ending.result().detail}")
+            greeting.result()
+        finally:
+            greeting.cancel()
+            ending.cancel()
+            await asyncio.gather(greeting, ending, return_exceptions=True)
 
     async def _thaw(self) -> None:
         try:

@@ -1,0 +1,144 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from google.protobuf.empty_pb2 import Empty
+
+from aenv_core.errors import Unauthenticated
+from aenv_core.rpc import Connection
+from aenv_core.v1.nodelet_pb2 import Target
+from aenv_core.v1.nodelet_pb2_grpc import NodeletStub
+from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
+from aenv_core.v1.store_pb2 import RefName
+from aenv_core.v1.store_pb2_grpc import StoreStub
+from tests.framework import leaks
+from tests.framework.cluster import Cluster
+from tests.framework.sandboxes import create, resume, sh
+from tests.framework.waiting import until
+
+
+@pytest.fixture
+def stopped():
+    cluster = Cluster()
+    yield cluster
+    cluster.aenv("down", "--force")
+    cluster.destroy()
+
+
+def test_status_lists_four_live_processes(cluster):
+    services = cluster.services()
+
+    assert list(services) == ["gateway", "scheduler", "store", "node-1"]
+    assert len({service["pid"] for service in services.values() if leaks.is_alive(service["pid"])}) == 4
+    assert services["gateway"]["address"] == f"127.0.0.1:{cluster.port}"
+    assert "node-1" in cluster.aenv("status").stdout
+
+
+async def test_every_service_wants_the_credential(cluster):
+    services = cluster.services()
+    calls = {
+        "scheduler": lambda connection: connection.stub(SchedulerStub).ListNodes(Empty()),
+        "store": lambda connection: connection.stub(StoreStub).GetRef(RefName(name="templates/base:default")),
+        "node-1": lambda connection: connection.stub(NodeletStub).Kill(Target(sandbox_id="any")),
+    }
+    for name, call in calls.items():
+        async with Connection(name, services[name]["address"], cluster.api_key) as connection:
+            with pytest.raises(Unauthenticated):
+                await call(connection)
+    assert cluster.api.get("/v2/sandboxes", headers={"X-API-Key": cluster.token}).json()["code"] == 401
+
+
+def test_logs_follow_a_request_across_services_and_hold_no_secret(cluster, sandbox):
+    sandbox.pause()
+
+    logs = {name: cluster.log(name) for name in cluster.services()}
+    lines = {name: [json.loads(line) for line in log.splitlines()] for name, log in logs.items()}
+    [paused] = [
+        line
+        for line in lines["node-1"]
+        if (line["event"], line.get("sandbox_id")) == ("paused", sandbox.sandbox_id)
+    ]
+    assert paused["request_id"] in logs["gateway"]
+    for secret in (cluster.api_key, cluster.token, cluster.detail(sandbox.sandbox_id)["envdAccessToken"]):
+        assert secret not in "".join(logs.values())
+
+
+def test_a_second_up_is_refused(cluster):
+    done = cluster.aenv("up", "--detach", check=False)
+
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "already running" in done.stderr
+
+
+def test_without_a_cluster_the_commands_say_so(stopped):
+    for verb in ("env", "status", "bench"):
+        done = stopped.aenv(verb, check=False)
+        assert (done.returncode, done.stdout) == (1, "")
+        assert "start one with `aenv up`" in done.stderr
+    assert "No cluster is running" in stopped.aenv("down").stdout
+
+
+def test_a_port_in_use_is_named(stopped):
+    with socket.create_server(("127.0.0.1", stopped.port)):
+        done = stopped.aenv("up", "--detach", "--port", str(stopped.port), check=False)
+
+    assert done.returncode == 1
+    assert f"127.0.0.1:{stopped.port}: address already in use" in done.stderr
+
+
+def test_a_service_that_cannot_start_is_quoted_and_nothing_is_left(stopped):
+    stopped.variables["AENV_FIRECRACKER_BINARY"] = "/no/such/firecracker"
+
+    done = stopped.aenv(
+        "up", "--detach", "--port", str(stopped.port), "--runtime", "firecracker", check=False
+    )
+
+    assert done.returncode == 1
+    assert "node-1 did not start" in done.stderr
+    assert not (stopped.home / "cluster.json").exists()
+    assert not leaks.traces(stopped, leaks.tag(stopped))
+
+
+def test_up_in_the_foreground_stops_the_cluster_on_ctrl_c(stopped):
+    command = [sys.executable, "-m", "aenv_cli", "up", "--port", str(stopped.port), "--runtime", "container"]
+    with subprocess.Popen(
+        command, env=os.environ | stopped.variables, stdout=subprocess.PIPE, text=True
+    ) as up:
+        said = ""
+        while "aenv is at" not in said and (line := up.stdout.readline()):
+            said += line
+        pids = [service["pid"] for service in stopped.services().values()]
+        up.send_signal(signal.SIGINT)
+
+    assert up.returncode == 0
+    assert "share this host's kernel" in said
+    assert not [pid for pid in pids if leaks.is_alive(pid)]
+
+
+def test_two_nodes_share_the_work_and_down_copes_with_a_killed_supervisor(own_cluster):
+    cluster = own_cluster(nodes=2, AENV_NODE_MAX_SANDBOXES="1")
+    sandboxes = [create(), create()]
+    assert {cluster.detail(sandbox.sandbox_id)["nodeID"] for sandbox in sandboxes} == {"node-1", "node-2"}
+    sh(sandboxes[0], "echo kept >/dev/shm/note")
+    supervisor = json.loads((cluster.home / "cluster.json").read_text())["supervisor"]["pid"]
+    os.kill(supervisor, signal.SIGKILL)
+    until(lambda: not leaks.is_alive(supervisor), "the supervisor is dead")
+
+    cluster.down()
+
+    assert not leaks.traces(cluster, leaks.tag(cluster))
+    cluster.up()
+    assert sh(resume(sandboxes[0]), "cat /dev/shm/note") == "kept"
+
+
+def test_bench_times_each_step_and_cleans_up(cluster):
+    report = json.loads(cluster.aenv("bench", "--rounds", "1", "--output", "json").stdout)
+
+    steps = ["create", "first command", "later command", "pause", "resume", "snapshot", "fork of 16"]
+    assert list(report["milliseconds"]) == steps
+    assert all(times["p50"] > 0 for times in report["milliseconds"].values())
+    assert cluster.api.get("/v2/sandboxes").json() == []

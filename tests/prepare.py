@@ -1,0 +1,13 @@
+"""Fetches what the tests need, since they run with no route out. Harmless twice."""
+
+import runpy
+
+from aenv_cli.setup.host import install_packages, missing
+
+PACKAGES = {"e2fsprogs": "e2fsck", "fio": "fio", "procps": "ps"}
+
+if __name__ == "__main__":
+    if lacking := missing(PACKAGES):
+        install_packages(lacking, print)
+    for module in ("tests.e2b.prepare", "tests.store.prepare"):
+        runpy.run_module(module, run_name="__main__")
