@@ -1,0 +1,203 @@
+"""Reserving room on a node, and the queue of those that wait for some.
+
+Placing looks at a bounded number of nodes: those that have the sandbox's state or template, those that
+have just made room, and a random few. Only when none of them will do are all nodes looked at.
+"""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from aenv_core.errors import NoCapacity, Unavailable, WrongState
+from aenv_scheduler import placement
+from aenv_scheduler.fleet import Fleet, Node, runtime_of
+from aenv_scheduler.placement import Candidate, Need, Room, Usage
+from aenv_scheduler.timing import Timing
+
+MAX_WAITING = 10_000
+_SAMPLE = 8
+_TEMPLATES = 4096
+# A node that calls itself full is left alone for a moment, and is then tried with one start at a time.
+_REST_SECONDS = 0.5
+_WARY_SECONDS = 5
+
+
+class Shortage(Exception):
+    """A wait for room has ended with none."""
+
+    def __init__(self, error: NoCapacity | Unavailable) -> None:
+        self.error = error
+
+
+class Reservation:
+    """Room on a node, from the choice until the directory has counted the sandbox there."""
+
+    def __init__(self, admission: "Admission", node: Node, need: Need) -> None:
+        self.node_id = node.row.id
+        self._admission = admission
+        self._node = node
+        self._usage = Usage(need.cpu_count, need.memory_mib, starting=1)
+        node.reserved = node.reserved.plus(self._usage)
+        node.starts += 1
+
+    def counted(self) -> None:
+        self._node.reserved = self._node.reserved.plus(self._usage, -1)
+        self._usage = Usage()
+
+    def refused(self, error: NoCapacity) -> None:
+        self._node.refused_at, self._node.refusal = time.monotonic(), str(error)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.counted()
+        self._node.starts -= 1
+        self._admission.wake()
+
+
+@dataclass(eq=False)
+class _Waiter:
+    need: Need
+    hung_up: asyncio.Event
+    admitted: asyncio.Future[Reservation | None]
+
+
+class Admission:
+    def __init__(self, fleet: Fleet, timing: Timing) -> None:
+        self._fleet = fleet
+        self._timing = timing
+        self._waiting: dict[_Waiter, None] = {}
+        self._waking = False
+        self._roomy: deque[str] = deque(maxlen=_SAMPLE // 2)
+        # The nodes that this replica last sent each template to. Only a hint.
+        self._holders: OrderedDict[str, deque[str]] = OrderedDict()
+        fleet.on_room = self._note_room
+
+    def deadline(self) -> float:
+        return time.monotonic() + self._timing.queue
+
+    async def reserve(self, need: Need, action: str, deadline: float, hung_up: asyncio.Event) -> Reservation:
+        """Waits its turn until the deadline. One that does not fit holds up no smaller one behind it."""
+        if self._waking:
+            self._admit()
+        if reservation := self._place(need):
+            return reservation
+        self._refuse_the_hopeless(need, action)
+        if len(self._waiting) >= MAX_WAITING:
+            raise NoCapacity(f"cannot {action}: {MAX_WAITING} requests, the most, already wait for room")
+        waiter = _Waiter(need, hung_up, asyncio.get_running_loop().create_future())
+        self._waiting[waiter] = None
+        try:
+            await asyncio.wait([waiter.admitted], timeout=max(0, deadline - time.monotonic()))
+        finally:
+            self._waiting.pop(waiter, None)
+        if waiter.admitted.done() and (reservation := waiter.admitted.result()):
+            return reservation
+        raise Shortage(self._explain(need, action))
+
+    def wake(self) -> None:
+        if self._waiting and not self._waking:
+            self._waking = True
+            asyncio.get_running_loop().call_soon(self._admit)
+
+    def _note_room(self, node: Node) -> None:
+        self._roomy.append(node.row.id)
+        self.wake()
+
+    def _admit(self) -> None:
+        self._waking = False
+        unplaceable: set[Need] = set()
+        for waiter in list(self._waiting):
+            reservation = None
+            if not waiter.hung_up.is_set():
+                need = waiter.need
+                kind = need._replace(template="", home=need.home if need.pinned else "")
+                if kind in unplaceable or not (reservation := self._place(need)):
+                    unplaceable.add(kind)
+                    continue
+            del self._waiting[waiter]
+            waiter.admitted.set_result(reservation)
+
+    def _place(self, need: Need) -> Reservation | None:
+        group = [] if need.pinned else self._fleet.groups.get(need.runtime, [])
+        holders = self._holders.get(need.template) or deque(maxlen=_SAMPLE)
+        few = {need.home, *holders, *self._roomy, *random.sample(group, min(len(group), _SAMPLE))}
+        choice = placement.choose(need, self._candidates(filter(self._open, few), holders))
+        if (choice is None or choice.suspect) and len(group) > _SAMPLE:
+            choice = placement.choose(need, self._candidates(filter(self._open, group), holders))
+        if choice is None:
+            return None
+        if need.template:
+            with contextlib.suppress(ValueError):
+                holders.remove(choice.id)
+            holders.append(choice.id)
+            self._holders[need.template] = holders
+            self._holders.move_to_end(need.template)
+            if len(self._holders) > _TEMPLATES:
+                self._holders.popitem(last=False)
+        return Reservation(self, self._fleet.nodes[choice.id], need)
+
+    def _open(self, node_id: str) -> bool:
+        node = self._fleet.nodes.get(node_id)
+        if node is None or not node.alive or node.info.stopping:
+            return False
+        return time.monotonic() - node.refused_at > (_WARY_SECONDS if node.starts else _REST_SECONDS)
+
+    def _candidates(self, node_ids: Iterable[str], holders: Iterable[str] = ()) -> list[Candidate]:
+        found = []
+        for node in map(self._fleet.nodes.__getitem__, node_ids):
+            most = node.info.capacity
+            found.append(
+                Candidate(
+                    node.row.id,
+                    runtime_of(node.info.runtime),
+                    Room(most.cpu_count, most.memory_mib, most.sandboxes),
+                    node.row.usage.plus(node.reserved) if node.starts else node.row.usage,
+                    has_template=node.row.id in holders,
+                    suspect=node.unreachable or node.silence > self._timing.late,
+                )
+            )
+        return found
+
+    def _refuse_the_hopeless(self, need: Need, action: str) -> None:
+        """Waiting is of no use if none of the known nodes could take the sandbox even when empty."""
+        known = self._fleet.nodes
+        pool = [need.home] if need.pinned and need.home in known else list(known)
+        suiting = []
+        for node_id in pool:
+            empty = self._candidates([node_id])[0]._replace(usage=Usage())
+            if placement.suits(need, empty):
+                if not placement.exceeded(need, empty):
+                    return
+                suiting.append(empty)
+        if suiting:
+            raise NoCapacity(f"cannot {action}: even when empty, {placement.name_limits(need, suiting)}")
+        offered = {runtime_of(known[node_id].info.runtime) for node_id in pool}
+        if need.runtime and offered and need.runtime not in offered:
+            others = " and ".join(sorted(map(str, offered))[:4])
+            raise WrongState(f"cannot {action}: its memory needs {need.runtime}, and the nodes have {others}")
+        if need.avoid:
+            raise Unavailable(f"cannot {action}: no other node can take it")
+
+    def _explain(self, need: Need, action: str) -> NoCapacity | Unavailable:
+        nodes = self._fleet.nodes
+        serving = self._candidates(
+            key for key, node in nodes.items() if node.alive and not node.info.stopping
+        )
+        if not (suiting := [node for node in serving if placement.suits(need, node)]):
+            if need.pinned:
+                return Unavailable(
+                    f"cannot {action}: only node {need.home} can, and it takes no sandboxes now"
+                )
+            return Unavailable(
+                f"cannot {action}: no node {f'with {need.runtime} ' * bool(need.runtime)}is up"
+            )
+        refusals = [nodes[node.id].refusal for node in suiting if not placement.exceeded(need, node)]
+        causes = filter(None, [placement.name_limits(need, suiting), *refusals[:3]])
+        return NoCapacity(f"cannot {action}: the cluster is full, so try again later: {'; '.join(causes)}")

@@ -1,0 +1,111 @@
+"""Listing sandboxes by walking one index from where the last page stopped, however many there are.
+
+Each filter is a term, and a sandbox has a row in `terms` for each one that it matches.
+"""
+
+import hashlib
+import json
+import re
+
+from sqlalchemy import Connection, Select, bindparam, delete, func, insert, select, tuple_, union_all, update
+
+from aenv_core.errors import InvalidArgument
+from aenv_core.v1.sandbox_pb2 import Sandbox
+from aenv_core.v1.scheduler_pb2 import ListSandboxesRequest, ListSandboxesResponse
+from aenv_scheduler.db.schema import sandboxes, terms
+from aenv_scheduler.entry import PAUSED, RUNNING, Entry
+from aenv_scheduler.limits import page_size
+from aenv_scheduler.names import spellings
+
+# A page of sandboxes with large environments is cut short, to fit in a message.
+_MAX_PAGE_BYTES = 32 << 20
+_RARE = 500
+
+_ADD = insert(terms)
+_MOVE = update(terms).where(terms.c.sandbox_id == bindparam("sandbox"))
+_REMOVE = delete(terms).where(terms.c.sandbox_id == bindparam("sandbox"))
+
+Place = tuple[int, int]
+
+
+def place(entry: Entry) -> Place | None:
+    """Its state and start time, if it is listed."""
+    return (
+        (entry.state, entry.status.started_at.ToMicroseconds()) if entry.state in (RUNNING, PAUSED) else None
+    )
+
+
+def move(connection: Connection, sandbox: Sandbox, before: Place | None, after: Place | None) -> None:
+    if before == after:
+        return
+    if after is None:
+        connection.execute(_REMOVE, {"sandbox": sandbox.id})
+        return
+    values = {"state": after[0], "started": after[1]}
+    if before is not None:
+        connection.execute(_MOVE, {"sandbox": sandbox.id, **values})
+        return
+    matched = {_term(), _term(sandbox.template_id), *map(_term, spellings(sandbox.spec.template))}
+    matched.update(_term(*pair) for pair in sandbox.spec.metadata.items())
+    connection.execute(_ADD, [{"sandbox_id": sandbox.id, "term": term, **values} for term in matched])
+
+
+def page(connection: Connection, request: ListSandboxesRequest) -> ListSandboxesResponse:
+    size = page_size(request.page_size)
+    states: set[int] = set(request.states or (RUNNING, PAUSED))
+    if not states <= {RUNNING, PAUSED}:
+        raise InvalidArgument("cannot list sandboxes in that state: only running and paused ones are listed")
+    wanted = [_term(*pair) for pair in request.metadata.items()]
+    if request.template:
+        wanted.append(_term(request.template))
+    if len(wanted) > 1:
+        wanted.sort(key=lambda term: _count_up_to_rare(connection, term))
+
+    walks = [_walk(request, wanted or [_term()], state).limit(size + 1).subquery() for state in states]
+    found = union_all(*map(select, walks)).subquery()
+    order = [column if request.oldest_first else column.desc() for column in found.c]
+    places = connection.execute(select(found).order_by(*order).limit(size + 1)).all()
+
+    response = ListSandboxesResponse()
+    room = _MAX_PAGE_BYTES
+    for start in range(0, min(size, len(places)), 100):
+        batch = places[start : min(start + 100, size)]
+        query = select(sandboxes.c.id, sandboxes.c.sandbox).where(sandboxes.c.id.in_([at[1] for at in batch]))
+        records = {row.id: row.sandbox for row in connection.execute(query)}
+        for started, sandbox_id in batch:
+            sandbox = Sandbox.FromString(records.get(sandbox_id, b""))
+            if sandbox.status.state in states:  # it may have changed since the first query
+                response.sandboxes.append(sandbox)
+                room -= len(records[sandbox_id])
+            response.next_page_token = "" if sandbox_id == places[-1][1] else f"{started}-{sandbox_id}"
+            if room < 0:
+                return response
+    return response
+
+
+def _walk(request: ListSandboxesRequest, wanted: list[bytes], state: int) -> Select[int, str]:
+    key = (terms.c.started, terms.c.sandbox_id)
+    query = select(*key).where(terms.c.term == wanted[0], terms.c.state == state)
+    if others := wanted[1:]:
+        other = terms.alias()
+        matching = select(func.count()).where(other.c.sandbox_id == key[1], other.c.term.in_(others))
+        query = query.where(matching.scalar_subquery() == len(others))
+    if request.HasField("started_after"):
+        since = request.started_after.seconds * 10**6 + request.started_after.nanos // 1000
+        query = query.where(terms.c.started >= max(0, min(since, 1 << 62)))
+    if request.page_token:
+        if not (match := re.fullmatch(r"([0-9]{1,18})-([a-z0-9]{1,64})", request.page_token)):
+            raise InvalidArgument("cannot list sandboxes: the page token is not one that a listing gave")
+        last = (int(match[1]), match[2])
+        query = query.where(tuple_(*key) > last if request.oldest_first else tuple_(*key) < last)
+    return query.order_by(*(column if request.oldest_first else column.desc() for column in key))
+
+
+def _count_up_to_rare(connection: Connection, term: bytes) -> int:
+    some = select(terms.c.term).where(terms.c.term == term).limit(_RARE).subquery()
+    return connection.execute(select(func.count()).select_from(some)).scalar_one()
+
+
+def _term(*parts: str) -> bytes:
+    """Of nothing for every sandbox, of one part for a template, and of two for a pair of metadata."""
+    return hashlib.sha256(json.dumps(parts).encode()).digest()[:16]

@@ -1,0 +1,1 @@
+"""Alembic's scripts, which each scheduler runs as it starts."""

@@ -1,0 +1,122 @@
+"""The tables. A change here needs a script in migrations/versions/."""
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, LargeBinary, MetaData, Table, Text
+
+metadata = MetaData()
+# SQLite counts up only in a column of exactly the type INTEGER, which has 64 bits there.
+_Serial = BigInteger().with_variant(Integer, "sqlite")
+
+# One `entry.Entry` a row.
+sandboxes = Table(
+    "sandboxes",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("sandbox", LargeBinary, nullable=False),
+    Column("epoch", BigInteger, nullable=False),
+    Column("unborn", Boolean, nullable=False),
+    Column("pending", Boolean, nullable=False),
+    Column("claim", Text, nullable=False),
+    Column("claim_due", Double, nullable=False),
+    Column("holder", Text, nullable=False),
+    Column("seen_epoch", BigInteger, nullable=False),
+    Column("seen_revision", BigInteger, nullable=False),
+    Column("manifest", Text, nullable=False),
+    Column("paused_epoch", BigInteger, nullable=False),
+    # Derived from the rest, to find rows by.
+    Column("node_id", Text),
+    Column("bound", Boolean, nullable=False),
+    Column("due", Double),
+    Index("sandboxes_by_node", "node_id", "bound"),
+    Index("sandboxes_by_due", "due"),
+)
+
+# A row for each thing that a running or paused sandbox can be listed by, in the order of listing.
+terms = Table(
+    "terms",
+    metadata,
+    Column("sandbox_id", Text, primary_key=True),
+    Column("term", LargeBinary, primary_key=True),
+    Column("state", Integer, nullable=False),
+    Column("started", BigInteger, nullable=False),
+    Index("terms_in_order", "term", "state", "started", "sandbox_id"),
+    sqlite_with_rowid=False,
+)
+
+nodes = Table(
+    "nodes",
+    metadata,
+    Column("id", Text, primary_key=True),
+    # Rises with every change but a heartbeat.
+    Column("version", BigInteger, nullable=False),
+    Column("info", LargeBinary, nullable=False),
+    # Rises while the node reports to any replica.
+    Column("beats", BigInteger, nullable=False),
+    Column("lost_at", Double),
+    # When its present instance's last complete report was settled, or 0.
+    Column("complete_at", Double, nullable=False),
+    # Sums over its sandboxes, changed in the same transaction as they are.
+    Column("cpu_count", BigInteger, nullable=False),
+    Column("memory_mib", BigInteger, nullable=False),
+    Column("starting", BigInteger, nullable=False),
+    Column("running", BigInteger, nullable=False),
+    Column("paused", BigInteger, nullable=False),
+)
+
+# For a node's next report: a copy of a sandbox to drop, or with epoch 0 a wish for a complete report.
+notices = Table(
+    "notices",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("node_id", Text, nullable=False),
+    Column("sandbox_id", Text, nullable=False),
+    Column("epoch", BigInteger, nullable=False),
+    Index("notices_by_node", "node_id"),
+)
+
+# Refs under paused/<sandbox id>/ to delete: those below an epoch that name another manifest than `keep`.
+prunings = Table(
+    "prunings",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("sandbox_id", Text, nullable=False),
+    Column("below", BigInteger, nullable=False),
+    Column("keep", Text, nullable=False),
+    sqlite_autoincrement=True,
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("sandbox_id", Text, nullable=False),
+    Column("event", LargeBinary, nullable=False),
+    # 0 until `events.sequence` has given it its place in the stream.
+    Column("position", BigInteger, nullable=False),
+    Index("events_by_sandbox", "sandbox_id", "id"),
+    Index("events_by_position", "position", "id"),
+)
+
+# One row: the last position that was given out.
+stream = Table("stream", metadata, Column("position", BigInteger, nullable=False))
+
+# Requests that came with an idempotency key.
+receipts = Table(
+    "receipts",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("fingerprint", LargeBinary, nullable=False),
+    Column("subject", Text, nullable=False),
+    Column("claim", Text, nullable=False),
+    Column("changed", Double, nullable=False),
+    Column("reply", LargeBinary),
+    Index("receipts_by_age", "changed"),
+)
+
+# Each scheduler's list of the claims that it is still working under.
+replicas = Table(
+    "replicas",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("seen", Double, nullable=False),
+    Column("claims", Text, nullable=False),
+)

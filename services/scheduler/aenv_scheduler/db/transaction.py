@@ -1,0 +1,118 @@
+"""Loading and saving entries. Whatever follows from a change is written with it, here and nowhere else.
+
+A transaction locks sandboxes first and nodes last, each in the order of their ids.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
+
+from aenv_core.v1.sandbox_pb2 import Sandbox
+from aenv_scheduler.db import events, listing, nodes, schema
+from aenv_scheduler.db.schema import prunings, sandboxes
+from aenv_scheduler.entry import ENDED, Entry
+from aenv_scheduler.placement import Usage
+
+_ID = re.compile(r"[a-z0-9]{1,64}")
+_ONE = select(sandboxes).where(sandboxes.c.id == bindparam("key"))
+_LOCK_ONE = _ONE.with_for_update()
+_LOCK = (
+    select(sandboxes).where(sandboxes.c.id.in_(bindparam("keys"))).order_by(sandboxes.c.id).with_for_update()
+)
+_INSERT = insert(sandboxes)
+_UPDATE = update(sandboxes).where(sandboxes.c.id == bindparam("key"))
+
+
+def find(connection: Connection, sandbox_id: str) -> Entry | None:
+    row = connection.execute(_ONE, {"key": sandbox_id}).first() if _ID.fullmatch(sandbox_id) else None
+    return _entry(row) if row else None
+
+
+class _Before(NamedTuple):
+    columns: dict[str, object] | None = None
+    node_id: str = ""
+    usage: Usage = Usage()
+    place: listing.Place | None = None
+
+
+class Transaction:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        # Known after `save`.
+        self.changed: list[str] = []
+        self.node_rows: list[nodes.NodeRow] = []
+        self._entries: list[tuple[Entry, _Before]] = []
+        self._removed: set[str] = set()
+
+    def lock(self, sandbox_ids: Iterable[str]) -> dict[str, Entry]:
+        """Those that exist. What the caller does to them is saved."""
+        keys = [key for key in sandbox_ids if _ID.fullmatch(key)]
+        query, values = (_LOCK_ONE, {"key": keys[0]}) if len(keys) == 1 else (_LOCK, {"keys": keys})
+        entries = [_entry(row) for row in self.connection.execute(query, values)]
+        for entry in entries:
+            before = _Before(_columns(entry), entry.node_id, entry.usage, listing.place(entry))
+            self._entries.append((entry, before))
+        return {entry.id: entry for entry in entries}
+
+    def add(self, entry: Entry) -> None:
+        self._entries.append((entry, _Before()))
+
+    def remove(self, entry: Entry) -> None:
+        """Forgets a locked entry that is not listed, with its events."""
+        self._removed.add(entry.id)
+
+    def save(self) -> None:
+        connection = self.connection
+        charges: dict[str, Usage] = {}
+        for entry, before in self._entries:
+            if entry.pruning:
+                connection.execute(insert(prunings), {"sandbox_id": entry.id, **entry.pruning._asdict()})
+            columns = _columns(entry)
+            if entry.id in self._removed:
+                connection.execute(delete(sandboxes).where(sandboxes.c.id == entry.id))
+                connection.execute(delete(schema.events).where(schema.events.c.sandbox_id == entry.id))
+            elif columns == before.columns:
+                continue
+            else:
+                statement, key = (_UPDATE, "key") if before.columns else (_INSERT, "id")
+                connection.execute(statement, {key: entry.id, **columns})
+                listing.move(connection, entry.sandbox, before.place, listing.place(entry))
+                charges[entry.node_id] = charges.get(entry.node_id, Usage()).plus(entry.usage)
+            charges[before.node_id] = charges.get(before.node_id, Usage()).plus(before.usage, -1)
+            self.changed.append(entry.id)
+
+        entries = [entry for entry, _ in self._entries]
+        events.add(connection, [event for entry in entries for event in entry.events])
+        nodes.add_notices(connection, ((to, one.id, epoch) for one in entries for to, epoch in one.notices))
+        for node_id, more in sorted(charges.items()):
+            if node_id and any(more):
+                self.node_rows += nodes.charge(connection, node_id, more)
+
+
+def _entry(row: Row[*tuple[Any, ...]]) -> Entry:
+    _, data, epoch, unborn, pending, claim, claim_due, holder, *seen, manifest, paused_epoch = row[:12]
+    sandbox = Sandbox.FromString(data)
+    return Entry(
+        sandbox, epoch, unborn, pending, claim, claim_due, holder, (seen[0], seen[1]), manifest, paused_epoch
+    )
+
+
+def _columns(entry: Entry) -> dict[str, object]:
+    return {
+        "sandbox": entry.sandbox.SerializeToString(deterministic=True),
+        "epoch": entry.epoch,
+        "unborn": entry.unborn,
+        "pending": entry.pending,
+        "claim": entry.claim,
+        "claim_due": entry.claim_due,
+        "holder": entry.holder,
+        "seen_epoch": entry.seen[0],
+        "seen_revision": entry.seen[1],
+        "manifest": entry.manifest,
+        "paused_epoch": entry.paused_epoch,
+        "node_id": None if entry.state == ENDED else entry.node_id,
+        "bound": entry.bound,
+        "due": entry.due,
+    }

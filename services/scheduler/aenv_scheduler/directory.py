@@ -1,0 +1,83 @@
+"""Which sandbox is where: reading entries, changing them, and waiting for them to change."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from sqlalchemy import Connection
+
+from aenv_core.v1.sandbox_pb2 import Sandbox
+from aenv_scheduler.db.database import Database
+from aenv_scheduler.db.transaction import Transaction, find
+from aenv_scheduler.entry import Entry, existing
+from aenv_scheduler.fleet import Fleet
+
+T = TypeVar("T")
+
+_FIRST_POLL_SECONDS = 0.01
+_LAST_POLL_SECONDS = 0.25
+
+
+class Directory:
+    def __init__(self, database: Database, fleet: Fleet) -> None:
+        self._database = database
+        self._fleet = fleet
+        self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
+
+    async def find(self, sandbox_id: str) -> Entry | None:
+        return await self._database.read(lambda connection: find(connection, sandbox_id))
+
+    async def get(self, sandbox_id: str) -> Entry:
+        """A running or paused sandbox's entry."""
+        return existing(await self.find(sandbox_id), sandbox_id)
+
+    async def write(self, work: Callable[[Transaction], T]) -> T:
+        def run(connection: Connection) -> tuple[T, Transaction]:
+            transaction = Transaction(connection)
+            result = work(transaction)
+            transaction.save()
+            return result, transaction
+
+        result, transaction = await self._database.write(run)
+        self._fleet.update(transaction.node_rows)
+        for sandbox_id in transaction.changed:
+            if change := self._changes.pop(sandbox_id, None):
+                change.set()
+        return result
+
+    async def change(self, sandbox_id: str, work: Callable[[Entry], object]) -> Entry:
+        """Applies `work` to an entry, which may have ended, and returns the entry as it was saved."""
+
+        def run(transaction: Transaction) -> Entry:
+            entry = transaction.lock([sandbox_id]).get(sandbox_id) or existing(None, sandbox_id)
+            work(entry)
+            return entry
+
+        return await self.write(run)
+
+    async def wait(self, sandbox_id: str, done: Callable[[Entry], bool], seconds: float) -> Entry | None:
+        """The entry once `done` holds, or None after that long. NotFound as soon as the sandbox ends.
+
+        A change by this replica wakes the waiter, and one by another is found by polling.
+        """
+        deadline = time.monotonic() + seconds
+        pause = _FIRST_POLL_SECONDS
+        while True:
+            change = self._changes.setdefault(sandbox_id, asyncio.Event())
+            if done(entry := await self.get(sandbox_id)):
+                return entry
+            if time.monotonic() >= deadline:
+                return None
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(change.wait(), pause)
+            pause = min(2 * pause, _LAST_POLL_SECONDS)
+
+    async def addressed(self, sandbox: Sandbox) -> Sandbox:
+        """Fills in the traffic address, which is not stored, as it changes when a nodelet restarts."""
+        if sandbox.node_id:
+            node = await self._fleet.find(sandbox.node_id)
+            sandbox.traffic_address = node.info.traffic_address if node else ""
+        return sandbox

@@ -1,0 +1,195 @@
+"""This replica's view of the nodes: the database's rows, at most a tick old, and what it has seen itself."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import structlog
+from sqlalchemy import Connection
+
+from aenv_core.errors import TimedOut, Unavailable
+from aenv_core.v1 import scheduler_pb2
+from aenv_core.v1.nodelet_pb2 import Capacity, NodeInfo
+from aenv_core.v1.sandbox_pb2 import RuntimeInfo
+from aenv_scheduler.db import nodes
+from aenv_scheduler.db.database import Database
+from aenv_scheduler.db.nodes import NodeRow
+from aenv_scheduler.link import Link
+from aenv_scheduler.placement import Runtime, Usage
+from aenv_scheduler.timing import Timing
+
+if TYPE_CHECKING:
+    from aenv_core.v1.nodelet_pb2_grpc import NodeletStub
+
+log = structlog.get_logger()
+
+
+def runtime_of(info: RuntimeInfo) -> Runtime:
+    return Runtime(info.name, info.version, info.cpu)
+
+
+@dataclass
+class Node:
+    row: NodeRow
+    info: NodeInfo
+    link: Link | None = None
+    # It has reported to some replica since this one started.
+    heard: bool = False
+    # For how long it has not, counting only the time in which this replica would have known.
+    silence: float = 0
+    # A call has failed since its last report.
+    unreachable: bool = False
+    # What was placed on it and is not in `row` yet, and how many of this replica's starts are under way.
+    reserved: Usage = Usage()  # noqa: RUF009 (a tuple)
+    starts: int = 0
+    # When it last said that it was full, and in what words.
+    refused_at: float = -math.inf
+    refusal: str = ""
+
+    @property
+    def alive(self) -> bool:
+        return self.heard and not self.row.lost
+
+    def describe(self) -> scheduler_pb2.Node:
+        usage = self.row.usage
+        active = usage.starting + usage.running
+        return scheduler_pb2.Node(
+            info=self.info,
+            alive=self.alive,
+            promised=Capacity(cpu_count=usage.cpu_count, memory_mib=usage.memory_mib, sandboxes=active),
+            starting_count=usage.starting,
+            running_count=usage.running,
+            paused_count=usage.paused,
+        )
+
+
+class Fleet:
+    def __init__(self, database: Database, token: str, timing: Timing) -> None:
+        self.nodes: dict[str, Node] = {}
+        # The ids of the nodes of each runtime, and of all under None, to draw samples from.
+        self.groups: dict[Runtime | None, list[str]] = {}
+        self.with_notices: set[str] = set()
+        # Called with a node that may have room that it did not have.
+        self.on_room: Callable[[Node], None] = lambda node: None
+        self._database = database
+        self._token = token
+        self._timing = timing
+        self._beating: set[str] = set()
+        self._retired: list[Link] = []
+        self._ticked = time.monotonic()
+
+    async def find(self, node_id: str) -> Node | None:
+        if node_id and node_id not in self.nodes:  # it may have just joined through another replica
+            await self.refresh()
+        return self.nodes.get(node_id)
+
+    async def refresh(self) -> None:
+        self.update(await self._database.read(nodes.load))
+
+    @contextlib.asynccontextmanager
+    async def calling(self, node_id: str) -> AsyncIterator["NodeletStub"]:
+        node = await self.find(node_id)
+        if node is None or node.row.lost:
+            raise Unavailable(f"node {node_id} is lost")
+        node.link = node.link or Link(node.info, self._token)
+        try:
+            async with node.link.calling() as nodelet:
+                yield nodelet
+        except (Unavailable, TimedOut):
+            node.unreachable = True
+            raise
+
+    def hear(self, node: Node) -> None:
+        """Notes a report. The database learns of it at the next tick, with all the others."""
+        self._beating.add(node.row.id)
+        self._revive(node)
+
+    def update(self, rows: Iterable[NodeRow]) -> None:
+        """Takes rows that any transaction has read or written, in any order."""
+        for row in rows:
+            node = self.nodes.get(row.id)
+            if node is None:
+                node = self.nodes[row.id] = Node(row, NodeInfo.FromString(row.info))
+                self._group(node, list.append)
+                continue
+            before = node.row
+            if row.version > before.version:
+                node.row = row
+                if row.info != before.info:
+                    self._reidentify(node)
+                if row.lost and node.link:
+                    node.link.abort()
+                if row.usage.memory_mib < before.usage.memory_mib or row.info != before.info:
+                    node.refused_at = -math.inf
+                    self.on_room(node)
+            node.row = node.row._replace(beats=max(row.beats, before.beats))
+            if row.beats > before.beats and not row.lost:
+                self._revive(node)
+
+    async def tick(self) -> None:
+        """Shares heartbeats with the other replicas, and marks the nodes that none of them hears as lost."""
+        beating, self._beating = self._beating, set()
+        known = set(self.nodes)
+        if beating:
+            await self._database.write(lambda connection: nodes.beat(connection, beating))
+
+        def look(connection: Connection) -> tuple[list[NodeRow], set[str]]:
+            return nodes.load(connection), nodes.with_notices(connection)
+
+        rows, self.with_notices = await self._database.read(look)
+        # A long gap means that this process or the database stood still, which is no fault of the nodes.
+        elapsed = min(time.monotonic() - self._ticked, 2 * self._timing.tick)
+        self._ticked = time.monotonic()
+        for node in self.nodes.values():
+            node.silence += elapsed
+        self.update(rows)
+        for node_id in known - {row.id for row in rows}:
+            self._group(node := self.nodes.pop(node_id), list.remove)
+            self._retire(node)
+        for node in list(self.nodes.values()):
+            if node.silence > self._timing.node_timeout and not node.row.lost:
+                await self._mark_lost(node.row)
+        for link in [link for link in self._retired if link.idle]:
+            self._retired.remove(link)
+            await link.close()
+
+    async def close(self) -> None:
+        for node in self.nodes.values():
+            self._retire(node)
+        await asyncio.gather(*(link.close() for link in self._retired))
+
+    async def _mark_lost(self, row: NodeRow) -> None:
+        if lost := await self._database.write(
+            lambda connection: nodes.mark_lost(connection, row, time.time())
+        ):
+            log.warning("node lost", node_id=row.id)
+            self.update(lost)
+
+    def _revive(self, node: Node) -> None:
+        was_away = not node.heard or node.silence > self._timing.late
+        node.heard, node.silence, node.unreachable = True, 0, False
+        if was_away:
+            self.on_room(node)
+
+    def _reidentify(self, node: Node) -> None:
+        self._group(node, list.remove)
+        before, node.info = node.info, NodeInfo.FromString(node.row.info)
+        self._group(node, list.append)
+        if node.link and before.address != node.info.address:
+            node.link.abort()
+        # The old connection may be waiting to try again, and would fail calls until then.
+        if (before.instance_id, before.address) != (node.info.instance_id, node.info.address):
+            self._retire(node)
+
+    def _group(self, node: Node, change: Callable[[list[str], str], None]) -> None:
+        for key in (None, runtime_of(node.info.runtime)):
+            change(self.groups.setdefault(key, []), node.row.id)
+
+    def _retire(self, node: Node) -> None:
+        if node.link:
+            self._retired.append(node.link)
+        node.link = None

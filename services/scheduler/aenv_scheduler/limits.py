@@ -1,0 +1,112 @@
+"""What a request may hold. docs/scheduler.md lists these limits."""
+
+import re
+from collections.abc import Mapping
+
+from aenv_core import egress
+from aenv_core.errors import InvalidArgument
+from aenv_core.v1.sandbox_pb2 import Expiry, Resources, SandboxSpec
+
+DEFAULT_TIMEOUT_SECONDS = 300
+MAX_TIMEOUT_SECONDS = 365 * 86400
+MAX_METADATA_PAIRS = 256
+MAX_METADATA_KEY_BYTES = 1024
+MAX_METADATA_BYTES = 64 << 10
+MAX_VARIABLES = 4096
+# Linux refuses to start a program with a longer NAME=value, and by default with over 2 MiB of them.
+MAX_VARIABLE_BYTES = (128 << 10) - 1
+MAX_ENV_BYTES = 512 << 10
+MAX_CPU_COUNT = 256
+MIN_MEMORY_MIB = 64
+MAX_MEMORY_MIB = 4 << 20
+MAX_FORKS = 128
+DEFAULT_PAGE = 100
+MAX_PAGE = 1000
+
+# It goes into a header, so it has no space and no control character.
+_REQUEST_HOST = re.compile(r"(?:[A-Za-z0-9._:\[\]-]|\$\{PORT\}){0,255}")
+
+
+def check_spec(spec: SandboxSpec) -> None:
+    check_metadata(spec.metadata)
+    _check_env(spec.env)
+    _check_size(spec.resources)
+    check_expiry(spec.on_expiry)
+    if spec.HasField("retention_seconds"):
+        check_retention(spec.retention_seconds)
+    if not _REQUEST_HOST.fullmatch(spec.request_host):
+        raise InvalidArgument(
+            f"the request host {spec.request_host[:80]!r} is not a host of up to 255 characters with an "
+            "optional port, in which only ${PORT} is replaced"
+        )
+    egress.validate(spec.egress)
+
+
+def check_metadata(metadata: Mapping[str, str]) -> None:
+    if len(metadata) > MAX_METADATA_PAIRS:
+        raise InvalidArgument(f"the metadata has {len(metadata)} pairs, and the most is {MAX_METADATA_PAIRS}")
+    for key in metadata:
+        if not 0 < len(key.encode()) <= MAX_METADATA_KEY_BYTES:
+            raise InvalidArgument(
+                f"the metadata key {key[:40]!r} is not 1 to {MAX_METADATA_KEY_BYTES} bytes long"
+            )
+    if (size := _bytes(metadata)) > MAX_METADATA_BYTES:
+        raise InvalidArgument(f"the metadata takes {size} bytes, and the most is {MAX_METADATA_BYTES}")
+
+
+def check_expiry(expiry: int) -> None:
+    if expiry not in Expiry.values():
+        raise InvalidArgument(f"{expiry} is not one of the things that can happen on expiry")
+
+
+def check_retention(seconds: int) -> None:
+    if not seconds:
+        raise InvalidArgument("the retention is 0 seconds, and the least is 1: leave it out for the default")
+
+
+def check_fork_count(count: int) -> None:
+    if not 1 <= count <= MAX_FORKS:
+        raise InvalidArgument(f"cannot fork {count} children: the count must be from 1 to {MAX_FORKS}")
+
+
+def timeout(seconds: int, given: bool = True) -> int:
+    if seconds > MAX_TIMEOUT_SECONDS:
+        raise InvalidArgument(
+            f"the timeout is {seconds} seconds, and the most is {MAX_TIMEOUT_SECONDS} (a year)"
+        )
+    return seconds if given else DEFAULT_TIMEOUT_SECONDS
+
+
+def page_size(size: int) -> int:
+    if size > MAX_PAGE:
+        raise InvalidArgument(f"the page size is {size}, and the most is {MAX_PAGE}")
+    return size or DEFAULT_PAGE
+
+
+def _check_env(env: Mapping[str, str]) -> None:
+    if len(env) > MAX_VARIABLES:
+        raise InvalidArgument(f"the environment has {len(env)} variables, and the most is {MAX_VARIABLES}")
+    for name, value in env.items():
+        if not name or "=" in name or "\0" in name:
+            # What follows an equals sign may be a secret.
+            shown = "".join(name.partition("=")[:2])[:40]
+            raise InvalidArgument(f'the variable name {shown!r} is empty, or holds "=" or a NUL')
+        if "\0" in value:
+            raise InvalidArgument(f"the value of the variable {name[:40]!r} holds a NUL")
+        if len(f"{name}={value}".encode()) > MAX_VARIABLE_BYTES:
+            raise InvalidArgument(f"the variable {name[:40]!r} takes more than {MAX_VARIABLE_BYTES} bytes")
+    if (size := _bytes(env)) > MAX_ENV_BYTES:
+        raise InvalidArgument(f"the environment takes {size} bytes, and the most is {MAX_ENV_BYTES}")
+
+
+def _check_size(size: Resources) -> None:
+    if size.cpu_count > MAX_CPU_COUNT:
+        raise InvalidArgument(f"the CPU count is {size.cpu_count}, and the most is {MAX_CPU_COUNT}")
+    if size.memory_mib and not MIN_MEMORY_MIB <= size.memory_mib <= MAX_MEMORY_MIB:
+        raise InvalidArgument(
+            f"the memory is {size.memory_mib} MiB, and must be from {MIN_MEMORY_MIB} to {MAX_MEMORY_MIB}"
+        )
+
+
+def _bytes(pairs: Mapping[str, str]) -> int:
+    return sum(len(key.encode()) + len(value.encode()) for key, value in pairs.items())

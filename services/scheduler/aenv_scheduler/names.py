@@ -1,0 +1,56 @@
+"""How templates and snapshots are named."""
+
+import re
+import time
+from typing import NamedTuple
+
+from aenv_core.errors import InvalidArgument
+from aenv_core.ids import new_id
+
+DEFAULT_TAG = "default"
+
+_WORD = r"[A-Za-z0-9_-][A-Za-z0-9._-]"
+_NAME = re.compile(rf"((?:{_WORD}{{0,63}}/)?{_WORD}{{0,127}})(?::({_WORD}{{0,63}}))?")
+_SNAPSHOT_ID = re.compile(r"snap[0-9a-f]{13}[a-z2-7]{20}")
+
+
+class Name(NamedTuple):
+    name: str
+    # Empty if none was given.
+    tag: str
+
+    @property
+    def is_snapshot_id(self) -> bool:
+        return is_snapshot_id(self.name)
+
+    @property
+    def tagged(self) -> str:
+        return f"{self.name}:{self.tag or DEFAULT_TAG}"
+
+    @property
+    def ref(self) -> str:
+        return f"snapshots/{self.name}" if self.is_snapshot_id else f"templates/{self.tagged}"
+
+
+def parse(text: str) -> Name:
+    if not (match := _NAME.fullmatch(text)):
+        raise InvalidArgument(
+            f"{text[:80]!r} is not a name: expected up to 128 of [A-Za-z0-9._-], not starting with a dot, "
+            'with an optional "namespace/" before and ":tag" after, each of up to 64'
+        )
+    return Name(match[1], match[2] or "")
+
+
+def spellings(template: str) -> set[str]:
+    """The filters that find a sandbox which was created from `template`."""
+    name = parse(template)
+    return {name.name, name.tagged}
+
+
+def is_snapshot_id(text: str) -> bool:
+    return bool(_SNAPSHOT_ID.fullmatch(text))
+
+
+def new_snapshot_id() -> str:
+    """It begins with a clock that counts down, so the store lists the newest first."""
+    return f"snap{(1 << 52) - time.time_ns() // 1000:013x}{new_id()}"

@@ -1,0 +1,137 @@
+"""Making sure that a sandbox runs. Of many callers one claims the resume, and the others wait for it."""
+
+import asyncio
+import time
+
+from aenv_core.errors import AenvError, NoCapacity, TimedOut, Unavailable, WrongState
+from aenv_core.v1.nodelet_pb2 import StartRequest
+from aenv_core.v1.sandbox_pb2 import SandboxStatus
+from aenv_core.v1.scheduler_pb2 import ResumeSandboxRequest, ResumeSandboxResponse
+from aenv_scheduler import limits
+from aenv_scheduler.admission import Reservation, Shortage
+from aenv_scheduler.entry import PAUSED, RUNNING, Entry, existing
+from aenv_scheduler.fleet import runtime_of
+from aenv_scheduler.operations.running import OUTDATED, caught_up, move_deadline, unclaimed
+from aenv_scheduler.parts import Parts
+from aenv_scheduler.placement import Need
+
+# While it waits for room, a resume looks this often for news: that the sandbox has become durable, and
+# may go to another node, or that another caller has resumed or killed it.
+_LOOK_SECONDS = 0.5
+
+
+async def resume(
+    parts: Parts, request: ResumeSandboxRequest, hung_up: asyncio.Event
+) -> ResumeSandboxResponse:
+    seconds = limits.timeout(request.timeout_seconds, request.HasField("timeout_seconds"))
+    limits.check_expiry(request.on_expiry)
+    deadline = parts.admission.deadline()
+    entry = await parts.directory.get(request.sandbox_id)
+    while not hung_up.is_set():
+        if entry.state == RUNNING:
+            try:
+                # Even to refuse, the node is asked: the sandbox may have just expired into a pause.
+                entry = await move_deadline(parts, entry, 0 if request.must_be_paused else seconds, True)
+            except OUTDATED as error:
+                entry = await caught_up(parts, entry, error)
+                continue
+            if request.must_be_paused:
+                raise WrongState(f"cannot resume sandbox {entry.id}: it is already running")
+            return ResumeSandboxResponse(sandbox=await parts.directory.addressed(entry.sandbox))
+        if entry.claim:
+            entry = await unclaimed(parts, entry)
+        elif resumed := await _attempt(parts, entry, request, seconds, deadline, hung_up):
+            return ResumeSandboxResponse(
+                sandbox=await parts.directory.addressed(resumed.sandbox), resumed=True
+            )
+        else:
+            entry = await parts.directory.get(entry.id)
+    raise Unavailable(f"did not resume sandbox {entry.id}: the caller has hung up")
+
+
+async def _attempt(
+    parts: Parts,
+    seen: Entry,
+    request: ResumeSandboxRequest,
+    seconds: int,
+    deadline: float,
+    hung_up: asyncio.Event,
+) -> Entry | None:
+    """One try on one node. None if it is worth looking at the entry again."""
+    if seen.pending:  # its room is still counted on the node that was last tried
+        return await _start(parts, seen, request, seconds, None)
+    size = seen.sandbox.spec.resources
+    runtime = None if request.reboot or seen.status.disk_only else runtime_of(seen.status.runtime)
+    need = Need(size.cpu_count, size.memory_mib, runtime, home=seen.node_id, pinned=not seen.manifest)
+    look = min(deadline, time.monotonic() + _LOOK_SECONDS)
+    try:
+        reservation = await parts.admission.reserve(need, f"resume sandbox {seen.id}", look, hung_up)
+    except Shortage as shortage:
+        if look < deadline or (await parts.directory.get(seen.id)).epoch != seen.epoch:
+            return None
+        raise shortage.error from None
+    with reservation:
+        return await _start(parts, seen, request, seconds, reservation)
+
+
+async def _start(
+    parts: Parts, seen: Entry, request: ResumeSandboxRequest, seconds: int, reservation: Reservation | None
+) -> Entry | None:
+    node_id = reservation.node_id if reservation else seen.node_id
+
+    def begin(entry: Entry) -> None:
+        same = (entry.epoch, entry.pending, entry.node_id) == (seen.epoch, seen.pending, seen.node_id)
+        if entry.state == PAUSED and not entry.claim and same:
+            entry.begin_resume(node_id)
+            entry.claim, entry.claim_due = claim, parts.claims.due()
+            entry.sandbox.spec.on_expiry = request.on_expiry or entry.sandbox.spec.on_expiry
+
+    def give_up(entry: Entry) -> None:
+        if entry.claim == claim:
+            entry.give_up_resume()
+            entry.sandbox.spec.on_expiry = seen.sandbox.spec.on_expiry
+
+    def doubt(entry: Entry) -> None:
+        if entry.claim == claim:
+            entry.drop_claim(time.time())
+
+    def finish(entry: Entry, status: SandboxStatus) -> None:
+        entry.merge(node_id, status)
+        give_up(entry)  # the claim is gone if the status was that of a resumed sandbox
+
+    with parts.claims.hold() as claim:
+        entry = await parts.directory.change(seen.id, begin)
+        if entry.claim != claim:
+            return None
+        if reservation:
+            reservation.counted()
+        start = StartRequest(
+            sandbox=entry.sandbox,
+            manifest=entry.manifest,
+            timeout_seconds=seconds,
+            reboot=request.reboot,
+            paused_epoch=entry.paused_epoch,
+        )
+        try:
+            async with parts.fleet.calling(node_id) as nodelet:
+                status = await nodelet.Start(start, timeout=parts.timing.transfer)
+        except NoCapacity as error:
+            if reservation:
+                reservation.refused(error)
+            await parts.directory.change(seen.id, give_up)
+            return None
+        except (Unavailable, TimedOut):
+            entry = await parts.directory.change(seen.id, doubt)
+            node = parts.fleet.nodes.get(node_id)
+            if entry.state != PAUSED or (not entry.pending and node and node.row.lost):
+                return None  # a report has settled it, or it is free to go elsewhere
+            raise
+        except AenvError as error:
+            existing(await parts.directory.change(seen.id, give_up), seen.id)
+            if isinstance(error, OUTDATED):
+                # These would tell the caller that the sandbox is gone, or already runs.
+                raise AenvError(f"cannot resume sandbox {seen.id}: {error}") from None
+            raise
+        entry = existing(await parts.directory.change(seen.id, lambda now: finish(now, status)), seen.id)
+    # A repeated Start may find that the first one failed, and a late reply that its node was given up.
+    return entry if status.state == RUNNING and entry.seen[0] >= status.epoch else None

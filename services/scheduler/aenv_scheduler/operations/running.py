@@ -1,0 +1,146 @@
+"""Operations on a sandbox that runs, which its node carries out."""
+
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from aenv_core import egress
+from aenv_core.errors import AenvError, NotFound, StaleEpoch, TimedOut, Unavailable, WrongState
+from aenv_core.v1 import nodelet_pb2
+from aenv_core.v1 import scheduler_pb2 as pb
+from aenv_core.v1.sandbox_pb2 import END_REASON_KILLED, SandboxStatus
+from aenv_scheduler import limits
+from aenv_scheduler.entry import PAUSED, RUNNING, Entry, existing
+from aenv_scheduler.parts import Parts
+
+T = TypeVar("T")
+
+# What a node answers when the directory's entry is behind, as it is for a moment after an expiry.
+OUTDATED = (NotFound, WrongState, StaleEpoch)
+
+
+async def while_running(parts: Parts, sandbox_id: str, verb: str, work: Callable[[Entry], Awaitable[T]]) -> T:
+    entry = await parts.directory.get(sandbox_id)
+    while True:
+        if entry.state == PAUSED and entry.claim:
+            entry = await unclaimed(parts, entry)
+        if entry.state != RUNNING:
+            raise WrongState(f"cannot {verb} sandbox {sandbox_id}: it is paused")
+        try:
+            return await work(entry)
+        except OUTDATED as error:
+            entry = await caught_up(parts, entry, error)
+
+
+async def caught_up(parts: Parts, entry: Entry, refusal: AenvError) -> Entry:
+    """Waits for the report that explains a node's refusal, and raises the refusal if none comes."""
+
+    def differs(now: Entry) -> bool:
+        return (now.state, now.status.epoch) != (entry.state, entry.status.epoch)
+
+    if later := await parts.directory.wait(entry.id, differs, parts.timing.report):
+        return later
+    raise refusal
+
+
+async def unclaimed(parts: Parts, entry: Entry) -> Entry:
+    if later := await parts.directory.wait(entry.id, lambda now: not now.claim, parts.timing.transfer):
+        return later
+    raise TimedOut(f"another operation on sandbox {entry.id} did not finish in time")
+
+
+async def record(parts: Parts, asked: Entry, status: SandboxStatus) -> Entry:
+    return await parts.directory.change(asked.id, lambda entry: entry.merge(asked.node_id, status))
+
+
+async def move_deadline(parts: Parts, entry: Entry, seconds: int, extend_only: bool) -> Entry:
+    request = nodelet_pb2.SetDeadlineRequest(
+        target=entry.target, timeout_seconds=seconds, extend_only=extend_only
+    )
+    async with parts.fleet.calling(entry.node_id) as nodelet:
+        status = await nodelet.SetDeadline(request, timeout=parts.timing.call)
+    return entry if status == entry.status else existing(await record(parts, entry, status), entry.id)
+
+
+async def set_timeout(parts: Parts, request: pb.SetTimeoutRequest) -> Entry:
+    seconds = limits.timeout(request.timeout_seconds)
+
+    async def work(entry: Entry) -> Entry:
+        return await move_deadline(parts, entry, seconds, request.extend_only)
+
+    return await while_running(parts, request.sandbox_id, "set the timeout of", work)
+
+
+async def pause(parts: Parts, request: pb.PauseSandboxRequest) -> Entry:
+    async def work(entry: Entry) -> Entry:
+        order = nodelet_pb2.NodePauseRequest(target=entry.target, disk_only=request.disk_only)
+        async with parts.fleet.calling(entry.node_id) as nodelet:
+            status = await nodelet.Pause(order, timeout=parts.timing.transfer)
+        return existing(await record(parts, entry, status), entry.id)
+
+    return await while_running(parts, request.sandbox_id, "pause", work)
+
+
+async def set_egress(parts: Parts, request: pb.SetEgressRequest) -> Entry:
+    """Holds a claim, so that the node, the directory and the next resume all end up with the same policy."""
+    egress.validate(request.egress)
+
+    async def work(entry: Entry) -> Entry:
+        def take(now: Entry) -> None:
+            if now.state == RUNNING and not now.claim:
+                now.claim, now.claim_due = claim, parts.claims.due()
+
+        def finish(now: Entry) -> None:
+            if now.claim == claim:
+                now.claim = ""
+            if applied:
+                now.sandbox.spec.egress.CopyFrom(request.egress)
+
+        with parts.claims.hold() as claim:
+            while (entry := await parts.directory.change(entry.id, take)).claim != claim:
+                if entry.state != RUNNING:
+                    raise WrongState(f"cannot set the network policy of sandbox {entry.id}: it does not run")
+                await unclaimed(parts, entry)
+            applied = False
+            try:
+                order = nodelet_pb2.NodeSetEgressRequest(target=entry.target, egress=request.egress)
+                async with parts.fleet.calling(entry.node_id) as nodelet:
+                    await nodelet.SetEgress(order, timeout=parts.timing.call)
+                applied = True
+            finally:
+                entry = await parts.directory.change(entry.id, finish)
+            return existing(entry, entry.id)
+
+    return await while_running(parts, request.sandbox_id, "set the network policy of", work)
+
+
+async def kill(parts: Parts, sandbox_id: str) -> None:
+    """A running sandbox's node goes first, as it may know of an earlier ending, with another reason."""
+    entry = await parts.directory.get(sandbox_id)
+    if entry.state == RUNNING:
+        try:
+            async with parts.fleet.calling(entry.node_id) as nodelet:
+                status = await nodelet.Kill(entry.target, timeout=parts.timing.call)
+        except NotFound:
+            await parts.directory.wait(sandbox_id, lambda now: now.epoch != entry.epoch, parts.timing.report)
+        except (StaleEpoch, Unavailable, TimedOut):
+            pass
+        else:
+            await parts.directory.change(sandbox_id, lambda now: _end(now, entry.node_id, status))
+            return
+
+    ended = await parts.directory.change(sandbox_id, lambda now: _end(existing(now, sandbox_id)))
+    # The node would hear of it at its next report. Asking now frees its disk before the caller goes on.
+    node = parts.fleet.nodes.get(ended.node_id)
+    if node and not node.unreachable and node.silence < parts.timing.late:
+        with contextlib.suppress(AenvError):
+            async with parts.fleet.calling(ended.node_id) as nodelet:
+                target = nodelet_pb2.Target(sandbox_id=sandbox_id, epoch=ended.epoch)
+                await nodelet.Kill(target, timeout=parts.timing.report)
+
+
+def _end(entry: Entry, node_id: str = "", status: SandboxStatus | None = None) -> None:
+    if status:
+        entry.merge(node_id, status)
+    entry.end(END_REASON_KILLED, "it was killed", time.time())

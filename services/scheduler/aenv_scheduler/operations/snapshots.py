@@ -1,0 +1,182 @@
+"""Snapshots, which are refs in the store and nothing in the database.
+
+snapshots/<id>            makes it exist: written first and deleted last
+taken/<sandbox id>/<id>   the same, to list by sandbox
+templates/<name>:<tag>    its name, until a later snapshot takes that
+"""
+
+import asyncio
+import contextlib
+import re
+
+from aenv_core.errors import AenvError, AlreadyExists, InvalidArgument, NotFound, Unavailable
+from aenv_core.v1 import scheduler_pb2 as pb
+from aenv_core.v1.nodelet_pb2 import CaptureRequest
+from aenv_core.v1.sandbox_pb2 import Resources
+from aenv_core.v1.store_pb2 import ListRefsRequest, PutRefRequest, Ref, RefName
+from aenv_scheduler import limits, names
+from aenv_scheduler.entry import Entry
+from aenv_scheduler.operations.running import while_running
+from aenv_scheduler.parts import Parts
+from aenv_scheduler.receipts import Receipt
+
+_SIZES = ("cpu_count", "memory_mib", "disk_mib")
+
+
+async def create(parts: Parts, request: pb.CreateSnapshotRequest, hung_up: asyncio.Event) -> pb.Snapshot:
+    name = names.parse(request.name) if request.name else None
+    if name and name.is_snapshot_id:
+        raise InvalidArgument(f"cannot name a snapshot {name.name}: that has the form of a snapshot's id")
+
+    async def capture(entry: Entry, snapshot_id: str) -> Ref:
+        if name:
+            await _check_not_a_template(parts, name)
+        order = CaptureRequest(target=entry.target, disk_only=request.disk_only)
+        async with parts.fleet.calling(entry.node_id) as nodelet:
+            captured = await nodelet.Capture(order, timeout=parts.timing.transfer)
+        if hung_up.is_set() and not request.idempotency_key:
+            raise Unavailable(f"did not keep the snapshot of sandbox {entry.id}: the caller has hung up")
+        labels = {size: str(getattr(entry.sandbox.spec.resources, size)) for size in _SIZES}
+        labels |= {"template_id": snapshot_id, "sandbox_id": entry.id, "name": name.tagged if name else ""}
+        labels["kind"] = "disk" if request.disk_only else "memory"
+        return Ref(name=f"snapshots/{snapshot_id}", manifest=captured.manifest, labels=labels)
+
+    async def work(receipt: Receipt) -> pb.Snapshot:
+        # An attempt whose scheduler was killed may have got this far.
+        ref = await _find(parts, f"snapshots/{receipt.subject}") if receipt.key else None
+        ref = ref or await while_running(
+            parts, request.sandbox_id, "snapshot", lambda entry: capture(entry, receipt.subject)
+        )
+        try:
+            stored = [await _put(parts, ref, place) for place in _places(ref)]
+        except AenvError:
+            with contextlib.suppress(AenvError):
+                await _remove(parts, ref)
+            raise
+        snapshot = _describe(stored[0], named=bool(name))
+        if receipt.key:
+            await parts.database.write(lambda connection: receipt.record(connection, snapshot))
+        return snapshot
+
+    key = request.idempotency_key
+    return await parts.receipts.once(key, request, pb.Snapshot, work, hung_up, names.new_snapshot_id())
+
+
+async def get(parts: Parts, text: str) -> pb.Snapshot:
+    ref = await _resolve(parts, text)
+    return _describe(ref, await _has_its_name(parts, ref))
+
+
+async def delete(parts: Parts, text: str) -> None:
+    if not await _remove(parts, await _resolve(parts, text)):
+        raise NotFound(f"the snapshot {text} was not found")
+
+
+async def page(parts: Parts, request: pb.ListSnapshotsRequest) -> pb.ListSnapshotsResponse:
+    size = limits.page_size(request.page_size)
+    if request.page_token and not names.is_snapshot_id(request.page_token):
+        raise InvalidArgument("cannot list snapshots: the page token is not one that a listing gave")
+    if not re.fullmatch(r"[a-z0-9]{0,64}", request.sandbox_id):
+        return pb.ListSnapshotsResponse()
+    if request.name:
+        refs = await _named(parts, names.parse(request.name))
+        refs = [ref for ref in refs if request.sandbox_id in ("", ref.labels["sandbox_id"])]
+        refs = sorted((ref for ref in refs if _id(ref) > request.page_token), key=_id)
+        refs, more = refs[:size], len(refs) > size
+    else:
+        prefix = f"taken/{request.sandbox_id}/" if request.sandbox_id else "snapshots/"
+        after = request.page_token and prefix + request.page_token
+        listed = await parts.store.ListRefs(
+            ListRefsRequest(prefix=prefix, after=after, limit=size), timeout=parts.timing.call
+        )
+        refs, more = list(listed.refs), listed.more
+    named = await asyncio.gather(*(_has_its_name(parts, ref) for ref in refs))
+    return pb.ListSnapshotsResponse(
+        snapshots=map(_describe, refs, named), next_page_token=_id(refs[-1]) if more else ""
+    )
+
+
+async def _named(parts: Parts, name: names.Name) -> list[Ref]:
+    if name.tag or name.is_snapshot_id:
+        found = [ref] if (ref := await _find(parts, name.ref)) else []
+        return [ref for ref in found if _is_snapshot(ref)]
+    found = []
+    after = stem = f"templates/{name.name}:"
+    while after.startswith(stem):
+        request = ListRefsRequest(prefix="templates/", after=after, limit=limits.DEFAULT_PAGE)
+        listed = await parts.store.ListRefs(request, timeout=parts.timing.call)
+        found += [ref for ref in listed.refs if ref.name.startswith(stem) and _is_snapshot(ref)]
+        after = listed.refs[-1].name if listed.more else ""
+    return found
+
+
+async def _check_not_a_template(parts: Parts, name: names.Name) -> None:
+    for place in {name.ref, names.Name(name.name, "").ref}:
+        if (ref := await _find(parts, place)) and not _is_snapshot(ref):
+            raise AlreadyExists(f"cannot name a snapshot {name.name}: a template has that name")
+
+
+async def _resolve(parts: Parts, text: str) -> Ref:
+    ref = await _find(parts, names.parse(text).ref)
+    if ref and _is_snapshot(ref) and not ref.name.startswith("snapshots/"):
+        ref = await _find(parts, f"snapshots/{_id(ref)}")
+    if ref is None or not _is_snapshot(ref):
+        raise NotFound(f"the snapshot {text} was not found")
+    return ref
+
+
+async def _remove(parts: Parts, ref: Ref) -> bool:
+    """False if another caller was first."""
+    places = _places(ref)[: 3 if await _has_its_name(parts, ref) else 2]
+    removed = False
+    for place in reversed(places):
+        try:
+            await parts.store.DeleteRef(RefName(name=place), timeout=parts.timing.call)
+            removed = True
+        except NotFound:
+            removed = False
+    return removed
+
+
+async def _has_its_name(parts: Parts, ref: Ref) -> bool:
+    if not ref.labels["name"]:
+        return False
+    holder = await _find(parts, f"templates/{ref.labels['name']}")
+    return holder is not None and _id(holder) == _id(ref)
+
+
+async def _find(parts: Parts, place: str) -> Ref | None:
+    try:
+        return await parts.store.GetRef(RefName(name=place), timeout=parts.timing.lookup)
+    except NotFound:
+        return None
+
+
+async def _put(parts: Parts, ref: Ref, place: str) -> Ref:
+    request = PutRefRequest(ref=Ref(name=place, manifest=ref.manifest, labels=ref.labels))
+    return await parts.store.PutRef(request, timeout=parts.timing.call)
+
+
+def _places(ref: Ref) -> list[str]:
+    places = [f"snapshots/{_id(ref)}", f"taken/{ref.labels['sandbox_id']}/{_id(ref)}"]
+    return [*places, f"templates/{ref.labels['name']}"] if ref.labels["name"] else places
+
+
+def _id(ref: Ref) -> str:
+    return ref.labels.get("template_id", "")
+
+
+def _is_snapshot(ref: Ref) -> bool:
+    return names.is_snapshot_id(_id(ref))
+
+
+def _describe(ref: Ref, named: bool) -> pb.Snapshot:
+    cpu_count, memory_mib, disk_mib = (int(ref.labels[size]) for size in _SIZES)
+    return pb.Snapshot(
+        id=_id(ref),
+        names=[ref.labels["name"]] if named else [],
+        sandbox_id=ref.labels["sandbox_id"],
+        resources=Resources(cpu_count=cpu_count, memory_mib=memory_mib, disk_mib=disk_mib),
+        disk_only=ref.labels["kind"] == "disk",
+        created_at=ref.created_at,
+    )

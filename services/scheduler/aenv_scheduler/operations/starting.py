@@ -1,0 +1,212 @@
+"""New sandboxes, by create and by fork.
+
+Each is written down, unborn and claimed, before a node hears of it, and is born in the transaction that
+records the node's reply. Whatever stops in between, the entry is ended and the node is told to drop it.
+"""
+
+import asyncio
+import contextlib
+import time
+
+import structlog
+
+from aenv_core import rpc
+from aenv_core.errors import AenvError, NoCapacity, TimedOut, Unavailable
+from aenv_core.ids import new_id, new_token
+from aenv_core.v1 import nodelet_pb2
+from aenv_core.v1 import scheduler_pb2 as pb
+from aenv_core.v1.sandbox_pb2 import (
+    END_REASON_START_FAILED,
+    EXPIRY_PAUSE,
+    Sandbox,
+    SandboxSpec,
+    SandboxStatus,
+)
+from aenv_scheduler import limits
+from aenv_scheduler.admission import Shortage
+from aenv_scheduler.db.transaction import Transaction
+from aenv_scheduler.entry import ENDED, PLATFORM_FAULTS, STARTING, Entry, Notice
+from aenv_scheduler.operations.running import while_running
+from aenv_scheduler.parts import Parts
+from aenv_scheduler.placement import Need
+from aenv_scheduler.receipts import Receipt
+
+_UNREACHABLE_NODES = 3
+
+
+async def create(parts: Parts, request: pb.CreateSandboxRequest, hung_up: asyncio.Event) -> Sandbox:
+    limits.check_spec(request.spec)
+    seconds = limits.timeout(request.timeout_seconds, request.HasField("timeout_seconds"))
+
+    async def work(receipt: Receipt) -> Sandbox:
+        template = await parts.templates.resolve(request.spec.template)
+        sandbox = _new_sandbox(request.spec, template.id)
+        structlog.contextvars.bind_contextvars(sandbox_id=sandbox.id)
+        spec = sandbox.spec
+        spec.resources.CopyFrom(template.shape.size_for(spec.resources, spec.template))
+        spec.on_expiry = spec.on_expiry or EXPIRY_PAUSE
+        spec.retention_seconds = spec.retention_seconds or parts.default_retention
+        need = Need(
+            spec.resources.cpu_count, spec.resources.memory_mib, template.shape.runtime, template.manifest
+        )
+        start = nodelet_pb2.StartRequest(sandbox=sandbox, manifest=template.manifest, timeout_seconds=seconds)
+        try:
+            status = await _start_somewhere(parts, start, need, receipt.claim, hung_up)
+
+            def deliver(transaction: Transaction) -> Sandbox:
+                born = _deliver(transaction.lock([sandbox.id]).get(sandbox.id), start.sandbox, status)
+                receipt.record(transaction.connection, born)
+                return born
+
+            return await parts.directory.write(deliver)
+        except Exception as error:
+            if start.sandbox.node_id:
+                await _abandon(parts, [sandbox.id], error)
+            raise
+
+    sandbox = await parts.receipts.once(request.idempotency_key, request, Sandbox, work, hung_up)
+    return await parts.directory.addressed(sandbox)
+
+
+async def _start_somewhere(
+    parts: Parts, start: nodelet_pb2.StartRequest, need: Need, claim: str, hung_up: asyncio.Event
+) -> SandboxStatus:
+    """Leaves the last node that was tried in `start`."""
+    sandbox = start.sandbox
+    action, deadline = f"create a sandbox from {sandbox.spec.template}", parts.admission.deadline()
+    unreachable: AenvError | None = None
+
+    def withdraw(transaction: Transaction, may_have_started: bool) -> Entry | None:
+        """Takes the sandbox off its node, unless a report has shown that it did start there."""
+        entry = transaction.lock([sandbox.id]).get(sandbox.id)
+        if entry is None or (entry.state == STARTING and not entry.pending):
+            return entry
+        if may_have_started:
+            entry.notices.append(Notice(entry.node_id, entry.epoch))
+        transaction.remove(entry)
+        return None
+
+    while True:
+        try:
+            reservation = await parts.admission.reserve(need, action, deadline, hung_up)
+        except Shortage as shortage:
+            raise unreachable or shortage.error from None
+        except Unavailable as error:
+            raise unreachable or error from None
+        with reservation:
+            sandbox.node_id = reservation.node_id
+            await _write_down(parts, [sandbox], claim)
+            reservation.counted()
+            try:
+                async with parts.fleet.calling(sandbox.node_id) as nodelet:
+                    return await nodelet.Start(start, timeout=parts.timing.transfer)
+            except NoCapacity as error:
+                await parts.directory.write(lambda transaction: withdraw(transaction, False))
+                reservation.refused(error)
+            except (Unavailable, TimedOut) as error:
+                if started := await parts.directory.write(lambda transaction: withdraw(transaction, True)):
+                    return started.status
+                # Never that node again: the notice to drop the first try would hit the second.
+                unreachable, need = error, need._replace(avoid=need.avoid | {sandbox.node_id})
+                if len(need.avoid) == _UNREACHABLE_NODES:
+                    raise
+
+
+async def fork(
+    parts: Parts, request: pb.ForkSandboxRequest, hung_up: asyncio.Event
+) -> pb.ForkSandboxResponse:
+    limits.check_fork_count(request.count)
+    seconds = limits.timeout(request.timeout_seconds, request.HasField("timeout_seconds"))
+
+    async def copy(parent: Entry, receipt: Receipt) -> pb.ForkSandboxResponse:
+        children = [
+            _new_sandbox(parent.sandbox.spec, parent.sandbox.template_id) for _ in range(request.count)
+        ]
+        for child in children:
+            child.parent_id, child.node_id = parent.id, parent.node_id
+        order = nodelet_pb2.NodeForkRequest(target=parent.target, children=children, timeout_seconds=seconds)
+
+        def deliver(transaction: Transaction) -> pb.ForkSandboxResponse:
+            entries = transaction.lock(child.id for child in children)
+            response = pb.ForkSandboxResponse()
+            for child, result in zip(children, reply.children, strict=True):
+                try:
+                    if result.HasField("failure"):
+                        raise rpc.from_failure(result.failure)
+                    response.children.add(sandbox=_deliver(entries.get(child.id), child, result.status))
+                except AenvError as error:
+                    _fail(transaction, entries.get(child.id), error)
+                    response.children.add(failure=rpc.to_failure(error))
+            receipt.record(transaction.connection, response)
+            return response
+
+        try:
+            await _write_down(parts, children, receipt.claim)
+            async with parts.fleet.calling(parent.node_id) as nodelet:
+                reply = await nodelet.Fork(order, timeout=parts.timing.transfer)
+            return await parts.directory.write(deliver)
+        except Exception as error:
+            await _abandon(parts, [child.id for child in children], error)
+            raise
+
+    async def work(receipt: Receipt) -> pb.ForkSandboxResponse:
+        return await while_running(parts, request.sandbox_id, "fork", lambda parent: copy(parent, receipt))
+
+    response = await parts.receipts.once(
+        request.idempotency_key, request, pb.ForkSandboxResponse, work, hung_up
+    )
+    for child in response.children:
+        await parts.directory.addressed(child.sandbox)
+    return response
+
+
+def _new_sandbox(spec: SandboxSpec, template_id: str) -> Sandbox:
+    sandbox_id = new_id()
+    return Sandbox(
+        id=sandbox_id,
+        spec=spec,
+        status=SandboxStatus(sandbox_id=sandbox_id, epoch=1, state=STARTING),
+        template_id=template_id,
+        access_token=new_token(),
+        traffic_token=new_token(),
+    )
+
+
+async def _write_down(parts: Parts, sandboxes: list[Sandbox], claim: str) -> None:
+    def add(transaction: Transaction) -> None:
+        for sandbox in sandboxes:
+            transaction.add(Entry(sandbox, claim=claim, claim_due=parts.claims.due()))
+
+    await parts.directory.write(add)
+
+
+def _deliver(entry: Entry | None, sandbox: Sandbox, status: SandboxStatus) -> Sandbox:
+    if entry is None or (entry.state == ENDED and entry.status.end_reason in PLATFORM_FAULTS):
+        raise Unavailable(
+            f"cannot start a sandbox: {entry.status.end_detail if entry else 'it was given up'}"
+        )
+    entry.merge(sandbox.node_id, status)
+    entry.unborn, entry.claim = False, ""
+    # As it was when it started, even if a report has overtaken the reply: with a timeout of 0 it has expired.
+    born = Sandbox()
+    born.CopyFrom(sandbox)
+    born.status.CopyFrom(status)
+    return born
+
+
+async def _abandon(parts: Parts, sandbox_ids: list[str], error: Exception) -> None:
+    def fail(transaction: Transaction) -> None:
+        for entry in transaction.lock(sandbox_ids).values():
+            _fail(transaction, entry, error)
+
+    with contextlib.suppress(Unavailable):  # without the database, the claim lapses to the same effect
+        await parts.directory.write(fail)
+
+
+def _fail(transaction: Transaction, entry: Entry | None, error: Exception) -> None:
+    if entry is None or entry.state != STARTING:
+        return
+    if isinstance(error, NoCapacity) and entry.pending:
+        transaction.remove(entry)
+    else:
+        entry.end(END_REASON_START_FAILED, str(error), time.time())

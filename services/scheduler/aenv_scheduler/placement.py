@@ -1,0 +1,104 @@
+"""Which node a sandbox goes to. Pure functions.
+
+The node that would be least loaded wins. One that has what the sandbox starts from gets a head start, so
+a template's sandboxes gather until that node is a few ahead of another, and then spread.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+# In sandboxes of the size that is being placed.
+TEMPLATE_HEAD_START = 6
+# As a share of the node, as moving a paused sandbox costs a download of what no other sandbox uses.
+HOME_HEAD_START = 0.25
+
+
+class Runtime(NamedTuple):
+    name: str
+    version: str
+    cpu: str
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version} on {self.cpu}"
+
+
+class Usage(NamedTuple):
+    cpu_count: int = 0
+    memory_mib: int = 0
+    starting: int = 0
+    running: int = 0
+    paused: int = 0
+
+    def plus(self, other: "Usage", times: int = 1) -> "Usage":
+        return Usage(*(mine + theirs * times for mine, theirs in zip(self, other, strict=True)))
+
+
+class Room(NamedTuple):
+    cpu_count: int
+    memory_mib: int
+    sandboxes: int
+
+
+class Need(NamedTuple):
+    cpu_count: int
+    memory_mib: int
+    # What its saved memory needs. None if it boots.
+    runtime: Runtime | None = None
+    # The digest of what it starts from, if others start from that too.
+    template: str = ""
+    # The node that holds its paused state, and whether no other will do.
+    home: str = ""
+    pinned: bool = False
+    avoid: frozenset[str] = frozenset()
+
+
+class Candidate(NamedTuple):
+    id: str
+    runtime: Runtime
+    capacity: Room
+    usage: Usage
+    has_template: bool = False
+    # It is late with its reports or has just failed a call, so any other node is better.
+    suspect: bool = False
+
+
+def suits(need: Need, node: Candidate) -> bool:
+    """Whether the node could take the sandbox, if it had the room."""
+    allowed = node.id == need.home if need.pinned else node.id not in need.avoid
+    return allowed and need.runtime in (None, node.runtime)
+
+
+def exceeded(need: Need, node: Candidate) -> str | None:
+    """The first of the node's limits that the sandbox would pass."""
+    used, most = node.usage, node.capacity
+    if used.starting + used.running >= most.sandboxes:
+        return f"its limit of {most.sandboxes} sandboxes (node.max_sandboxes)"
+    if used.memory_mib + need.memory_mib > most.memory_mib:
+        return f"its limit of {most.memory_mib} MiB of memory (node.memory_overcommit)"
+    if used.cpu_count + need.cpu_count > most.cpu_count:
+        return f"its limit of {most.cpu_count} CPUs (node.cpu_overcommit)"
+    return None
+
+
+def choose(need: Need, nodes: Iterable[Candidate]) -> Candidate | None:
+    fitting = (node for node in nodes if suits(need, node) and not exceeded(need, node))
+    return min(fitting, key=lambda node: (node.suspect, _cost(need, node), node.id), default=None)
+
+
+def _cost(need: Need, node: Candidate) -> float:
+    def share(cpu_count: int, memory_mib: int, sandboxes: int) -> float:
+        most = node.capacity
+        return max(cpu_count / most.cpu_count, memory_mib / most.memory_mib, sandboxes / most.sandboxes)
+
+    used = node.usage
+    load = share(used.cpu_count, used.memory_mib, used.starting + used.running)
+    step = share(need.cpu_count, need.memory_mib, 1)
+    # A start under way counts twice: it is what keeps a node busy.
+    steps = 1 + used.starting - TEMPLATE_HEAD_START * node.has_template
+    return load + step * steps - HOME_HEAD_START * (node.id == need.home)
+
+
+def name_limits(need: Need, nodes: Sequence[Candidate]) -> str:
+    """Why none of these nodes, which all suit the sandbox, has room for it."""
+    limits = [f"node {node.id} would pass {limit}" for node in nodes if (limit := exceeded(need, node))]
+    return "; ".join(limits[:3]) + (f"; and so would {len(limits) - 3} more" if len(limits) > 3 else "")

@@ -1,0 +1,154 @@
+"""The NodeRegistry service: takes the nodelets' reports, and tells them which of their copies are stale."""
+
+import asyncio
+import re
+import time
+from collections.abc import Sequence
+
+import structlog
+from sqlalchemy import select
+
+from aenv_core.errors import AenvError, AlreadyExists, InvalidArgument, NotFound, StaleEpoch, WrongState
+from aenv_core.tasks import Tasks
+from aenv_core.v1.nodelet_pb2 import NodeInfo, NodeReport, NodeReportReply, SetDeadlineRequest, Target
+from aenv_core.v1.nodelet_pb2_grpc import NodeRegistryServicer
+from aenv_core.v1.sandbox_pb2 import SandboxStatus
+from aenv_scheduler.db import nodes
+from aenv_scheduler.db.schema import sandboxes
+from aenv_scheduler.db.transaction import Transaction
+from aenv_scheduler.entry import ENDED, STARTING, Entry
+from aenv_scheduler.fleet import Node
+from aenv_scheduler.parts import Parts
+
+log = structlog.get_logger()
+
+# Statuses to a transaction, so that a large report does not hold up creates and resumes.
+_BATCH = 100
+# Notices are sent once. A complete report now and then makes up for one whose reply was lost.
+_COMPLETE_EVERY_SECONDS = 300
+
+
+class Registry(NodeRegistryServicer):
+    def __init__(self, parts: Parts, tasks: Tasks) -> None:
+        self._parts = parts
+        self._tasks = tasks
+        self._started = time.time()
+
+    async def Report(self, request: NodeReport, context: object) -> NodeReportReply:
+        return await self._tasks.finish(self._take(request))
+
+    async def _take(self, report: NodeReport) -> NodeReportReply:
+        """A report that says nothing new costs no transaction."""
+        parts = self._parts
+        node = await self._register(report.node)
+        node_id = report.node.id
+        reply = NodeReportReply()
+        for start in range(0, len(report.statuses), _BATCH):
+            reply.stale.extend(await self._merge(node_id, report.statuses[start : start + _BATCH]))
+        if report.complete:
+            when = time.time() if await self._settle(report) else 0
+            parts.fleet.update(await parts.database.write(lambda c: nodes.note_complete(c, node_id, when)))
+        reply.send_complete = node.row.complete_at < max(self._started, time.time() - _COMPLETE_EVERY_SECONDS)
+        if node_id in parts.fleet.with_notices:
+            parts.fleet.with_notices.discard(node_id)
+            for notice in await parts.database.write(lambda c: nodes.take_notices(c, node_id)):
+                if notice.epoch:
+                    reply.stale.append(notice)
+                else:
+                    reply.send_complete = True
+        return reply
+
+    async def _register(self, info: NodeInfo) -> Node:
+        fleet = self._parts.fleet
+        encoded = info.SerializeToString(deterministic=True)
+        node = fleet.nodes.get(info.id)
+        if node is None or node.row.lost or node.row.info != encoded:
+            if not (re.fullmatch(r"[!-~]{1,128}", info.id) and info.instance_id and info.address):
+                raise InvalidArgument("cannot register a node that lacks an id, an instance id or an address")
+            new = node is None or node.info.instance_id != info.instance_id
+            if node and new and self._is_in_use(node) and _host(node.info) != _host(info):
+                # Each would report the other's sandboxes as missing.
+                raise AlreadyExists(
+                    f"cannot register node {info.id} at {info.address}: the node at {node.info.address} "
+                    "has that id; give each its own node.id"
+                )
+            fleet.update(
+                [await self._parts.database.write(lambda c: nodes.register(c, info.id, encoded, new))]
+            )
+            log.info("node registered", node_id=info.id, address=info.address, stopping=info.stopping)
+        node = fleet.nodes[info.id]
+        fleet.hear(node)
+        return node
+
+    def _is_in_use(self, node: Node) -> bool:
+        return not node.row.lost and not node.info.stopping and node.silence < self._parts.timing.late
+
+    async def _merge(self, node_id: str, statuses: Sequence[SandboxStatus]) -> list[Target]:
+        def merge(transaction: Transaction) -> list[Target]:
+            entries = transaction.lock(status.sandbox_id for status in statuses)
+            stale = []
+            for status in statuses:
+                entry = entries.get(status.sandbox_id)
+                if not (entry and entry.merge(node_id, status)) and status.state != ENDED:
+                    stale.append(Target(sandbox_id=status.sandbox_id, epoch=status.epoch))
+            return stale
+
+        return await self._parts.directory.write(merge)
+
+    async def _settle(self, report: NodeReport) -> bool:
+        """Deals with what a complete report lacks. False if that takes another one."""
+        states = {status.sandbox_id: status.state for status in report.statuses}
+        query = select(sandboxes.c.id, sandboxes.c.pending).where(sandboxes.c.node_id == report.node.id)
+        rows = await self._parts.database.read(lambda connection: connection.execute(query).all())
+        doubtful = [sandbox_id for sandbox_id, pending in rows if pending or sandbox_id not in states]
+        settled = True
+        for start in range(0, len(doubtful), _BATCH):
+            batch = doubtful[start : start + _BATCH]
+            outcomes = await asyncio.gather(
+                *(self._check(report.node.id, one, states.get(one)) for one in batch)
+            )
+            settled &= all(outcomes)
+        return settled
+
+    async def _check(self, node_id: str, sandbox_id: str, reported: int | None) -> bool:
+        parts = self._parts
+        seen = await parts.directory.find(sandbox_id)
+        if seen is None or seen.node_id != node_id or seen.state in (STARTING, ENDED):
+            return True
+        if seen.pending and seen.claim:
+            return True  # the resume is under way, and will hear from the node itself
+        if reported == STARTING:
+            return False
+        if reported is None:
+            # The report may be older than the sandbox's start, so only a fresh answer counts.
+            try:
+                async with parts.fleet.calling(node_id) as nodelet:
+                    unchanged = SetDeadlineRequest(target=seen.target, extend_only=True)
+                    await nodelet.SetDeadline(unchanged, timeout=parts.timing.report)
+                return True
+            except (WrongState, StaleEpoch):
+                return not seen.pending
+            except NotFound:
+                pass
+            except AenvError:
+                return False
+
+        def settle(entry: Entry) -> None:
+            if (entry.epoch, entry.seen, entry.node_id, entry.claim) != (
+                seen.epoch,
+                seen.seen,
+                node_id,
+                seen.claim,
+            ):
+                return
+            if reported is None:
+                entry.lose_copy(node_id, f"node {node_id} no longer has it", time.time())
+            elif entry.pending:
+                entry.give_up_resume()
+
+        await parts.directory.change(sandbox_id, settle)
+        return True
+
+
+def _host(info: NodeInfo) -> str:
+    return info.address.rpartition(":")[0]

@@ -1,0 +1,87 @@
+"""The scheduler's process."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import grpc
+import structlog
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from aenv_core import rpc
+from aenv_core.config import Settings
+from aenv_core.credentials import cluster_token
+from aenv_core.errors import Unavailable
+from aenv_core.settings_types import Address
+from aenv_core.tasks import Tasks
+from aenv_core.v1.nodelet_pb2_grpc import add_NodeRegistryServicer_to_server
+from aenv_core.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
+from aenv_core.v1.store_pb2_grpc import StoreStub
+from aenv_scheduler import upkeep
+from aenv_scheduler.api import Scheduler
+from aenv_scheduler.db import events
+from aenv_scheduler.db.database import Database
+from aenv_scheduler.parts import Parts
+from aenv_scheduler.registry import Registry
+
+log = structlog.get_logger()
+
+_SERVICES = ("aenv.v1.Scheduler", "aenv.v1.NodeRegistry")
+
+
+@contextlib.asynccontextmanager
+async def serving(settings: Settings) -> AsyncIterator[tuple[Address, Parts]]:
+    token = cluster_token(settings)
+    async with contextlib.AsyncExitStack() as stack:
+        database = Database(settings)
+        stack.push_async_callback(database.close)
+        await database.migrate()
+        store = await stack.enter_async_context(rpc.Connection("the store", settings.store_address, token))
+        parts = Parts(settings, token, database, store.stub(StoreStub))
+        stack.push_async_callback(parts.fleet.close)
+        await parts.fleet.refresh()
+
+        chores, operations = Tasks(), Tasks()
+        stack.push_async_callback(chores.cancel)
+        stack.push_async_callback(_wind_down, operations, parts.timing.report)
+        upkeep.start(parts, chores)
+        vitals = health.aio.HealthServicer()
+        await _check_health(parts, vitals)
+        chores.spawn(upkeep.repeat(lambda: _check_health(parts, vitals), parts.timing.tick))
+
+        def register(server: grpc.aio.Server) -> None:
+            add_SchedulerServicer_to_server(Scheduler(parts, operations), server)
+            add_NodeRegistryServicer_to_server(Registry(parts, operations), server)
+            health_pb2_grpc.add_HealthServicer_to_server(vitals, server)
+            reflection.enable_server_reflection(
+                [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+            )
+
+        address = await stack.enter_async_context(rpc.serve(settings.scheduler.listen, token, register))
+        stack.push_async_callback(vitals.enter_graceful_shutdown)
+        yield address, parts
+
+
+async def main(settings: Settings, stop: asyncio.Event) -> None:
+    async with serving(settings) as (address, _):
+        log.info("serving", address=str(address))
+        await stop.wait()
+
+
+async def _check_health(parts: Parts, vitals: health.aio.HealthServicer) -> None:
+    """Serving means that the database answers."""
+    try:
+        await parts.database.read(events.last_position)
+        status = health_pb2.HealthCheckResponse.SERVING
+    except Unavailable:
+        status = health_pb2.HealthCheckResponse.NOT_SERVING
+    for service in ("", *_SERVICES):
+        await vitals.set(service, status)
+
+
+async def _wind_down(operations: Tasks, seconds: float) -> None:
+    """What does not finish in time is left as a crash would leave it, for the next scheduler."""
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(operations.drain(), seconds)
+    await operations.cancel()
