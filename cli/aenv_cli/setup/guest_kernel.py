@@ -4,20 +4,18 @@ Debian's cloud kernel has its virtio drivers as modules and cannot configure a n
 needs an initramfs. That also keeps every image free of anything to do with booting.
 """
 
-import hashlib
 import lzma
 import platform
 import re
-import shutil
 import stat
 import struct
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import zstandard
 
 from aenv_cli.setup import debian
+from aenv_cli.setup.cache import Piece
 from aenv_cli.setup.programs import Report, silent
 from aenv_core import guest
 from aenv_core.assets import GuestKernel
@@ -32,9 +30,12 @@ PAYLOAD_AT = 0x248
 SECTOR = 512
 
 # If a step fails, process 1 exits and the kernel panics, with the step's message on the console.
+# The runtime's probe boots with `aenv_trial` on the command line, and looks for that exit status.
 INIT = f"""#!/busybox sh
-set -e
+[ -z "$aenv_trial" ] || exit "$aenv_trial"
+# A kernel that the settings name refuses these, and has to have the drivers built in.
 for module in /modules/*; do insmod "$module"; done
+set -e
 mount -t devtmpfs -o nosuid,mode=755 dev /dev
 
 mount -t ext4 -o noatime,noinit_itable /dev/vda /image
@@ -67,32 +68,34 @@ exec /busybox env -i /busybox switch_root /image {guest.INIT}
 APPLETS = ["chmod", "insmod", "ip", "ln", "mkdir", "mount"]
 
 
+def piece(cache: Path) -> Piece:
+    recipe = [debian.STABLE, PACKAGES, MODULES, APPLETS, INIT]
+    return Piece.of(cache, "guest-kernel", "The guest kernel", recipe, _build)
+
+
+def of_piece(folder: Path) -> GuestKernel:
+    return GuestKernel(kernel=folder / "vmlinux", initrd=folder / "initrd")
+
+
 def build_guest_kernel(cache: Path, report: Report = silent) -> GuestKernel:
-    """Does nothing if the cache holds what this recipe makes."""
+    if not (wanted := piece(cache)).is_whole():
+        wanted.make(report)
+    return of_piece(wanted.folder)
+
+
+def _build(draft: Path, work: Path, report: Report) -> None:
     if platform.machine() != "x86_64":
         raise Unsupported(
             f"cannot make a guest kernel for {platform.machine()}: name one in the settings "
             "firecracker.kernel and firecracker.initrd"
         )
-    recipe = hashlib.sha256(repr((debian.STABLE, PACKAGES, MODULES, APPLETS, INIT)).encode()).hexdigest()
-    folder = cache / f"guest-kernel-{recipe[:12]}"
-    built = GuestKernel(kernel=folder / "vmlinux", initrd=folder / "initrd")
-    if built.kernel.exists() and built.initrd.exists():
-        return built
-
-    cache.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache, prefix=".guest-kernel-") as scratch:
-        packages, draft = Path(scratch, "packages"), Path(scratch, "draft")
-        debian.extract(debian.STABLE, PACKAGES, packages, report)
-        draft.mkdir()
-        (draft / built.kernel.name).write_bytes(unpack_kernel(next(packages.glob("boot/vmlinuz-*"))))
-        (draft / built.initrd.name).write_bytes(initramfs(packages))
-        for path in draft.iterdir():
-            path.chmod(0o644)  # each microVM reads them under a uid of its own
-        draft.chmod(0o755)
-        shutil.rmtree(folder, ignore_errors=True)
-        draft.rename(folder)
-    return built
+    packages, built = work / "packages", of_piece(draft)
+    debian.extract(debian.STABLE, PACKAGES, packages, report)
+    built.kernel.write_bytes(unpack_kernel(next(packages.glob("boot/vmlinuz-*"))))
+    built.initrd.write_bytes(initramfs(packages))
+    # Each microVM reads them under a uid of its own.
+    for path in (built.kernel, built.initrd):
+        path.chmod(0o644)
 
 
 def unpack_kernel(path: Path) -> bytes:
@@ -111,7 +114,7 @@ def unpack_kernel(path: Path) -> bytes:
 
 
 def initramfs(packages: Path) -> bytes:
-    entries = {name: (stat.S_IFDIR | 0o755, b"") for name in ("bin", "dev", "image", "modules")}
+    entries = dict.fromkeys(("bin", "dev", "image", "modules"), (stat.S_IFDIR | 0o755, b""))
     entries["init"] = (stat.S_IFREG | 0o755, INIT.encode())
     entries["busybox"] = (stat.S_IFREG | 0o755, (packages / "usr/bin/busybox").read_bytes())
     entries |= {f"bin/{applet}": (stat.S_IFLNK | 0o777, b"/busybox") for applet in APPLETS}

@@ -1,0 +1,82 @@
+"""Finding Firecracker and the guest kernel, and checking what can be checked without starting a guest."""
+
+import asyncio
+import os
+import platform
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+from aenv_core.assets import Assets
+from aenv_core.config import Settings
+from aenv_core.errors import Unsupported
+from aenv_nodelet.linux.processes import Process
+from aenv_nodelet.runtimes.firecracker.versions import TRIED, Version
+
+VERSION_SECONDS = 10
+SET_UP = "run `aenv setup --runtime firecracker`"
+
+
+@dataclass(frozen=True)
+class Installed:
+    binary: Path
+    jailer: Path
+    kernel: Path
+    initrd: Path
+    version: Version
+
+
+def check_kvm(cpuinfo: str, *, allow_pvm: bool) -> None:
+    """Does not open /dev/kvm: where PVM provides it, a stock kernel crawls for long and then fails."""
+    if platform.machine() == "x86_64" and not allow_pvm and not {"vmx", "svm"} & set(cpuinfo.split()):
+        raise Unsupported(
+            "the CPU shows neither vmx nor svm; use bare metal or turn on nested virtualisation "
+            "(on a PVM host, set firecracker.allow_pvm and name a PVM guest kernel)"
+        )
+    if not os.path.exists("/dev/kvm"):
+        raise Unsupported("there is no /dev/kvm; load the module kvm_intel or kvm_amd")
+
+
+async def find(settings: Settings, assets: Assets) -> Installed:
+    """Raises Unsupported, with the cure."""
+    own, release, guest = settings.firecracker, assets.firecracker, assets.guest_kernel
+    binary = _file("binary", own.binary or (release.binary if release else None))
+    jailer = _file("jailer", own.jailer or (release.jailer if release else None))
+    kernel = _file("kernel", own.kernel or (guest.kernel if guest else None))
+    initrd = _file("initrd", own.initrd or (guest.initrd if guest else None))
+    for path in (kernel, initrd):
+        if not path.stat().st_mode & stat.S_IROTH:
+            raise Unsupported(f"each microVM reads {path} under a uid of its own; run `chmod a+r` on it")
+
+    seconds = VERSION_SECONDS * settings.deadline_scale
+    version, jailers = await _version(binary, seconds), await _version(jailer, seconds)
+    if version.objection:
+        raise Unsupported(f"Firecracker {version} is refused: {version.objection}; use {TRIED[-1]}")
+    if jailers != version:
+        raise Unsupported(f"the jailer is release {jailers} and Firecracker {version}; use both from one")
+    return Installed(binary, jailer, kernel, initrd, version)
+
+
+def _file(setting: str, path: Path | None) -> Path:
+    if path is None:
+        raise Unsupported(f"Firecracker is not set up; {SET_UP}, or name a file in firecracker.{setting}")
+    if not path.is_file():
+        raise Unsupported(f"there is no file {path}; {SET_UP}, or name another in firecracker.{setting}")
+    # The jailer names its folders after the file that a link leads to.
+    return path.resolve()
+
+
+async def _version(program: Path, seconds: float) -> Version:
+    with open(os.memfd_create("version"), "rb", buffering=0) as output:
+        try:
+            process = Process.spawn([str(program), "--version"], output=output.fileno())
+        except OSError as error:
+            raise Unsupported(f"cannot run {program}: {error.strerror}") from None
+        try:
+            async with asyncio.timeout(seconds):
+                await process.wait()
+        except TimeoutError:
+            raise Unsupported(f"`{program} --version` did not end within {seconds:g} s") from None
+        finally:
+            await process.kill()
+        return Version.parse(os.pread(output.fileno(), 200, 0).decode(errors="replace"))

@@ -1,0 +1,221 @@
+"""One microVM, from the jailed process that waits in a pool to its end."""
+
+import asyncio
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+
+from aenv_core.config import Settings
+from aenv_core.errors import AenvError, Corrupt
+from aenv_core.tasks import Tasks
+from aenv_core.v1 import sandbox_pb2 as pb
+from aenv_nodelet.network.rules import DOWNLINK
+from aenv_nodelet.runtimes.firecracker import devices, endings, receive_ring, saved_state, working_set
+from aenv_nodelet.runtimes.firecracker.api import VmmGone
+from aenv_nodelet.runtimes.firecracker.balloon import Balloon
+from aenv_nodelet.runtimes.firecracker.installed import Installed
+from aenv_nodelet.runtimes.firecracker.jail import Jail
+from aenv_nodelet.runtimes.firecracker.versions import Version
+from aenv_nodelet.runtimes.interface import Cell, Ending, Hardware
+
+log = structlog.get_logger()
+
+# Beyond the guest's own: for the threads that serve its devices, and for the VMM's heap and the disk's cache.
+VMM_CPUS = 0.5
+VMM_THREADS = 16
+VMM_MIB = 128
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all microVMs of a node have in common."""
+
+    settings: Settings
+    installed: Installed
+    loaded: working_set.Loaded
+
+
+class MicroVm:
+    def __init__(self, shared: Shared, cell: Cell, jail: Jail) -> None:
+        self._shared = shared
+        self._settings = shared.settings.firecracker
+        self._cell = cell
+        self._jail = jail
+        self._version = shared.installed.version
+        self._balloon = Balloon(jail.api, self._settings, shared.settings.deadline_scale)
+        self._description = saved_state.Description(rates=devices.Rates.of(self._settings))
+        self._disk = cell.folder / "disk.link"
+        self._state_file = cell.folder / saved_state.STATE_FILE
+        self._diff = cell.folder / "memory.diff"
+        self._restored = False
+        self._frozen = False
+        # Set when the nodelet ends the VMM itself.
+        self._ending: Ending | None = None
+        # Runs only while the guest does.
+        self._upkeep = Tasks()
+        self._halting = Tasks()
+        jail.console.on_output = self._watch_console
+
+    @property
+    def memory_diff(self) -> Path:
+        return self._diff
+
+    async def boot(self, hardware: Hardware) -> None:
+        installed = self._shared.installed
+        await self._connect(hardware, {devices.KERNEL: installed.kernel, devices.INITRD: installed.initrd})
+        await self._ask(
+            *devices.core(hardware.resources, self._settings.extra_boot_args),
+            *devices.peripherals(self._settings, self._version, DOWNLINK),
+            devices.START,
+        )
+        self._upkeep.spawn(self._keep_up())
+
+    async def restore(self, hardware: Hardware, state: Path, memory: Path | None) -> None:
+        if memory is None:
+            raise Corrupt("the saved machine has no memory")
+        content, saved = saved_state.read(state)
+        if saved.working_set and self._shared.loaded.claim(memory):
+            self._upkeep.start(asyncio.to_thread(working_set.load, memory, saved.working_set))
+        await self._connect(hardware, {devices.MEMORY: memory})
+        self._state_file.write_bytes(content)
+        await self._ask(devices.load(self._version, self._jail.lend(self._state_file)))
+        if saved.rates != self._description.rates:
+            await self._ask(*devices.change_rates(self._description.rates))
+        self._description.working_set = saved.working_set
+        self._restored = True
+        self._upkeep.spawn(self._keep_up())
+
+    async def take_over(self) -> bool:
+        """Carries on from an earlier nodelet, wherever it stopped. False if it had started no guest."""
+        instance = await self._jail.api.call("GET", "/")
+        if instance["state"] == "Not started":
+            return False
+        self._version = Version.parse(instance["vmm_version"])
+        self._frozen = self._balloon.inflated = True
+        await self.thaw()
+        await self._ask(*devices.change_rates(self._description.rates))
+        return True
+
+    async def flush(self) -> None:
+        try:
+            await asyncio.to_thread(_sync, self._disk)
+        except OSError as error:
+            # The kernel has dropped the writes that failed, and the guest believes that they were made.
+            lost = f"its disk lost writes: {error.strerror}"
+            await self._end(Ending(pb.END_REASON_NODE_FAULT, lost))
+            raise AenvError(lost) from None
+
+    async def freeze(self, state: Path | None) -> None:
+        self._frozen = True
+        try:
+            await self._upkeep.cancel()
+            await self._balloon.deflate()
+            await self._pause(for_snapshot=state is not None)
+            await self.flush()
+            if state:
+                await self._save(state)
+        except Exception:
+            with contextlib.suppress(AenvError):
+                await self.thaw()
+            raise
+
+    async def thaw(self) -> None:
+        if self._frozen:
+            await self._ask(devices.RESUME)
+            # Not before: a snapshot that was still on its way would have made a file of its own.
+            self._jail.take_back(self._diff)
+            await self._balloon.deflate()
+            self._frozen = False
+            self._upkeep.spawn(self._keep_up())
+
+    async def stop(self) -> None:
+        await self._end(Ending(pb.END_REASON_KILLED, "it was stopped"))
+        await self._upkeep.cancel()
+        await self._jail.close()
+        await self._halting.drain()
+
+    async def wait(self) -> Ending:
+        jail = self._jail
+        await jail.process.wait()
+        if self._ending is None:
+            oom_kills = self._cell.cgroup.oom_kills()
+            self._ending = endings.explain(
+                jail.process.returncode, oom_kills, jail.console.text(), jail.log.text()
+            )
+        return self._ending
+
+    def diagnosis(self) -> str:
+        return endings.quote(self._jail.console.text(), self._jail.log.text())
+
+    async def _ask(self, *requests: devices.Request) -> None:
+        for request in requests:
+            await self._jail.api.call(*request)
+
+    async def _connect(self, hardware: Hardware, files: dict[str, Path]) -> None:
+        """Gives the VMM its limits and its files."""
+        size = hardware.resources
+        # The VMM writes the Diff, so the host charges it for that too: up to the guest's memory again.
+        memory = (2 * size.memory_mib + VMM_MIB) << 20
+        self._cell.cgroup.limit(size.cpu_count + VMM_CPUS, memory, size.cpu_count + VMM_THREADS)
+        self._disk.symlink_to(hardware.disk)
+        await self._jail.expose(files | {devices.TOOLS: hardware.tools}, {devices.DISK: hardware.disk})
+
+    async def _pause(self, *, for_snapshot: bool) -> None:
+        if self._version.tracks_all_received_frames or not for_snapshot:
+            await self._ask(devices.PAUSE)
+            return
+        slot = self._cell.network
+        slot.hold()
+        try:
+            await self._ask(devices.PAUSE)
+            receive_ring.use_up(slot.namespace, DOWNLINK)
+        finally:
+            slot.let_through()
+
+    async def _save(self, state: Path) -> None:
+        jail = self._jail
+        if self._restored and self._description.working_set is None:
+            runs = await asyncio.to_thread(working_set.record, jail.process.pid, devices.MEMORY)
+            self._description.working_set = runs
+        # Firecracker adds to a Diff that is there already, and forgets no page unless all were written.
+        for path in (self._state_file, self._diff):
+            path.touch(0o600)
+        await self._ask(devices.save(jail.lend(self._state_file), jail.lend(self._diff)))
+        jail.take_back(self._diff)
+        saved_state.write(state, self._state_file, self._description)
+
+    async def _keep_up(self) -> None:
+        cached = self._disk.is_block_device()
+        while not self._jail.process.ended:
+            await asyncio.sleep(self._settings.reclaim_seconds)
+            try:
+                if cached:
+                    await asyncio.to_thread(_drop_cache, self._disk)
+                await self._balloon.check()
+            except (VmmGone, FileNotFoundError, ProcessLookupError):
+                return
+            except (AenvError, OSError) as error:
+                log.debug("cannot reclaim a guest's memory", cell=self._cell.id, error=str(error))
+
+    def _watch_console(self, tail: bytes) -> None:
+        if endings.HALTED.search(tail[-200:]) and not self._ending:
+            self._halting.spawn(self._end(endings.SHUT_DOWN))
+
+    async def _end(self, ending: Ending) -> None:
+        if not self._jail.process.ended:
+            self._ending = self._ending or ending
+        await self._jail.process.kill()
+
+
+def _sync(disk: Path) -> None:
+    with open(disk, "rb", buffering=0) as file:
+        os.fsync(file.fileno())
+
+
+def _drop_cache(disk: Path) -> None:
+    """The guest caches what it needs of its disk, and the host the layers: the device's copy is a third."""
+    with open(disk, "rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,70 @@
+"""Making microVMs, and finding those of an earlier nodelet."""
+
+import asyncio
+from pathlib import Path
+
+import structlog
+
+from aenv_core.assets import Assets
+from aenv_core.config import Settings
+from aenv_core.errors import AenvError, TimedOut, Unsupported
+from aenv_core.v1.sandbox_pb2 import RuntimeInfo
+from aenv_nodelet.runtimes.cpu import cpu_identity
+from aenv_nodelet.runtimes.firecracker import installed, working_set
+from aenv_nodelet.runtimes.firecracker.jail import Jail, uid_of
+from aenv_nodelet.runtimes.firecracker.machine import MicroVm, Shared
+from aenv_nodelet.runtimes.firecracker.versions import TRIED
+from aenv_nodelet.runtimes.interface import Cell, Runtime
+
+log = structlog.get_logger()
+
+JAILER_SECONDS = 20
+# It may be writing a snapshot for the nodelet that died.
+ADOPTION_SECONDS = 60
+
+
+async def open_runtime(settings: Settings, assets: Assets, run: Path) -> Runtime:
+    try:
+        installed.check_kvm(Path("/proc/cpuinfo").read_text(), allow_pvm=settings.firecracker.allow_pvm)
+        found = await installed.find(settings, assets)
+    except Unsupported as error:
+        raise Unsupported(f"cannot run Firecracker on this host: {error}") from None
+    if not found.version.tried:
+        tried = [str(version) for version in TRIED]
+        log.warning("this release of Firecracker is untried", version=str(found.version), tried=tried)
+    return FirecrackerRuntime(Shared(settings, found, working_set.Loaded()))
+
+
+class FirecrackerRuntime:
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._scale = shared.settings.deadline_scale
+        self.info = RuntimeInfo(name="firecracker", version=str(shared.installed.version), cpu=cpu_identity())
+
+    async def prepare(self, cell: Cell) -> MicroVm:
+        namespace = cell.network.namespace
+        uid = uid_of(namespace)
+        await cell.network.attach_tap(uid)
+        try:
+            async with asyncio.timeout(seconds := JAILER_SECONDS * self._scale):
+                jail = await Jail.start(self._shared.installed, cell.folder, uid, namespace, cell.cgroup.wrap)
+        except TimeoutError:
+            raise TimedOut(f"Firecracker did not start within {seconds:g} s") from None
+        return MicroVm(self._shared, cell, jail)
+
+    async def adopt(self, cell: Cell) -> MicroVm | None:
+        jail = await Jail.find(cell.folder, uid_of(cell.network.namespace), cell.cgroup.processes())
+        if jail is None:
+            return None
+        machine = MicroVm(self._shared, cell, jail)
+        try:
+            async with asyncio.timeout(ADOPTION_SECONDS * self._scale):
+                if await machine.take_over():
+                    return machine
+        except (AenvError, OSError) as error:
+            log.warning("cannot take over a microVM", cell=cell.id, error=str(error) or "it does not answer")
+        await machine.stop()
+        return None
+
+    async def close(self) -> None:
+        """Whatever a microVM holds is in its cell."""
