@@ -228,5 +228,7 @@ def cause(log: str) -> str:
     """The first errors of a log; the later ones only follow from them."""
     lines = [line for line in log.splitlines() if line.strip() and NOISE not in line]
     errors = [match[1] for line in lines if (match := re.search(r"Error \([^)]*\): (.*)", line))]
-    text = "; ".join(line.strip()[:300] for line in (errors or lines)[:3])
+    text = "; ".join(line.strip()[:300] for line in list(dict.fromkeys(errors or lines))[:3])
+    if "Unseizable" in text:
+        text += " (a process cannot be captured while a debugger or strace traces it)"
     return "".join(char if char.isprintable() else "?" for char in text) or "it logged nothing"

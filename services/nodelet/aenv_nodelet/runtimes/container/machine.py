@@ -14,9 +14,8 @@ from pydantic import BaseModel, ValidationError
 from aenv_core.errors import AenvError, WrongState
 from aenv_core.files import write_atomically
 from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED, END_REASON_OUT_OF_MEMORY
-from aenv_nodelet.linux.namespaces import in_network
 from aenv_nodelet.linux.processes import Process
-from aenv_nodelet.runtimes.container import layout, limits, standins
+from aenv_nodelet.runtimes.container import guest_network, layout, limits, standins
 from aenv_nodelet.runtimes.container import state as capture
 from aenv_nodelet.runtimes.container.boot import Launcher
 from aenv_nodelet.runtimes.container.criu import Criu, CriuDied, CriuFailed
@@ -77,7 +76,7 @@ class Container:
             return False
         self._record = record
         self._host.cpus.take(record.cpus)
-        self._cell.network.let_through()
+        self._let_packets_through()
         return True
 
     async def boot(self, hardware: Hardware) -> None:
@@ -101,7 +100,7 @@ class Container:
                     raise
                 os.sched_setaffinity(pid, self._record.cpus)
                 await self._cell.network.attach_container(pid)
-                _allow_ping(pid)
+                guest_network.allow_ping(pid)
                 await launcher.start(pid)
             finally:
                 await launcher.close()
@@ -113,10 +112,9 @@ class Container:
             raise WrongState("cannot restore the container: its cell has been used")
         self._take_share(hardware)
 
-        def furnish() -> None:
-            description, size = capture.load(state)
+        def furnish(description: capture.Description) -> None:
             # The guest's own limits come once CRIU is done, and before the guest runs.
-            room = max(self._record.memory_bytes, size) + limits.CRIU_BYTES
+            room = max(self._record.memory_bytes, sum(description.sizes.values())) + limits.CRIU_BYTES
             cgroup.limit(len(self._host.cpus), room, self._host.max_processes + limits.CRIU_PROCESSES)
             self._furnish(hardware, description.boot_id)
 
@@ -126,16 +124,21 @@ class Container:
             limits.tighten(cgroup, *self._limits)
 
         with _cannot("restore the container"):
-            await self._threads.run(furnish)
-            if (state / capture.SHM_ARCHIVE).exists():
-                await self._threads.run(capture.restore_shm, state, self._handles.shm, cgroup)
+            description = await self._threads.run(capture.load, state)
+            # CRIU reads its first images meanwhile. It looks at no mount until we let it leave a stage.
             sources = {name: bind.source for name, bind in self._binds.items()}
             criu.restore(layout.ROOT, state, self._cell.folder, sources)
+            await self._threads.run(furnish, description)
+            if capture.SHM_ARCHIVE in description.sizes:
+                await self._threads.run(capture.restore_shm, state, self._handles.shm, cgroup)
             await criu.run_until("setup-namespaces")
             assert criu.pid
             self._init = Process(criu.pid)
             await self._cell.network.attach_container(criu.pid)
-            _allow_ping(criu.pid)
+            guest_network.allow_ping(criu.pid)
+            guest_network.hold_loopback(criu.pid, True)
+            await criu.run_until("network-unlock")
+            guest_network.hold_loopback(criu.pid, False)
             await criu.run_until("pre-resume")
             await self._threads.run(confine)
             await criu.run_until(None)
@@ -164,7 +167,7 @@ class Container:
         except CriuDied as error:
             self._kill_because(error)
         self._dumper = None
-        self._cell.network.let_through()
+        self._let_packets_through()
         self._host.tasks.spawn(criu.close())
 
     async def stop(self) -> None:
@@ -232,6 +235,7 @@ class Container:
             if state:
                 # A socket that CRIU has saved must not go on to take packets.
                 self._cell.network.hold()
+                guest_network.hold_loopback(pid, True)
                 await criu.run_until("post-dump")
         except CriuDied as error:
             self._kill_because(error)
@@ -243,6 +247,12 @@ class Container:
             self._handles.sync()
 
         await self._threads.run(finish)
+
+    def _let_packets_through(self) -> None:
+        self._cell.network.let_through()
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if self._init and not self._init.ended:
+                guest_network.hold_loopback(self._init.pid, False)
 
     def _held_by_criu(self, pid: int) -> bool:
         status = Path(f"/proc/{pid}/status").read_text(errors="replace")
@@ -269,8 +279,8 @@ class Container:
         self._host.cpus.give_back(self._record.cpus)
         if (criu := self._restorer) and criu.busy and not self._init:
             # It may have made a child of ours, which we can reap only once it has said which.
-            with contextlib.suppress(CriuFailed, CriuDied):
-                await criu.run_until("setup-namespaces")
+            with contextlib.suppress(CriuDied):
+                await criu.abandon()
             with contextlib.suppress(ProcessLookupError):
                 self._init = Process(criu.pid) if criu.pid else None
         if self._dumper or self._restorer:
@@ -289,17 +299,6 @@ class Container:
     def _let_go(self) -> None:
         self._stage.close()
         self._handles.close()
-
-
-def _allow_ping(pid: int) -> None:
-    """The setting belongs to the network namespace, which is new after each restore."""
-    namespace = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
-    try:
-        with in_network(namespace):
-            groups = f"{layout.FIRST_ID} {layout.FIRST_ID + layout.ID_COUNT - 1}"
-            Path("/proc/sys/net/ipv4/ping_group_range").write_text(groups)
-    finally:
-        os.close(namespace)
 
 
 @contextlib.contextmanager

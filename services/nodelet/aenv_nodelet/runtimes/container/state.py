@@ -28,30 +28,34 @@ REMAP_LINKED = 0
 class Description(BaseModel):
     format_version: Literal[1] = 1
     boot_id: str
+    # Of every other file. Given an image that is cut short, CRIU may never return.
+    sizes: dict[str, int]
 
 
 def save(state: Path, boot_id: str, shm: int) -> None:
     """Adds what CRIU leaves out. It would archive a tmpfs itself, but always, and through gzip."""
-    (state / DESCRIPTION).write_text(Description(boot_id=boot_id).model_dump_json())
     if os.listdir(shm):
         with (state / SHM_ARCHIVE).open("wb") as archive:
             _tar("save", [*TAR, "--create", "--sparse", "--format=posix", "."], shm, stdout=archive.fileno())
+    sizes = {file.name: file.stat().st_size for file in os.scandir(state)}
+    (state / DESCRIPTION).write_text(Description(boot_id=boot_id, sizes=sizes).model_dump_json())
 
 
-def load(state: Path) -> tuple[Description, int]:
-    """The description, and the size of the whole capture."""
+def load(state: Path) -> Description:
     try:
         description = Description.model_validate_json((state / DESCRIPTION).read_bytes())
     except (OSError, ValidationError):
         raise Corrupt(f"{state} holds no capture of a container that this version can restore") from None
-    size = 0
-    # CRIU reads the images as the guest's root. The folders above keep everybody else out.
-    for path, needed in [(state, stat.S_IXOTH), *((image, stat.S_IROTH) for image in state.iterdir())]:
-        status = path.stat()
-        size += status.st_size
-        if not status.st_mode & needed:
-            path.chmod(status.st_mode | needed)
-    return description, size
+    found = {file.name: file.stat() for file in os.scandir(state)}
+    for name, size in description.sizes.items():
+        if name not in found or found[name].st_size != size:
+            raise Corrupt(f"cannot restore the container: {state / name} is missing or has the wrong size")
+        # CRIU reads the images as the guest's root. The folders above keep everybody else out.
+        if not found[name].st_mode & stat.S_IROTH:
+            (state / name).chmod(0o644)
+    if not state.stat().st_mode & stat.S_IXOTH:
+        state.chmod(0o711)
+    return description
 
 
 def restore_shm(state: Path, shm: int, cgroup: Cgroup) -> None:

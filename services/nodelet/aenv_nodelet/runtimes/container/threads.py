@@ -30,7 +30,7 @@ class Threads:
         threading.Thread(target=work, daemon=True).start()
         future = asyncio.wrap_future(outcome)
         self._running.add(future)  # type: ignore[arg-type]
-        future.add_done_callback(self._running.discard)  # type: ignore[arg-type]
+        future.add_done_callback(self._running.discard)
         return await asyncio.shield(future)
 
     async def settle(self) -> None:
