@@ -13,7 +13,7 @@ from aenv_nodelet.network import netlink
 from aenv_nodelet.network.netlink import NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, attribute, nested, u32
 
 RTM_NEWLINK, RTM_DELLINK, RTM_GETLINK, RTM_SETLINK = 16, 17, 18, 19
-RTM_NEWADDR, RTM_NEWROUTE, RTM_NEWNEIGH = 20, 24, 28
+RTM_NEWADDR, RTM_GETADDR, RTM_NEWROUTE, RTM_NEWNEIGH = 20, 22, 24, 28
 
 # family, type, index, flags, mask of the flags to change
 IFINFOMSG = struct.Struct("=BxHiII")
@@ -38,6 +38,10 @@ RT_SCOPE_UNIVERSE, RT_SCOPE_LINK = 0, 253
 NDMSG = struct.Struct("=BxxxiHBB")
 NDA_DST, NDA_LLADDR, NUD_PERMANENT = 1, 2, 0x80
 
+SIOCGIFINDEX = 0x8933
+# name, index
+IFREQ_INDEX = struct.Struct("16si20x")
+
 TUNSETIFF, TUNSETPERSIST, TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
 IFF_TAP, IFF_NO_PI, IFF_VNET_HDR = 0x2, 0x1000, 0x4000
 # name, flags
@@ -49,7 +53,6 @@ _ONE_QUEUE = attribute(IFLA_NUM_TX_QUEUES, u32(1)) + attribute(IFLA_NUM_RX_QUEUE
 
 
 class Link(NamedTuple):
-    number: int
     running: bool
     packets_sent: int
 
@@ -82,14 +85,20 @@ class Links(netlink.Netlink):
 
     def get(self, name: str) -> Link:
         (reply,) = self.request(f"find the link {name}", RTM_GETLINK, _ANY_LINK + _name(name))
-        _, _, number, flags, _ = IFINFOMSG.unpack_from(reply)
+        _, _, _, flags, _ = IFINFOMSG.unpack_from(reply)
         _, sent = LINK_STATS.unpack_from(netlink.attributes(reply, IFINFOMSG.size)[IFLA_STATS64])
-        return Link(number, bool(flags & IFF_RUNNING), sent)
+        return Link(bool(flags & IFF_RUNNING), sent)
 
     def number(self, name: str) -> int:
-        """The link's index, for less than `get` costs."""
-        siocgifindex, ifreq = 0x8933, struct.Struct("16si20x")
-        return int(ifreq.unpack(fcntl.ioctl(self.socket, siocgifindex, ifreq.pack(name.encode(), 0)))[1])
+        reply = fcntl.ioctl(self.socket, SIOCGIFINDEX, IFREQ_INDEX.pack(name.encode(), 0))
+        return int(IFREQ_INDEX.unpack(reply)[1])
+
+    def address(self, name: str) -> str | None:
+        link, wanted = self.number(name), IFADDRMSG.pack(socket.AF_INET, 0, 0, 0, 0)
+        for reply in self.request("list addresses", RTM_GETADDR, wanted, netlink.NLM_F_DUMP):
+            if IFADDRMSG.unpack_from(reply)[-1] == link:
+                return socket.inet_ntoa(netlink.attributes(reply, IFADDRMSG.size)[IFA_LOCAL])
+        return None
 
     def bring_up(self, name: str, mac: str | None = None) -> None:
         body = IFINFOMSG.pack(0, 0, 0, IFF_UP, IFF_UP) + _name(name)

@@ -1,76 +1,125 @@
-"""A node's share of the host's network: its table, and its slots."""
+"""A node's share of the host's network: its table, and its slots.
+
+A slot is a folder under `run`, holding its pinned namespace and a record. The record is written last and
+removed first, so a slot without one is half-made.
+"""
 
 import asyncio
 import hashlib
 import random
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
 from aenv_core.config import Settings
-from aenv_core.egress import compile_policy
-from aenv_core.files import write_atomically
-from aenv_core.v1.sandbox_pb2 import EgressPolicy
-from aenv_nodelet.network import nftables, plumbing, rules
+from aenv_nodelet.network import firewall, plumbing, rules
+from aenv_nodelet.network.firewall import Firewall
+from aenv_nodelet.network.host_table import HostTable
+from aenv_nodelet.network.name_server import NameServer
+from aenv_nodelet.network.resolvers import Resolvers
 from aenv_nodelet.network.slot import Slot
 from aenv_nodelet.network.workers import Workers
+
+PIN = "namespace"
+RECORD = "record.json"
 
 
 class Network:
     def __init__(self, settings: Settings, run: Path) -> None:
-        self._settings = settings.network
+        self._settings = settings
         self._folder = run / "network"
-        self._group = int.from_bytes(hashlib.sha256(bytes(run)).digest()[:4]) >> 2 | 1 << 30
-        self._table = f"aenv_{self._group:x}"
-        self._closed = rules.closed_spans(self._settings)
-        self._default = compile_policy(EgressPolicy(), self._closed).open
-        self._workers = Workers(4)
+        # The link group that marks this node's links, far above the groups that people number by hand.
+        self._group = 1 << 30 | int.from_bytes(hashlib.sha256(bytes(run)).digest()[:4]) >> 2
+        self._closed = tuple(rules.closed_spans(settings.network))
+        # Apart, so that a running sandbox never queues behind a fork's new slots, nor those behind
+        # removals, which spend most of their time waiting for RCU grace periods.
+        self._workers, self._builders, self._removers = Workers(4), Workers(2), Workers(16)
+        self._table = HostTable(self._group, settings.network, self._workers)
+        self._resolvers = Resolvers(settings.network.dns_servers, settings.deadline_scale)
+        self._name_servers: dict[str, NameServer] = {}
 
     @classmethod
     async def start(cls, settings: Settings, run: Path) -> Self:
+        """Takes over whatever an earlier nodelet with the same `run` left."""
         self = cls(settings, run)
         self._folder.mkdir(mode=0o711, exist_ok=True)
-        await self._workers.run(nftables.apply, rules.host_table(self._table, self._group, self._settings))
+        await self._table.load()
         return self
 
-    def _candidates(self) -> Iterator[str]:
-        pool = self._settings.pool
-        start = random.randrange(pool.num_addresses)
-        return (str(pool[(start + step) % pool.num_addresses]) for step in range(pool.num_addresses))
-
     async def acquire(self, slot_id: str) -> Slot:
-        pin = self._folder / slot_id
-        pin.touch(exist_ok=False)
+        """A new slot, closed until its `set_policy`. NoCapacity if the pool has no address left."""
+        (self._folder / slot_id).mkdir(mode=0o711)
         try:
-            address = await self._workers.run(
-                plumbing.build, pin, self._group, self._candidates(), self._default
-            )
-            write_atomically(pin.with_suffix(".json"), address.encode())
+            return self._serve(slot_id, await self._builders.run(self._build, slot_id), adopted=None)
         except BaseException:
             await self.release(slot_id)
             raise
-        return Slot(pin, address, self._workers, self._closed, self._default)
 
     async def adopt(self, slot_id: str) -> Slot | None:
-        pin = self._folder / slot_id
-        if not pin.with_suffix(".json").exists() or not plumbing.is_whole(pin):
+        """None if the slot is gone or half-made. Its rules still hold; names resolve after `set_policy`."""
+        folder = self._folder / slot_id
+        await self._stop_serving(slot_id)
+        admissions = firewall.read_record(folder / RECORD)
+        if admissions is None or not (address := await self._workers.run(plumbing.address_of, folder / PIN)):
             return None
-        return Slot(pin, pin.with_suffix(".json").read_text(), self._workers, self._closed, None)
+        # The last nodelet may have died in the middle of a capture.
+        await self._workers.run(plumbing.set_held, folder / PIN, False)
+        return self._serve(slot_id, address, adopted=admissions)
 
     def slot_ids(self) -> list[str]:
-        return sorted(path.name for path in self._folder.iterdir() if "." not in path.name)
+        return sorted(path.name for path in self._folder.glob("*"))
 
     async def release(self, slot_id: str) -> None:
-        record = self._folder / f"{slot_id}.json"
-        address = record.read_text() if record.exists() else None
-        record.unlink(missing_ok=True)
-        await self._workers.run(plumbing.demolish, self._folder / slot_id, address)
+        """For after the guest has stopped. Harmless twice, and on a half-made slot."""
+        try:
+            await self._stop_serving(slot_id)
+        finally:
+            await self._removers.run(self._demolish, slot_id)
 
     async def detach(self) -> None:
-        self._workers.close()
+        """Leaves the slots and the table to the next nodelet."""
+        await self._table.leave()
+        for slot_id in list(self._name_servers):
+            await self._stop_serving(slot_id)
+        for workers in (self._workers, self._builders, self._removers):
+            workers.close()
 
     async def close(self) -> None:
+        """Leaves no namespace, link or rule."""
         await asyncio.gather(*map(self.release, self.slot_ids()))
-        await self._workers.run(plumbing.delete_host_links, self._group)
-        await self._workers.run(nftables.apply, rules.drop_host_table(self._table))
+        # Those of namespaces that lost their pin, as when `run` was unmounted, and linger.
+        await self._removers.run(plumbing.delete_host_links, self._group)
+        await self._table.remove()
         await self.detach()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _build(self, slot_id: str) -> str:
+        folder = self._folder / slot_id
+        (folder / PIN).touch()
+        default = firewall.compiled(b"", self._closed)
+        address = plumbing.build(folder / PIN, self._group, self._candidates(), default.open)
+        firewall.write_record(folder / RECORD, [])
+        return address
+
+    def _candidates(self) -> Iterator[str]:
+        # From a random place, so that the first is nearly always free, whoever else shares the pool.
+        pool = self._settings.network.pool
+        start = random.randrange(pool.num_addresses)
+        return (str(pool[(start + step) % pool.num_addresses]) for step in range(pool.num_addresses))
+
+    def _demolish(self, slot_id: str) -> None:
+        folder = self._folder / slot_id
+        (folder / RECORD).unlink(missing_ok=True)
+        plumbing.demolish(folder / PIN)
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def _serve(self, slot_id: str, address: str, adopted: list[str] | None) -> Slot:
+        pin, record = self._folder / slot_id / PIN, self._folder / slot_id / RECORD
+        guard = Firewall(pin, record, self._closed, self._workers, adopted)
+        self._name_servers[slot_id] = NameServer(pin, guard, self._resolvers, self._settings.deadline_scale)
+        return Slot(pin, address, guard, self._workers)
+
+    async def _stop_serving(self, slot_id: str) -> None:
+        if server := self._name_servers.pop(slot_id, None):
+            await server.close()

@@ -97,18 +97,14 @@ def _claim(host: Links, namespace: int, group: int, candidates: Iterable[str]) -
     raise NoCapacity("cannot make a sandbox's network: every address of network.pool is in use on this host")
 
 
-def is_whole(pin: Path) -> bool:
-    try:
-        with inside(pin), Links() as slot:
-            return bool(slot.number(UPLINK))
-    except OSError as error:
-        if error.errno in (errno.ENOENT, errno.EINVAL, errno.ENODEV):
-            return False
-        raise
+def address_of(pin: Path) -> str | None:
+    with _unless_gone(), _links_of(pin) as slot:
+        return slot.address(UPLINK)
+    return None
 
 
 def open_route(pin: Path) -> None:
-    with inside(pin), Links() as slot:
+    with _links_of(pin) as slot:
         slot.route_by_default(slot.number(UPLINK), _GATEWAY)
 
 
@@ -124,14 +120,18 @@ def attach_tap(pin: Path, uid: int) -> None:
 
 
 def attach_container(pin: Path, pid: int) -> None:
-    with inside(pin):
-        slot = Links()
-    with slot, _opened(f"/proc/{pid}/ns/net") as namespace, in_network(namespace), Links() as container:
+    with (
+        _links_of(pin) as slot,
+        _opened(f"/proc/{pid}/ns/net") as namespace,
+        in_network(namespace),
+        Links() as container,
+    ):
         try:
             slot.add_veth(DOWNLINK, guest.ROUTER_MAC, "eth0", guest.MAC, namespace)
         except FileExistsError:
             # That of an earlier container, whose namespace the kernel has yet to clear away.
-            _delete(slot, DOWNLINK)
+            with _unless_gone():
+                slot.delete(DOWNLINK)
             slot.add_veth(DOWNLINK, guest.ROUTER_MAC, "eth0", guest.MAC, namespace)
         _disable_ipv6("eth0")
         container.bring_up("lo")
@@ -158,33 +158,30 @@ def _raise_downlink(slot: Links) -> None:
 
 
 def set_held(pin: Path, held: bool) -> None:
-    """Held frames go to a MAC that the guest does not have, so its kernel ignores them and no sender is told."""
-    with inside(pin), Links() as slot, _unless_gone():
+    """Held frames go to a MAC that is not the guest's, so its kernel ignores them and no sender is told."""
+    with _unless_gone(), _links_of(pin) as slot:
         slot.set_neighbour(slot.number(DOWNLINK), guest.ADDRESS, _NOBODYS_MAC if held else guest.MAC)
 
 
-def demolish(pin: Path, address: str | None) -> None:
+def demolish(pin: Path) -> None:
     """Deletes the uplink by name, since a lingering socket can keep the namespace alive for minutes."""
-    if is_whole(pin):
-        with inside(pin):
-            slot = Links()
-        with slot, _unless_gone():
-            # Before the link goes, and with it the claim on the address.
-            if address and slot.get(UPLINK).packets_sent:
-                conntrack.forget(address)
-            slot.delete(UPLINK)
+    with _unless_gone(), _links_of(pin) as slot:
+        # Before the link goes, and with it the claim on the address.
+        if slot.get(UPLINK).packets_sent and (address := slot.address(UPLINK)):
+            conntrack.forget(address)
+        slot.delete(UPLINK)
     mounts.unmount(pin)
     pin.unlink(missing_ok=True)
 
 
 def delete_host_links(group: int) -> None:
-    with Links() as host, _unless_gone():
+    with _unless_gone(), Links() as host:
         host.delete_group(group)
 
 
-def _delete(links: Links, name: str) -> None:
-    with _unless_gone():
-        links.delete(name)
+def _links_of(pin: Path) -> Links:
+    with inside(pin):
+        return Links()
 
 
 @contextlib.contextmanager
@@ -192,7 +189,8 @@ def _unless_gone() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno != errno.ENODEV:
+        # No pin; no namespace on it; no link.
+        if error.errno not in (errno.ENOENT, errno.EINVAL, errno.ENODEV):
             raise
 
 

@@ -3,8 +3,11 @@
 A slot's table holds the sandbox's policy, so changing it costs the same however many sandboxes there are.
 The host's table holds what only the host knows (its own addresses, and where its NAT sends a packet), and
 closes the private ranges a second time against whatever runs in the slot's namespace.
+
+A refusal is a TCP reset or an ICMP error. Only forged and inbound packets, and floods, are dropped.
 """
 
+import random
 import socket
 from collections.abc import Collection, Iterable
 from ipaddress import IPv4Network
@@ -52,36 +55,50 @@ def closed_spans(settings: NetworkSettings) -> list[Span]:
 
 def host_table(name: str, group: int, settings: NetworkSettings) -> str:
     """Replaces the node's table. It touches only packets on the links of `group`."""
-    named_alone = [span(block) for block in settings.allow if block.prefixlen == 32]
+    allowed = subtract(map(span, settings.allow), [])
+    named_alone = subtract((span(block) for block in settings.allow if block.prefixlen == 32), [])
+    closed = _elements(closed_spans(settings))
     return f"""{drop_host_table(name)}
 table inet {name} {{
   set connections {{ type ipv4_addr; flags dynamic; size 65536; }}
   {_REFUSE}
-  chain to_host {{
-    {_rule("ip daddr", subtract(named_alone, []), "accept")}
-    goto refuse
-  }}
-  chain from_slot {{
+  chain before_nat {{
     meta nfproto != ipv4 drop
     fib saddr . iif oif missing drop
-    fib daddr type != unicast goto to_host
-    ip daddr {_elements(closed_spans(settings))} goto refuse
+    ip daddr {closed} goto refuse
+    {_rule("ip daddr", named_alone, "fib daddr type local accept")}
+    fib daddr type != unicast goto refuse
     fib daddr oif missing goto refuse
+  }}
+  chain counted {{
+    ct state invalid drop
+    ct state new add @connections {{ ip saddr ct count over {MAX_CONNECTIONS} }} goto refuse
+  }}
+  chain to_host {{
+    jump counted
+    {_rule("ct original ip daddr", allowed, "accept")}
+    goto refuse
   }}
   chain outbound {{
     oifname "{LINK_PREFIX}*" goto refuse
-    ct state invalid drop
-    ct state new add @connections {{ ip saddr ct count over {MAX_CONNECTIONS} }} goto refuse
+    jump counted
     tcp flags syn tcp option maxseg size set rt mtu
+    {_rule("ct original ip daddr", allowed, "accept")}
+    ip daddr {closed} goto refuse
   }}
   chain prerouting {{
     type filter hook prerouting priority raw;
-    iifgroup {group} goto from_slot
+    iifgroup {group} goto before_nat
+  }}
+  chain input {{
+    type filter hook input priority filter - 1;
+    iifgroup {group} goto to_host
   }}
   chain forward {{
     type filter hook forward priority filter - 1;
     iifgroup {group} goto outbound
     oifgroup {group} ct direction reply accept
+    oifgroup {group} iifname "{LINK_PREFIX}*" goto refuse
     oifgroup {group} drop
   }}
   chain postrouting {{
@@ -111,7 +128,7 @@ def slot_table(address: str, open_spans: Collection[Span]) -> str:
   chain input {{
     type filter hook input priority filter;
     iifname "lo" accept
-    iifname "{UPLINK}" goto refuse
+    iifname "{UPLINK}" drop
     ip daddr != {guest.ROUTER_ADDRESS} goto refuse
     tcp flags & (syn | ack) != syn accept
     udp dport 53 limit rate {QUERIES_A_SECOND}/second burst {QUERY_BURST} packets accept
@@ -144,21 +161,31 @@ def slot_table(address: str, open_spans: Collection[Span]) -> str:
 }}"""
 
 
-def replace_policy(open_spans: Collection[Span], admitted: Collection[int]) -> str:
-    """Every packet is judged, each way, so connections that the new policy forbids stop with it."""
+def replace_policy(open_spans: Collection[Span], admitted: set[int]) -> str:
+    """Each connection is judged again at its next packet, either way, and stops if it is now forbidden.
+
+    One that passes is marked, so it goes on when its address later drops out of `admitted` for want of room.
+    """
+    mark = random.randrange(1, 2**32)
     return f"""flush chain ip slot egress
 flush set ip slot admitted
 table ip slot {{
   chain egress {{
-    {_rule("ct original ip daddr", open_spans, "accept")}
-    ct original ip daddr @admitted accept
+    ct mark {mark} accept
+    {_rule("ct original ip daddr", open_spans, f"ct mark set {mark} accept")}
+    ct original ip daddr @admitted ct mark set {mark} accept
   }}
 }}
-{admit(admitted)}"""
+{readmit(set(), admitted)}"""
 
 
-def admit(addresses: Collection[int]) -> str:
-    return f"add element ip slot admitted {_elements((a, a) for a in addresses)}" if addresses else ""
+def readmit(before: set[int], after: set[int]) -> str:
+    changes = (("delete", before - after), ("add", after - before))
+    return "\n".join(
+        f"{verb} element ip slot admitted {_elements((address, address) for address in addresses)}"
+        for verb, addresses in changes
+        if addresses
+    )
 
 
 def _rule(field: str, spans: Collection[Span], verdict: str) -> str:

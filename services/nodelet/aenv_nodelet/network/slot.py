@@ -2,48 +2,48 @@
 
 import asyncio
 import socket
+from collections.abc import Iterable
 from pathlib import Path
 
 from aenv_core import guest
-from aenv_core.egress import Span, compile_policy
 from aenv_core.v1.sandbox_pb2 import EgressPolicy
 from aenv_nodelet.network import plumbing, rules
+from aenv_nodelet.network.firewall import Firewall
 from aenv_nodelet.network.workers import Workers
 
 
 class Slot:
-    def __init__(
-        self,
-        namespace: Path,
-        address: str,
-        workers: Workers,
-        closed: list[Span],
-        loaded: tuple[Span, ...] | None,
-    ) -> None:
+    def __init__(self, namespace: Path, address: str, firewall: Firewall, workers: Workers) -> None:
+        # The pinned namespace around the guest.
         self.namespace = namespace
         # Where the host sees this sandbox's traffic come from.
         self.address = address
+        self._firewall = firewall
         self._workers = workers
-        self._closed = closed
-        self._loaded = loaded
 
     async def attach_tap(self, uid: int) -> str:
+        """Makes a tap in `namespace` for `uid` to open, and returns its name: the same in every slot."""
         await self._workers.run(plumbing.attach_tap, self.namespace, uid)
         return rules.DOWNLINK
 
     async def attach_container(self, pid: int) -> None:
+        """Gives that process's own, empty network namespace its links, address and route."""
         await self._workers.run(plumbing.attach_container, self.namespace, pid)
 
-    async def set_policy(self, policy: EgressPolicy) -> None:
-        egress = compile_policy(policy, self._closed)
-        if egress.open != self._loaded:
-            await self._workers.run(
-                plumbing.apply_rules, self.namespace, rules.replace_policy(egress.open, ())
-            )
-            self._loaded = egress.open
-        await self._workers.run(plumbing.open_route, self.namespace)
+    async def set_policy(self, policy: EgressPolicy, admissions: Iterable[str] = ()) -> None:
+        """Replaces the policy in one step. Until the first call a new slot lets nothing out.
+
+        For a restored guest, `admissions` are those of the slot in which it was captured.
+        """
+        await self._firewall.set_policy(policy, admissions)
+
+    @property
+    def admissions(self) -> list[str]:
+        """The addresses that allowed domains have opened, as `name=address`. Guests cache them."""
+        return self._firewall.admissions
 
     async def connect(self, port: int) -> socket.socket:
+        """A non-blocking connection from the router's address to the guest. OSError if it is refused."""
         with plumbing.inside(self.namespace):
             connection = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
@@ -55,6 +55,7 @@ class Slot:
         return connection
 
     def hold(self) -> None:
+        """Silently drops packets to the guest until `let_through`. Senders retransmit them."""
         plumbing.set_held(self.namespace, True)
 
     def let_through(self) -> None:

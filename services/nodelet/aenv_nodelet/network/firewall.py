@@ -1,0 +1,133 @@
+"""Keeping one slot's rules in step with its policy, and with what its guest has looked up.
+
+A domain opens the addresses that the node's name server gave for it. They stay open past the answer's time
+to live, as programs keep addresses far longer, until the policy drops the domain or newer ones push them out.
+Answers are remembered under any policy, so narrowing it to a domain in use interrupts nothing.
+"""
+
+import asyncio
+import functools
+import json
+from collections.abc import Iterable
+from ipaddress import IPv4Address
+from pathlib import Path
+
+from aenv_core.egress import Egress, Span, compile_policy, covers
+from aenv_core.files import write_atomically
+from aenv_core.v1.sandbox_pb2 import EgressPolicy
+from aenv_nodelet.network import plumbing, rules
+from aenv_nodelet.network.workers import Workers
+
+RECORD_VERSION = 1
+# Pairs of a name and an address, for each sandbox and from one answer.
+MAX_ANSWERS = 1024
+MAX_ANSWERS_AT_ONCE = 128
+
+Answer = tuple[str, int]
+
+
+@functools.lru_cache(32)
+def compiled(policy: bytes, closed: tuple[Span, ...]) -> Egress:
+    """Cached, since a fork's children and most other sandboxes share a policy."""
+    return compile_policy(EgressPolicy.FromString(policy), closed)
+
+
+def write_record(path: Path, admissions: list[str]) -> None:
+    write_atomically(path, json.dumps({"version": RECORD_VERSION, "admissions": admissions}).encode())
+
+
+def read_record(path: Path) -> list[str] | None:
+    try:
+        record = json.loads(path.read_bytes())
+        return list(record["admissions"]) if record["version"] == RECORD_VERSION else None
+    except (FileNotFoundError, ValueError, KeyError):
+        return None
+
+
+class Firewall:
+    def __init__(
+        self,
+        namespace: Path,
+        record: Path,
+        closed: tuple[Span, ...],
+        workers: Workers,
+        adopted: list[str] | None,
+    ) -> None:
+        """`adopted` is what the record held, or None for a slot that has just been built."""
+        self._namespace = namespace
+        self._record = record
+        self._closed = closed
+        self._workers = workers
+        self._egress: Egress | None = None
+        # Oldest first, each with whether the policy allows its name.
+        self._answers: dict[Answer, bool] = dict.fromkeys(self._parse(adopted or ()), True)
+        self._recorded = set(self._answers)
+        # What the kernel has; None where that is unknown. A new slot has the default policy, and no route.
+        self._open = compiled(b"", closed).open if adopted is None else None
+        self._admitted: set[int] = set()
+        self._routed = False
+        # Makes changes reach the kernel in the order in which they were decided.
+        self._turn = asyncio.Lock()
+
+    @property
+    def admissions(self) -> list[str]:
+        return [f"{name}={IPv4Address(address)}" for (name, address), kept in self._answers.items() if kept]
+
+    def may_resolve(self, name: str) -> bool:
+        return self._egress is not None and (self._egress.resolves_any_name or self._egress.allows_name(name))
+
+    async def set_policy(self, policy: EgressPolicy, admissions: Iterable[str]) -> None:
+        egress = compiled(policy.SerializeToString(), self._closed)
+        async with self._turn:
+            known = [*self._parse(admissions), *self._answers][-MAX_ANSWERS:]
+            answers = {(name, address): egress.allows_name(name) for name, address in known}
+            admitted = _allowed_addresses(answers)
+            if (egress.open, admitted) != (self._open, self._admitted):
+                await self._load(egress.open, admitted, rules.replace_policy(egress.open, admitted))
+            self._egress, self._answers = egress, answers
+            self._save()
+            if not self._routed:
+                await self._workers.run(plumbing.open_route, self._namespace)
+                self._routed = True
+
+    async def learn(self, name: str, addresses: list[int]) -> None:
+        """Notes an answer, and opens its addresses if the policy allows the name."""
+        fresh = [(name, a) for a in addresses[:MAX_ANSWERS_AT_ONCE] if not covers(self._closed, a)]
+        if not fresh:
+            return
+        async with self._turn:
+            allowed = self._egress is not None and self._egress.allows_name(name)
+            for answer in fresh:
+                self._answers.pop(answer, None)
+                self._answers[answer] = allowed
+            while len(self._answers) > MAX_ANSWERS:
+                del self._answers[next(iter(self._answers))]
+            if self._egress and allowed and not self._recorded.issuperset(fresh):
+                spans, admitted = self._egress.open, _allowed_addresses(self._answers)
+                if self._open is None:
+                    await self._load(spans, admitted, rules.replace_policy(spans, admitted))
+                elif admitted != self._admitted:
+                    await self._load(spans, admitted, rules.readmit(self._admitted, admitted))
+                self._save()
+
+    async def _load(self, spans: tuple[Span, ...], admitted: set[int], script: str) -> None:
+        # If the caller is cancelled meanwhile, the script may have run or not.
+        self._open = None
+        await self._workers.run(plumbing.apply_rules, self._namespace, script)
+        self._open, self._admitted = spans, admitted
+
+    def _save(self) -> None:
+        allowed = {answer for answer, kept in self._answers.items() if kept}
+        if allowed != self._recorded:
+            write_record(self._record, self.admissions)
+            self._recorded = allowed
+
+    def _parse(self, admissions: Iterable[str]) -> list[Answer]:
+        """They may come from a node that opens other private ranges than this one."""
+        pairs = (admission.rpartition("=") for admission in admissions)
+        answers = ((name, int(IPv4Address(address))) for name, _, address in pairs)
+        return [(name, address) for name, address in answers if not covers(self._closed, address)]
+
+
+def _allowed_addresses(answers: dict[Answer, bool]) -> set[int]:
+    return {address for (_, address), allowed in answers.items() if allowed}
