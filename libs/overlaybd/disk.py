@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from overlaybd.extent_map import REGION
 from overlaybd.layer import Layer
 from overlaybd.lsmt import SECTOR
 from overlaybd.stack import Stack
@@ -46,11 +47,12 @@ class Disk:
         last = max(end - end % SECTOR, first)
         self.write(offset, bytes(first - offset))
         self.write(last, bytes(end - last))
-        if first < last:
-            self.top.forget(first, last)
-            # Only stored data needs hiding, so trimming free space adds nothing to the next layer.
-            for start, stop, _, _ in self.stack.locate(first, last):
-                self.top.hide(start, stop)
+        self.top.forget(first, last)
+        # Only stored data needs hiding, so trimming free space adds nothing to the next layer. A region at a
+        # time, so that the cost does not follow how finely the lower layers are cut.
+        while first < last and (stored := next(self.stack.locate(first, last), None)):
+            first = min(stored[0] + REGION, last)
+            self.top.hide(stored[0], first)
 
     def seal(self, target: Path, layer_id: str) -> Layer | None:
         """The top joins the stack as the file `target`, under a new top. None if it holds nothing."""

@@ -19,14 +19,15 @@ class Source(Protocol):
 class FileSource:
     """A local file. It is closed with the last reference, as stacks share their layers freely."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, name: str = "") -> None:
+        """`name` is what errors call a file that is about to be renamed."""
+        self._name = name or path.name
         self._fd = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._fd)
         self.size = os.fstat(self._fd).st_size
 
     def pread(self, offset: int, length: int) -> bytes:
-        return read_exactly(self._fd, offset, length, self._path)
+        return read_exactly(self._fd, offset, length, self._name)
 
 
 class Window:
@@ -45,10 +46,10 @@ class Window:
         return self._source.pread(self._start + offset, length)
 
 
-def read_exactly(fd: int, offset: int, length: int, path: Path) -> bytes:
+def read_exactly(fd: int, offset: int, length: int, name: str) -> bytes:
     data = os.pread(fd, length, offset)
     while len(data) < length:
         if not (more := os.pread(fd, length - len(data), offset + len(data))):
-            raise CorruptLayer(f"the file {path.name} ends before byte {offset + length}")
+            raise CorruptLayer(f"the file {name} ends before byte {offset + length}")
         data += more
     return data

@@ -56,7 +56,7 @@ class WritableLayer:
             write_fully(fd, 0, header.encode() + lsmt.encode_entries(self.extents.index()))
 
     def pread(self, position: int, length: int) -> bytes:
-        return read_exactly(self._file(), position, length, self.path)
+        return read_exactly(self._file(), position, length, self.path.name)
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         """After an error each sector of the range is old or new, and all others are as they were."""
@@ -100,7 +100,7 @@ class WritableLayer:
         try:
             # A write that failed may have left bytes beyond where the trailer ends.
             os.ftruncate(fd, lsmt.write_seal(fd, self._end, index, self.size, layer_id))
-            source = FileSource(self.path)
+            source = FileSource(self.path, name=target.name)
             os.link(self.path, target)
         except BaseException:
             with contextlib.suppress(OSError):

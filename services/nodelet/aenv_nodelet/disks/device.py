@@ -30,4 +30,4 @@ class Transport(Protocol):
     async def show(self, device: Device) -> Path: ...
 
     def withdraw(self, path: Path) -> None:
-        """From now on the device is not touched, and whoever still holds the path open gets I/O errors."""
+        """From now on the device is not touched, and whoever still holds the path open gets no more data."""

@@ -39,11 +39,13 @@ class Packers:
             if reply.get("result"):
                 try:
                     os.link(draft, self._layers / layer_id)
+                    draft.unlink()
                 except OSError as error:
                     reply = messages.failure(error)
             return bool(messages.result(reply, action))
-        finally:
-            draft.unlink(missing_ok=True)
+        except BaseException:
+            await asyncio.to_thread(draft.unlink, missing_ok=True)
+            raise
 
     async def close(self) -> None:
         self._idle.clear()

@@ -13,6 +13,7 @@ import secrets
 import socket
 import sys
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import uvloop
@@ -21,11 +22,14 @@ from aenv_core.errors import AlreadyExists, InvalidArgument, NotFound
 from aenv_nodelet.disks import messages
 from aenv_nodelet.disks.device import Device, Transport
 from aenv_nodelet.disks.fuse_transport import FuseTransport
-from aenv_nodelet.disks.stacks import Stacks
+from aenv_nodelet.disks.stacks import MAX_LAYERS, Stacks
+from aenv_nodelet.disks.ublk_transport import UblkTransport
 from aenv_nodelet.linux.libc import libc
 from overlaybd import Disk, WritableLayer
 
 PR_SET_IO_FLUSHER = 57
+# They only ever wait in the kernel: for a file to be freed, or a ublk device to come or go.
+THREADS = 64
 
 
 class BlockServer:
@@ -34,27 +38,41 @@ class BlockServer:
         self._tops = tops
         self._transports: dict[str, Transport] = {
             "fuse": FuseTransport(home / "files", unmounted=lambda: os._exit(1)),
+            "ublk": UblkTransport(home),
         }
         self._devices: dict[str, tuple[Device, Transport, Path]] = {}
         self._nodelet: asyncio.StreamWriter | None = None
         # Held for the whole of a conversation, so that a nodelet sees all that the one before it asked for.
         self._turn = asyncio.Lock()
-        self._verbs: dict[str, Callable[..., Awaitable[object]]] = {
-            verb.__name__: verb
-            for verb in (self.hello, self.open, self.seal, self.stack, self.replace, self.close)
-        }
+        # Each name's newest request that is not answered yet.
+        self._latest: dict[str, asyncio.Task[None]] = {}
+        verbs = (self.hello, self.open, self.seal, self.stack, self.replace, self.close)
+        self._verbs: dict[str, Callable[..., Awaitable[object]]] = {verb.__name__: verb for verb in verbs}
 
     async def converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Requests are answered in the order that they came."""
+        """One device's requests are taken in order, and wait for no other's."""
         async with self._turn:
             self._nodelet = writer
             with contextlib.suppress(ConnectionError), contextlib.closing(writer):
                 while (line := await reader.readline()).endswith(b"\n"):
                     request = json.loads(line)
-                    try:
-                        self._tell({"result": await self._verbs[request.pop("verb")](**request)})
-                    except Exception as error:
-                        self._tell(messages.failure(error))
+                    name = request.get("name", "")
+                    self._latest[name] = asyncio.create_task(
+                        self._answer(name, request, self._latest.get(name))
+                    )
+            await asyncio.gather(*self._latest.values())
+
+    async def _answer(self, name: str, request: messages.Message, earlier: asyncio.Task[None] | None) -> None:
+        if earlier:
+            await earlier
+        number = request.pop("id")
+        try:
+            reply: messages.Message = {"result": await self._verbs[request.pop("verb")](**request)}
+        except Exception as error:
+            reply = messages.failure(error)
+        self._tell({"id": number, **reply})
+        if self._latest[name] is asyncio.current_task():
+            del self._latest[name]
 
     async def hello(self) -> messages.Message:
         paths = {name: str(path) for name, (_, _, path) in self._devices.items()}
@@ -74,6 +92,8 @@ class BlockServer:
 
     async def seal(self, name: str, layer_id: str) -> bool:
         device = self._device(name)
+        if len(device.layer_ids) >= MAX_LAYERS:
+            raise InvalidArgument(f"it has {MAX_LAYERS} layers, which is the most that a stack holds")
         if not device.disk.seal(self._stacks.folder / layer_id, layer_id):
             return False
         device.layer_ids.append(layer_id)
@@ -114,6 +134,7 @@ class BlockServer:
 
 
 async def serve(listener: socket.socket, home: Path, layers: Path, tops: Path) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
     server = BlockServer(home, layers, tops)
     control = await asyncio.start_unix_server(server.converse, sock=listener, limit=messages.MAX_BYTES)
     await control.serve_forever()

@@ -2,37 +2,42 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import shutil
 import socket
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import structlog
 
-from aenv_core.errors import AenvError, Unavailable, Unsupported
-from aenv_nodelet.disks import messages
+from aenv_core.errors import AenvError, TimedOut, Unavailable, Unsupported
+from aenv_nodelet.disks import messages, ublk_transport
 from aenv_nodelet.disks.children import spawn
 from aenv_nodelet.linux import mounts
 from aenv_nodelet.linux.processes import Process
 
 log = structlog.get_logger()
 
+GREETING_SECONDS = 60
+DEAD = messages.failure(Unavailable("its block server is gone"))
+
 
 class ServerLink:
     """`home` holds the server's socket, mount and log; `tops` its writable layers."""
 
-    def __init__(self, home: Path, layers: Path, tops: Path) -> None:
+    def __init__(self, home: Path, layers: Path, tops: Path, deadline_scale: float) -> None:
+        self._greeting_seconds = GREETING_SECONDS * deadline_scale
         self._home = home
         self._layers = layers
         self._tops = tops
         self._process: Process | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._listening: asyncio.Task[None] | None = None
-        self._waiting: deque[asyncio.Future[messages.Message]] = deque()
+        self._numbers = itertools.count()
+        self._waiting: dict[int, asyncio.Future[messages.Message]] = {}
 
     @property
     def alive(self) -> bool:
@@ -42,14 +47,12 @@ class ServerLink:
         """Finds the running server or starts one, and returns its devices' paths."""
         self._home.mkdir(exist_ok=True)
         try:
-            await self._connect()
-            hello = await self.call("greet the block server", "hello")
+            hello = await self._connect()
         except (FileNotFoundError, ConnectionError, Unavailable):
             await self.stop()
             self._spawn()
             try:
-                await self._connect()
-                hello = await self.call("greet the block server", "hello")
+                hello = await self._connect()
             except (ConnectionError, Unavailable):
                 raise AenvError(f"cannot start a block server: {self.last_words()}") from None
         if hello["version"] != messages.VERSION:
@@ -58,11 +61,12 @@ class ServerLink:
         return dict(hello["devices"])
 
     async def call(self, action: str, verb: str, **arguments: object) -> Any:
-        """The request is carried out even if the caller is cancelled, and before any later one."""
+        """The request is carried out even if the caller is cancelled."""
         reply: asyncio.Future[messages.Message] = asyncio.get_running_loop().create_future()
         if self._writer and self.alive and not self._writer.is_closing():
-            self._waiting.append(reply)
-            self._writer.write(messages.encode({"verb": verb, **arguments}))
+            number = next(self._numbers)
+            self._waiting[number] = reply
+            self._writer.write(messages.encode({"id": number, "verb": verb, **arguments}))
         else:
             reply.set_result(DEAD)
         return messages.result(await reply, action)
@@ -88,6 +92,7 @@ class ServerLink:
         await self.detach()
         while mounts.unmount(self._home / "files"):
             pass
+        await asyncio.to_thread(ublk_transport.remove_leftovers, self._home)
         (self._home / "control").unlink(missing_ok=True)
         await asyncio.to_thread(shutil.rmtree, self._tops, ignore_errors=True)
 
@@ -107,10 +112,16 @@ class ServerLink:
             folders = (self._home, self._layers, self._tops)
             self._process = spawn("server", listener, *folders, output=output.fileno())
 
-    async def _connect(self) -> None:
+    async def _connect(self) -> Any:
         with self._address() as address:
             reader, self._writer = await asyncio.open_unix_connection(address, limit=messages.MAX_BYTES)
         self._listening = asyncio.create_task(self._listen(reader))
+        try:
+            return await asyncio.wait_for(self.call("greet a block server", "hello"), self._greeting_seconds)
+        except TimeoutError:
+            raise TimedOut(
+                f"the block server in {self._home} does not answer, or has another nodelet"
+            ) from None
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(ConnectionError):
@@ -118,13 +129,13 @@ class ServerLink:
                 message = json.loads(line)
                 if "trouble" in message:
                     log.error("a device gave an I/O error", device=message["trouble"], cause=message["text"])
-                elif not (reply := self._waiting.popleft()).done():
+                elif not (reply := self._waiting.pop(message["id"])).done():
                     reply.set_result(message)
         self._fail_waiting()
 
     def _fail_waiting(self) -> None:
         while self._waiting:
-            if not (reply := self._waiting.popleft()).done():
+            if not (reply := self._waiting.popitem()[1]).done():
                 reply.set_result(DEAD)
 
     @contextlib.contextmanager
@@ -135,6 +146,3 @@ class ServerLink:
             yield f"/proc/self/fd/{fd}/control"
         finally:
             os.close(fd)
-
-
-DEAD = messages.failure(Unavailable("its block server is gone"))

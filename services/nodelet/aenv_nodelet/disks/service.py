@@ -8,22 +8,28 @@ import shutil
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import structlog
 
-from aenv_core.errors import AenvError, AlreadyExists, InvalidArgument, NotFound, Unavailable
+from aenv_core.config import Settings
+from aenv_core.errors import (
+    AenvError,
+    AlreadyExists,
+    InvalidArgument,
+    NoCapacity,
+    NotFound,
+    Unavailable,
+    Unsupported,
+)
 from aenv_nodelet.disks.packers import Packers
 from aenv_nodelet.disks.server_link import ServerLink
-
-if TYPE_CHECKING:
-    # Block servers import this package too, and need none of what settings bring along.
-    from aenv_core.config import Settings
+from aenv_nodelet.disks.stacks import MAX_LAYERS
+from aenv_nodelet.linux import ublk
 
 log = structlog.get_logger()
 
 LAYER_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-MAX_LAYERS = 4096
 MAX_NAME = 255
 MERGE_NICENESS = 10
 RETRY_SECONDS = 1
@@ -35,8 +41,10 @@ class BlockService:
     Calls on one device take effect in the order that they were made, even those that are cancelled.
     """
 
-    def __init__(self, settings: "Settings", layers: Path, run: Path) -> None:
+    def __init__(self, settings: Settings, layers: Path, run: Path) -> None:
         self.transport: Literal["fuse", "ublk"] = "fuse"
+        self._wanted = settings.node.disk_transport
+        self._scale = settings.deadline_scale
         self._layers = layers
         self._home = run / "disks"
         # Apart, so that a capture never queues behind a long merge.
@@ -51,7 +59,7 @@ class BlockService:
         self._losses: asyncio.Queue[list[str]] = asyncio.Queue()
 
     @classmethod
-    async def start(cls, settings: "Settings", *, layers: Path, run: Path) -> "BlockService":
+    async def start(cls, settings: Settings, *, layers: Path, run: Path) -> "BlockService":
         """Starts the block servers, or finds those that an earlier nodelet left."""
         service = cls(settings, layers.absolute(), run.absolute())
         try:
@@ -63,7 +71,13 @@ class BlockService:
 
     async def open_disk(self, name: str, stack: Sequence[str], size: int) -> Path:
         """A writable disk: a FUSE file, or a ublk device."""
-        return await self._open(name, stack, size, writable=True, transport=self.transport)
+        try:
+            return await self._open(name, stack, size, writable=True, transport=self.transport)
+        except NoCapacity as error:
+            if (self._wanted, self.transport) != ("auto", "ublk"):
+                raise
+            log.warning("a disk is served through FUSE instead of ublk", cause=str(error))
+            return await self._open(name, stack, size, writable=True, transport="fuse")
 
     async def open_memory(self, name: str, stack: Sequence[str], size: int) -> Path:
         """A read-only file whose users share one page cache. Opening it again gives the same file."""
@@ -130,6 +144,11 @@ class BlockService:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
     async def _start(self, count: int) -> None:
+        if self._wanted != "fuse":
+            if not (problem := ublk.problem()):
+                self.transport = "ublk"
+            elif self._wanted == "ublk":
+                raise Unsupported(f"cannot serve disks through ublk: {problem}")
         self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Those beyond `count` are from a nodelet with other settings, and may still serve its sandboxes.
         names = sorted({*map(str, range(count)), *os.listdir(self._home)})
@@ -138,7 +157,9 @@ class BlockService:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
         (self._layers / "drafts").mkdir(parents=True, exist_ok=True)
 
-        self._servers = [ServerLink(self._home / name, self._layers, tops / name) for name in names]
+        self._servers = [
+            ServerLink(self._home / name, self._layers, tops / name, self._scale) for name in names
+        ]
         found = await asyncio.gather(*(server.start() for server in self._servers), return_exceptions=True)
         for server, paths in zip(self._servers, found, strict=True):
             if isinstance(paths, BaseException):

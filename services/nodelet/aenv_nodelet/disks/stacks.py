@@ -6,6 +6,8 @@ from weakref import WeakValueDictionary
 
 from overlaybd import Layer, Stack
 
+MAX_LAYERS = 4096
+
 
 class Stacks:
     """Devices with the same layers get the same files and indexes, which go with the last of them."""

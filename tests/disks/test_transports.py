@@ -1,0 +1,281 @@
+"""What a disk does, whether it is a FUSE file or a ublk device."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import random
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from aenv_core.errors import Corrupt, NoCapacity, NotFound
+from aenv_nodelet.linux import mounts
+from tests.disks.node import KIB, MIB, Node, block_device, mounted, new_id, read, run, write
+from tests.framework.waiting import eventually, until
+
+EIO = os.strerror(errno.EIO)
+
+
+def fio(target, *options):
+    checks = ["--verify=crc32c", "--verify_fatal=1", "--verify_state_save=0", "--randseed=7"]
+    return ["fio", "--name=job", f"--filename={target}", "--thread", *checks, *options]
+
+
+def gives_data(file):
+    """A ublk device that is gone has the size 0, and a FUSE file gives an error."""
+    try:
+        return bool(file.read(512))
+    except OSError:
+        return False
+
+
+async def test_clones_start_from_a_seal_and_then_go_their_own_ways(node, transport):
+    service = node.service
+    parent = await service.open_disk("parent", [], 8 * MIB)
+    assert (service.transport, parent.is_block_device()) == (transport, transport == "ublk")
+    assert not await service.seal("parent", new_id())
+    write(parent, 4096, b"P" * 8192)
+    layer = await node.seal("parent")
+    one, two = await asyncio.gather(*(service.open_disk(name, [layer], 16 * MIB) for name in "12"))
+
+    write(one, 4096, b"1" * 512)
+    write(two, 16 * MIB - 512, b"2" * 512)
+    with block_device(parent) as device:
+        run("blkdiscard", "--force", "--offset=8192", "--length=4096", device)
+    assert read(parent, 4096, 8192) == b"P" * 4096 + bytes(4096)
+    assert read(one, 4096, 8192) == b"1" * 512 + b"P" * 7680
+    assert read(two, 4096, 8192) == b"P" * 8192
+    assert (read(one, 16 * MIB - 512, 512), read(two, 16 * MIB - 512, 1024)) == (bytes(512), b"2" * 512)
+    with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
+        write(two, 16 * MIB, b"beyond the end")
+
+    with one.open("rb", buffering=0) as held:
+        await service.close("1")
+        await service.close("1")
+        again = await service.open_disk("1", [layer], 16 * MIB)
+        assert read(again, 4096, 512) == b"P" * 512
+        assert not gives_data(held)
+
+
+async def test_fio_verifies_a_disk_that_is_sealed_and_merged_under_it(node):
+    service, size = node.service, 32 * MIB
+    load = ["--rw=randwrite", "--bsrange=512-64k", "--direct=1", "--ioengine=libaio", "--iodepth=16"]
+    seed = merges = 0
+    with block_device(await service.open_disk("disk", [], size)) as device:
+        while merges < 3:
+            seed += 1
+            with subprocess.Popen(fio(device, *load, f"--randseed={seed}"), stdout=subprocess.PIPE) as writer:
+                while writer.poll() is None:
+                    await service.seal("disk", new_id())
+                    if len(stack := await service.stack("disk")) > 4:
+                        await service.merge(stack[1:4], size, merged := new_id(), bottom=False)
+                        await service.replace("disk", stack[1:4], merged)
+                        merges += 1
+                        for old in stack[1:4]:
+                            (node.layers / old).unlink()
+                assert writer.returncode == 0, writer.stdout.read()
+    await service.seal("disk", new_id())
+    stack = await service.stack("disk")
+    await service.merge(stack, size, flat := new_id(), bottom=True)
+    original = read((await service.devices())["disk"], 0, size)
+    assert read(await service.open_disk("clone", stack, size), 0, size) == original
+    assert read(await service.open_disk("flat", [flat], size), 0, size) == original
+
+
+async def test_ext4_is_whole_in_every_seal_taken_under_heavy_writes(node, tmp_path):
+    service, size = node.service, 256 * MIB
+    disk = await service.open_disk("disk", [], size)
+    run("mkfs.ext4", "-q", "-b", "4096", disk)
+    settled = ["--rw=randwrite", "--bs=16k", "--size=4m"]
+    churn = """i=0; while [ ! -e ../stop ]; do
+        i=$((i + 1)); mkdir d$i; head -c 2000000 /dev/zero > d$i/a; cp d$i/a d$i/b; ln d$i/b d$i/c
+        sync d$i/a; rm -rf d$((i - 3)); echo $i > ../next; mv ../next ../round
+    done"""
+
+    def rounds():
+        return int((tmp_path / "round").read_text()) if (tmp_path / "round").exists() else 0
+
+    captures = []
+    with mounted(disk, tmp_path / "root") as root:
+        run(*fio(root / "settled", *settled, "--end_fsync=1"))
+        with subprocess.Popen(["sh", "-ec", churn], cwd=root) as writer:
+            try:
+                for frozen in (False, True, False, True):
+                    goal = rounds() + 2
+                    until(lambda goal=goal: rounds() >= goal, "the writer has gone on")
+                    if frozen:
+                        run("fsfreeze", "--freeze", root)
+                    try:
+                        await node.seal("disk")
+                    finally:
+                        if frozen:
+                            run("fsfreeze", "--unfreeze", root)
+                    captures.append((frozen, await service.stack("disk")))
+            finally:
+                (tmp_path / "stop").touch()
+        assert writer.returncode == 0
+
+    for frozen, stack in captures:
+        clone = await service.open_disk("clone", stack, size)
+        if frozen:
+            run("e2fsck", "-fn", clone)
+        # Unfrozen, a seal is a power cut, and mounting replays the journal.
+        with mounted(clone, tmp_path / "clone") as root:
+            run(*fio(root / "settled", *settled, "--verify_only"))
+        run("e2fsck", "-fn", clone)
+        await service.close("clone")
+
+
+async def test_a_seal_and_a_flush_move_no_data(node):
+    disk = await node.service.open_disk("disk", [], 256 * MIB)
+    with disk.open("r+b", buffering=0) as file:
+        for _ in range(64):
+            file.write(b"x" * MIB)
+        # However fast it is written, little waits in the host's cache for a capture to flush.
+        assert next(node.layers.glob("tops/*/*")).stat().st_size > 40 * MIB
+        os.fsync(file.fileno())
+        before = node.bytes_moved()
+        for _ in range(1000):
+            os.fsync(file.fileno())
+        layer = await node.seal("disk")
+    assert node.bytes_moved() - before < 32 * KIB
+    assert (node.layers / layer).stat().st_size < 64 * MIB + 32 * KIB
+
+
+async def test_a_damaged_layer_is_an_error_for_its_own_users_alone(node):
+    service = node.service
+    disk = await service.open_disk("disk", [], MIB)
+    write(disk, 0, b"d" * 65536)
+    layer = await node.seal("disk")
+    neighbour = await service.open_disk("neighbour", [], MIB)
+    os.truncate(node.layers / layer, 8192)
+
+    with pytest.raises(OSError, match=EIO):
+        read(disk, 32768, 4096)
+    assert read(disk, 0, 4096) == b"d" * 4096
+    write(neighbour, 0, b"n" * 512)
+    assert read(neighbour, 0, 512) == b"n" * 512
+    await service.close("disk")
+    with pytest.raises(Corrupt, match=f"cannot open again: the layer {layer} is damaged"):
+        await service.open_disk("again", [layer], MIB)
+
+
+async def test_a_full_host_disk_fails_one_write_or_seal_and_loses_nothing(tmp_path, transport):
+    node = Node(tmp_path, transport)
+    node.layers.mkdir()
+    mounts.mount("small", node.layers, "tmpfs", options="size=2m")
+    service = await node.start()
+    try:
+        disk = await service.open_disk("disk", [], 64 * MIB)
+        data = random.Random(0).randbytes(256 * KIB)
+        write(disk, 0, data)
+        with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
+            (node.layers / "ballast").write_bytes(bytes(2 * MIB))
+
+        with pytest.raises(OSError, match=EIO):
+            write(disk, MIB, b"new" * 4096)
+        with pytest.raises(NoCapacity, match="cannot seal disk: the node's disk is full"):
+            await service.seal("disk", layer := new_id())
+        with pytest.raises(NoCapacity, match="disk is full"):
+            await node.layer(MIB, {0: b"x"})
+        assert sorted(os.listdir(node.layers)) == ["ballast", "drafts", "tops"]
+        assert (await service.stack("disk"), os.listdir(node.layers / "drafts")) == ([], [])
+        write(disk, 0, b"o" * 4096)
+        assert read(await service.open_disk("other", [], MIB), 0, 512) == bytes(512)
+
+        (node.layers / "ballast").unlink()
+        write(disk, 2 * MIB, b"later" * 4096)
+        assert await service.seal("disk", layer)
+        clone = await service.open_disk("clone", [layer], 64 * MIB)
+        assert read(clone, 0, len(data)) == b"o" * 4096 + data[4096:]
+        assert read(clone, 2 * MIB, 20480) == b"later" * 4096
+    finally:
+        await service.shutdown()
+        mounts.unmount(node.layers)
+
+
+FAKE_NODELET = """
+import asyncio, pathlib, sys
+from tests.disks.node import Node
+
+async def main():
+    service = await Node(pathlib.Path(sys.argv[1]), sys.argv[2]).start()
+    print(await service.open_disk("disk", [], 1 << 20), flush=True)
+    await asyncio.Event().wait()
+
+asyncio.run(main())
+"""
+
+
+async def test_disks_outlive_a_killed_nodelet_and_the_next_one_finds_them(tmp_path, transport):
+    node = Node(tmp_path, transport)
+    command = [sys.executable, "-c", FAKE_NODELET, tmp_path, transport]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as nodelet:
+        disk = Path(nodelet.stdout.readline().strip())
+        os.killpg(nodelet.pid, signal.SIGKILL)
+    try:
+        write(disk, 0, b"while nobody looked".ljust(512))
+    finally:
+        service = await node.start()
+    try:
+        assert await service.devices() == {"disk": disk}
+        layer = await node.seal("disk")
+        await service.detach()
+        service = await node.start()
+        assert await service.stack("disk") == [layer]
+        assert read(disk, 0, 512) == b"while nobody looked".ljust(512)
+    finally:
+        await service.shutdown()
+    assert (node.processes(), node.mounts(), os.listdir(node.layers)) == ([], [], [layer])
+    assert not disk.exists()
+
+
+async def test_a_block_server_that_dies_takes_only_its_own_disks_and_is_replaced(tmp_path, transport):
+    node = Node(tmp_path, transport, servers=2)
+    service = await node.start()
+    try:
+        disks = {name: await service.open_disk(name, [], MIB) for name in "abcd"}
+        for name, disk in disks.items():
+            write(disk, 0, name.encode() * 512)
+        held = {name: disk.open("rb", buffering=0) for name, disk in disks.items()}
+        os.kill(node.processes()[0], signal.SIGKILL)
+
+        lost = await service.lost()
+        assert len(lost) == 2
+        assert await service.devices() == {name: disks[name] for name in disks if name not in lost}
+        for name, file in held.items():
+            if name in lost:
+                assert not gives_data(file)
+                with pytest.raises(NotFound):
+                    await service.seal(name, new_id())
+                await service.close(name)
+            else:
+                assert file.read(512) == name.encode() * 512
+            with contextlib.suppress(OSError):
+                file.close()
+        for name in lost:
+            assert read(await service.open_disk(name, [], MIB), 0, 512) == bytes(512)
+        assert (len(node.processes()), len(list(node.layers.glob("tops/*/*")))) == (2, 2)
+    finally:
+        await service.shutdown()
+
+
+async def test_closing_gives_everything_back(node):
+    service, devices = node.service, Path("/sys/class/ublk-char")
+    before = set(devices.glob("*"))
+    stack = []
+    for number in range(12):
+        disk = await service.open_disk("disk", stack, MIB)
+        write(disk, number * 512, b"s" * 512)
+        stack.append(await node.seal("disk"))
+        write(disk, 0, b"dropped")
+        await service.close("disk")
+    await eventually(lambda: not node.open_files(), "the server has closed every layer")
+    await eventually(lambda: not list(node.layers.glob("tops/*/*")), "the tops are gone")
+    assert await service.devices() == {}
+    await service.shutdown()
+    await eventually(lambda: set(devices.glob("*")) <= before, "no ublk device is left")
