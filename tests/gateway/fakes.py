@@ -5,7 +5,6 @@ import asyncio
 import collections
 
 import structlog
-from google.protobuf.empty_pb2 import Empty
 
 from aenv_core.errors import NotFound
 from aenv_core.ids import new_id, new_token
@@ -41,7 +40,11 @@ class FakeScheduler(scheduler_pb2_grpc.SchedulerServicer):
     async def _enter(self, method, sandbox_id=None):
         self.calls[method] += 1
         self.request_ids.append(structlog.contextvars.get_contextvars()["request_id"])
-        await self.gate.wait()
+        try:
+            await self.gate.wait()
+        except asyncio.CancelledError:
+            self.calls["cancelled"] += 1
+            raise
         if self.failure:
             raise self.failure
         if sandbox_id is not None and sandbox_id not in self.sandboxes:
@@ -54,11 +57,6 @@ class FakeScheduler(scheduler_pb2_grpc.SchedulerServicer):
 
     async def GetSandbox(self, request, context):
         return await self._enter("get", request.sandbox_id)
-
-    async def KillSandbox(self, request, context):
-        await self._enter("kill", request.sandbox_id)
-        del self.sandboxes[request.sandbox_id]
-        return Empty()
 
     async def ForkSandbox(self, request, context):
         await self._enter("fork", request.sandbox_id)

@@ -156,15 +156,12 @@ async def test_a_full_cluster_is_a_retryable_error_that_names_the_limit(client, 
     assert response.headers["retry-after"].isdigit()
 
 
-async def test_a_sandbox_whose_creator_hung_up_is_killed(client, scheduler):
+async def test_the_scheduler_learns_that_a_creator_has_hung_up(client, scheduler):
     scheduler.gate.clear()
     creating = asyncio.create_task(client.post("/v2/sandboxes", json=BASE))
     await eventually(lambda: scheduler.calls["create"], "the create has begun")
     creating.cancel()
-    await asyncio.wait([creating])
-    await client.get("/health")  # by which time the gateway has seen the first connection close
-    scheduler.gate.set()
-    await eventually(lambda: scheduler.calls["kill"] and not scheduler.sandboxes, "it is killed")
+    await eventually(lambda: scheduler.calls["cancelled"], "the call is cancelled")
 
 
 async def test_a_request_id_reaches_the_reply_the_log_and_the_scheduler(client, scheduler, gateway):

@@ -77,6 +77,7 @@ def rest_api(backend: Backend) -> ASGIApp:
         try:
             response = await answer(request)
         except ClientDisconnect:
+            log.info("the client hung up", method=request.method, path=path[:200])
             return
         except (HttpError, AenvError) as error:
             response = (error if isinstance(error, HttpError) else HttpError.of(error)).response()

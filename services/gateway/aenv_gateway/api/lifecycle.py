@@ -8,7 +8,7 @@ from aenv_core.guest import ENVD_PORT
 from aenv_core.v1 import sandbox_pb2, scheduler_pb2
 from aenv_gateway.answers import HttpError
 from aenv_gateway.api import replies, requests
-from aenv_gateway.api.operations import Call, Operations, at_most_once
+from aenv_gateway.api.operations import Call, Operations
 from aenv_gateway.api.sandboxes import OLD_TIMEOUT_SECONDS, fetch, hand_out
 from aenv_gateway.proxy.directory import Route
 
@@ -89,21 +89,23 @@ async def _resume(
     request.sandbox_id = call.sandbox_id
     request.reboot = body.memory is False
     response = await call.scheduler.ResumeSandbox(request, timeout=call.seconds)
-    call.backend.directory.remember(response.sandbox)
     call.status = 201 if response.resumed else 200
-    return replies.Sandbox.of(response.sandbox, call.backend.domain)
+    return hand_out(call, response.sandbox)
 
 
 @api.route("POST", "/sandboxes/{sandboxID}/fork", 201)
 async def fork(call: Call, body: requests.Fork) -> list[replies.ForkResult]:
     """Copies a running sandbox, with its memory, `count` times. Each child succeeds or fails on its own."""
     request = scheduler_pb2.ForkSandboxRequest(
-        sandbox_id=call.sandbox_id, count=body.count or 1, timeout_seconds=body.timeout
+        sandbox_id=call.sandbox_id,
+        count=body.count or 1,
+        timeout_seconds=body.timeout,
+        idempotency_key=call.idempotency_key,
     )
     results = []
-    for child in (await at_most_once(call.scheduler.ForkSandbox(request, timeout=call.seconds))).children:
+    for child in (await call.make(call.scheduler.ForkSandbox(request, timeout=call.seconds))).children:
         if child.HasField("sandbox"):
-            results.append(replies.ForkResult(sandbox=await hand_out(call, child.sandbox)))
+            results.append(replies.ForkResult(sandbox=hand_out(call, child.sandbox)))
         else:
             error = HttpError.of(rpc.from_failure(child.failure))
             results.append(replies.ForkResult(error=replies.Error(code=error.status, message=str(error))))

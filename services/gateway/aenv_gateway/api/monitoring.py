@@ -3,7 +3,7 @@
 from google.protobuf.empty_pb2 import Empty
 
 from aenv_core.errors import NotFound
-from aenv_core.v1 import sandbox_pb2
+from aenv_core.v1 import sandbox_pb2, scheduler_pb2
 from aenv_gateway.api import replies, requests
 from aenv_gateway.api.operations import Call, Operations
 
@@ -29,6 +29,15 @@ async def logs(call: Call, query: requests.LogFilter) -> replies.Logs:
     if query.start is not None:
         request.start.FromMilliseconds(query.start)
     return replies.Logs.of(await call.scheduler.GetLogs(request, timeout=call.seconds))
+
+
+@api.route("GET", "/sandboxes/{sandboxID}/events", 200)
+async def events(call: Call) -> list[replies.Event]:
+    """A sandbox's creation, pauses, resumes and end, oldest first. Works until a day after its end."""
+    response = await call.scheduler.GetEvents(
+        scheduler_pb2.SandboxId(sandbox_id=call.sandbox_id), timeout=call.seconds
+    )
+    return [replies.Event.of(event) for event in response.events]
 
 
 @api.route("GET", "/nodes", 200)

@@ -4,13 +4,15 @@ A handler takes a `Call`, and optionally `body` and `query`, whose annotations a
 returns is the reply's body; its docstring describes it.
 """
 
+import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints
 from urllib.parse import unquote
 
 from pydantic import TypeAdapter
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from aenv_core.errors import TimedOut, Unavailable
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
@@ -24,6 +26,8 @@ Result = TypeVar("Result")
 
 # The SDKs give up after a minute unless told otherwise. This only ends calls that nobody waits for.
 _CALL_SECONDS = 600
+# gRPC's words for a call that found no connection to be sent on.
+_NEVER_SENT = re.compile(r"cannot reach the scheduler at \S+ failed to connect to all addresses")
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,8 @@ class Call:
         return plain_id(self.path("sandboxID"))
 
     @property
-    def hung_up(self) -> bool:
-        return bool(self.request.scope["connection"].hung_up)
+    def idempotency_key(self) -> str:
+        return self.request.headers.get("idempotency-key", "")
 
     def path(self, name: str) -> str:
         return unquote(self.request.path_params[name])
@@ -68,17 +72,27 @@ class Call:
         if page_token:
             self.headers["x-next-token"] = page_token
 
+    async def make(self, making: Awaitable[Result]) -> Result:
+        """Awaits a call that makes something, once the request's body has been read.
 
-async def at_most_once(call: Awaitable[Result]) -> Result:
-    """For calls that make something. The SDKs repeat a request after a 502, 503 or 504, and so would make
-    it twice; those are kept for a call that never left the gateway."""
-    try:
-        return await call
-    except (Unavailable, TimedOut) as error:
-        if str(error).startswith("cannot reach the scheduler") and "failed to connect to all" in str(error):
-            raise
-        message = f"{error}; the request may have taken effect all the same"
-        raise HttpError(500, message, headers={"should-retry": "false"}) from None
+        The SDKs repeat a request after a 502, 503 or 504, and so would make it twice: those are kept for a
+        call that never left the gateway. If the client hangs up, so do we, and the scheduler ends the
+        sandboxes whose ids nobody will learn.
+        """
+        made, hung_up = asyncio.ensure_future(making), asyncio.ensure_future(self.request.receive())
+        try:
+            await asyncio.wait([made, hung_up], return_when=asyncio.FIRST_COMPLETED)
+            if not made.done():
+                raise ClientDisconnect
+            return made.result()
+        except (Unavailable, TimedOut) as error:
+            if _NEVER_SENT.match(str(error)):
+                raise
+            message = f"{error}; the request may have taken effect all the same"
+            raise HttpError(500, message, headers={"should-retry": "false"}) from None
+        finally:
+            made.cancel()
+            hung_up.cancel()
 
 
 @dataclass(frozen=True)

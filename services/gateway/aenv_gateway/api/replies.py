@@ -253,6 +253,27 @@ class Logs(Model):
         return logs
 
 
+class Event(Model):
+    time: datetime
+    type: str = Field(description="`created`, `paused`, `resumed` or `ended`.")
+    node_id: str
+    reason: Omitted[str] = Field(description="Why it ended, such as `killed` or `node_lost`.")
+    platform_fault: bool = Field(description="The platform ended it: mask the sample, do not score it.")
+    detail: str
+
+    @classmethod
+    def of(cls, event: scheduler_pb2.Event) -> Self:
+        reason = sandbox_pb2.EndReason.Name(event.reason).removeprefix("END_REASON_").lower()
+        return cls(
+            time=_time(event.time),
+            type=scheduler_pb2.EventType.Name(event.type).removeprefix("EVENT_TYPE_").lower(),
+            node_id=event.node_id,
+            reason=reason if event.reason else None,
+            platform_fault=event.platform_fault,
+            detail=event.detail,
+        )
+
+
 class Capacity(Model):
     cpu_count: int
     memory_mb: int

@@ -1,16 +1,13 @@
 """Routes that create, find, change and kill sandboxes."""
 
-import contextlib
 
 import structlog
 
-from aenv_core.errors import NotFound
 from aenv_core.v1 import sandbox_pb2, scheduler_pb2
 from aenv_gateway.api import replies, requests
-from aenv_gateway.api.operations import Call, Operations, at_most_once
+from aenv_gateway.api.operations import Call, Operations
 
 api = Operations()
-log = structlog.get_logger()
 
 # E2B's default on the first generation of routes.
 OLD_TIMEOUT_SECONDS = 15
@@ -31,23 +28,17 @@ async def create_v1(call: Call, body: requests.NewSandbox) -> replies.Sandbox:
 
 
 async def _create(call: Call, spec: sandbox_pb2.SandboxSpec, timeout: int | None) -> replies.Sandbox:
-    request = scheduler_pb2.CreateSandboxRequest(spec=spec, timeout_seconds=timeout)
-    sandbox = await at_most_once(call.scheduler.CreateSandbox(request, timeout=call.seconds))
+    request = scheduler_pb2.CreateSandboxRequest(
+        spec=spec, timeout_seconds=timeout, idempotency_key=call.idempotency_key
+    )
+    sandbox = await call.make(call.scheduler.CreateSandbox(request, timeout=call.seconds))
     structlog.contextvars.bind_contextvars(sandbox_id=sandbox.id)
     call.headers["x-agentenv-sandbox-id"] = sandbox.id
-    return await hand_out(call, sandbox)
+    return hand_out(call, sandbox)
 
 
-async def hand_out(call: Call, sandbox: sandbox_pb2.Sandbox) -> replies.Sandbox:
-    """For a new sandbox. If the client has gone, nobody will ever learn its id, so it is killed."""
-    if call.hung_up:
-        log.info("the client hung up, so its new sandbox is killed", sandbox_id=sandbox.id)
-        with contextlib.suppress(NotFound):
-            await call.scheduler.KillSandbox(
-                scheduler_pb2.SandboxId(sandbox_id=sandbox.id), timeout=call.seconds
-            )
-    else:
-        call.backend.directory.remember(sandbox)
+def hand_out(call: Call, sandbox: sandbox_pb2.Sandbox) -> replies.Sandbox:
+    call.backend.directory.remember(sandbox)  # so that its first command needs no look-up
     return replies.Sandbox.of(sandbox, call.backend.domain)
 
 

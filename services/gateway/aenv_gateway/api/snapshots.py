@@ -2,7 +2,7 @@
 
 from aenv_core.v1 import scheduler_pb2
 from aenv_gateway.api import replies, requests
-from aenv_gateway.api.operations import Call, Operations, at_most_once
+from aenv_gateway.api.operations import Call, Operations
 
 api = Operations()
 
@@ -11,11 +11,12 @@ api = Operations()
 async def create(call: Call, body: requests.NewSnapshot) -> replies.Snapshot:
     """Saves a sandbox, which keeps running. The snapshot's id and names work as a `templateID`."""
     request = scheduler_pb2.CreateSnapshotRequest(
-        sandbox_id=call.sandbox_id, name=body.name or "", disk_only=body.memory is False
+        sandbox_id=call.sandbox_id,
+        name=body.name or "",
+        disk_only=body.memory is False,
+        idempotency_key=call.idempotency_key,
     )
-    return replies.Snapshot.of(
-        await at_most_once(call.scheduler.CreateSnapshot(request, timeout=call.seconds))
-    )
+    return replies.Snapshot.of(await call.make(call.scheduler.CreateSnapshot(request, timeout=call.seconds)))
 
 
 @api.route("GET", "/snapshots", 200)

@@ -23,6 +23,7 @@ _DIAL_SECONDS = 5
 _ANSWER_SECONDS = 120
 # How long the scheduler may lag behind a node, or a nodelet take to restart.
 _SETTLE_SECONDS = 5
+_DYING_DELAYS = (0.01, 0.05, 0.25, 1, 0)
 _MAX_ANSWER_BYTES = 4096
 _STATUS_LINE = re.compile(rb"HTTP/1\.[01] ([0-9]{3})")
 
@@ -113,10 +114,15 @@ class Tunnels:
         """Whether a tunnel broke because its sandbox was paused or ended, as far as can be told."""
         route = self._directory.remembered(broken.route.sandbox_id) or broken.route
         try:
-            try:
-                (await self._dial(route, ENVD_PORT)).close()
-            except Unavailable:
-                route = await self._directory.look_up(route.sandbox_id)
+            for delay in _DYING_DELAYS:
+                try:
+                    (await self._dial(route, ENVD_PORT)).close()
+                    break
+                except PortClosed:  # envd is process 1, so its node is about to find the guest dead
+                    await asyncio.sleep(delay * self._scale)
+                except Unavailable:
+                    route = await self._directory.look_up(route.sandbox_id)
+                    break
         except AenvError as error:
             return isinstance(error, NotFound)
         route = self._directory.remembered(route.sandbox_id) or route
