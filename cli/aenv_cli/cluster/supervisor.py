@@ -95,7 +95,8 @@ async def supervise(settings: Settings, state: State) -> None:
 
     while True:
         try:
-            force = await asyncio.wait_for(requests.get(), 60)
+            async with asyncio.timeout(60):
+                force = await requests.get()
         except TimeoutError:
             _trim_logs(settings.home)
             continue

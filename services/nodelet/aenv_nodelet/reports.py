@@ -50,5 +50,6 @@ async def report_forever(
 
         if not complete and not roster.unreported:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(roster.news.wait(), HEARTBEAT_SECONDS)
+                async with asyncio.timeout(HEARTBEAT_SECONDS):
+                    await roster.news.wait()
         await asyncio.sleep(GATHER_SECONDS)
