@@ -5,7 +5,6 @@ import contextlib
 from aenv_core import blobs
 from aenv_core.assets import Assets
 from aenv_core.errors import NotFound
-from aenv_core.ids import new_id
 from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_core.v1.store_pb2 import Layer, LayerStack, Manifest, PutRefRequest, Recipe, Ref, RefName
 from aenv_core.v1.store_pb2_grpc import StoreStub
@@ -28,4 +27,4 @@ async def seed(store: StoreStub, assets: Assets) -> None:
         disk=LayerStack(size=image.disk_size, layers=[layer], template_layers=1),
     )
     digest = (await store.PutManifest(manifest)).digest
-    await store.PutRef(PutRefRequest(ref=Ref(name=REF, manifest=digest, labels={"template_id": new_id()})))
+    await store.PutRef(PutRefRequest(ref=Ref(name=REF, manifest=digest, labels={"template_id": NAME})))

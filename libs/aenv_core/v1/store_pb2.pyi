@@ -282,6 +282,7 @@ class MachineState(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
+    ADMISSIONS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The UUID that the runtime's files were saved under."""
     @_builtins.property
@@ -298,6 +299,10 @@ class MachineState(_message.Message):
     def tools(self) -> Global___Blob:
         """The guest-tools drive that the guest has mounted."""
 
+    @_builtins.property
+    def admissions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """"name=address" for the allowed domains that the guest has looked up, and may remember."""
+
     def __init__(
         self,
         *,
@@ -306,10 +311,11 @@ class MachineState(_message.Message):
         state: Global___Blob | None = ...,
         tools: Global___Blob | None = ...,
         id: _builtins.str = ...,
+        admissions: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory", "runtime", b"runtime", "state", b"state", "tools", b"tools"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "memory", b"memory", "runtime", b"runtime", "state", b"state", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "id", b"id", "memory", b"memory", "runtime", b"runtime", "state", b"state", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -152,7 +152,7 @@ class Guest:
 
     async def _run(self, state_id: str, egress: EgressPolicy, reusable: bool) -> None:
         around, below = self._around, self.record.below
-        await self.cell.network.set_policy(egress)
+        await self.cell.network.set_policy(egress, list(below.machine.admissions))
         layer_ids = [layer.id for layer in below.disk.layers]
         disk = await around.blocks.open_disk(self.cell.id, layer_ids, below.disk.size)
         hardware = Hardware(below.resources, disk, around.cache.tools(below.machine.tools))
@@ -234,6 +234,7 @@ class Guest:
         manifest.CopyFrom(self.record.below)
         if state_id:
             manifest.machine.id = state_id
+            manifest.machine.admissions[:] = self.cell.network.admissions
         else:
             manifest.ClearField("machine")
         return manifest
