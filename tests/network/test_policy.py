@@ -9,7 +9,8 @@ import pytest
 from aenv_core.egress import MAX_ENTRIES
 from aenv_core.errors import InvalidArgument
 from aenv_core.v1.sandbox_pb2 import EgressPolicy
-from aenv_nodelet.network import firewall, nftables
+from aenv_nodelet.network import firewall
+from aenv_nodelet.network.nftables import Nftables
 from tests.framework.internet import API, ECHO_PORT, EXAMPLE, NAME_SERVER, OTHER, PRIVATE
 from tests.network.guests import echoes, receive
 
@@ -41,7 +42,7 @@ async def test_addresses_and_blocks_with_allow_beating_deny(internet, node):
 async def test_the_default_policy_loads_no_rules(internet, node, monkeypatch):
     guest = await node.guest(unset=True)
     with monkeypatch.context() as patch:
-        patch.setattr(nftables, "apply", pytest.fail)
+        patch.setattr(Nftables, "apply", pytest.fail)
         await guest.set_policy()
     assert await guest.reaches(EXAMPLE)
 

@@ -3,6 +3,8 @@
 import asyncio
 import fcntl
 import os
+import resource
+import signal
 import socket
 import subprocess
 import threading
@@ -248,6 +250,34 @@ async def test_the_next_tenant_of_an_address_inherits_no_connection(internet, st
     assert tracked("10.213.0.7") == 0
     assert tracked(bystander.slot.address) == 2
     assert await second.reaches(EXAMPLE)
+
+
+async def test_slots_are_made_with_over_1024_descriptors_open(internet, start_node):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    taken = [os.open("/dev/null", os.O_RDONLY) for _ in range(1024)]
+    try:
+        assert await (await (await start_node()).guest(deny=[API])).reaches(EXAMPLE)
+    finally:
+        for fd in taken:
+            os.close(fd)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+async def test_the_process_that_loads_rules_is_replaced_and_ends_with_the_network(internet, start_node):
+    def loaders():
+        tasks = Path("/proc/self/task").iterdir()
+        children = (pid for task in tasks for pid in (task / "children").read_text().split())
+        return [int(pid) for pid in children if "nftables_loader" in Path(f"/proc/{pid}/cmdline").read_text()]
+
+    node = await start_node()
+    (loader,) = loaders()
+    os.kill(loader, signal.SIGKILL)
+    os.waitid(os.P_PID, loader, os.WEXITED | os.WNOWAIT)
+    assert not await (await node.guest(deny=[API])).reaches(API)
+    await node.network.close()
+    node.network = None
+    assert loaders() == []
 
 
 async def test_a_fork_of_128_costs_two_descriptors_a_slot_and_no_task(node):

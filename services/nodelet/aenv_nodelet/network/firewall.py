@@ -16,6 +16,7 @@ from aenv_core.egress import Egress, Span, compile_policy, covers
 from aenv_core.files import write_atomically
 from aenv_core.v1.sandbox_pb2 import EgressPolicy
 from aenv_nodelet.network import plumbing, rules
+from aenv_nodelet.network.nftables import Nftables
 from aenv_nodelet.network.workers import Workers
 
 RECORD_VERSION = 1
@@ -50,6 +51,7 @@ class Firewall:
         namespace: Path,
         record: Path,
         closed: tuple[Span, ...],
+        nftables: Nftables,
         workers: Workers,
         adopted: list[str] | None,
     ) -> None:
@@ -57,6 +59,7 @@ class Firewall:
         self._namespace = namespace
         self._record = record
         self._closed = closed
+        self._nftables = nftables
         self._workers = workers
         self._egress: Egress | None = None
         # Oldest first, each with whether the policy allows its name.
@@ -113,7 +116,7 @@ class Firewall:
     async def _load(self, spans: tuple[Span, ...], admitted: set[int], script: str) -> None:
         # If the caller is cancelled meanwhile, the script may have run or not.
         self._open = None
-        await self._workers.run(plumbing.apply_rules, self._namespace, script)
+        await self._workers.run(plumbing.apply_rules, self._namespace, self._nftables, script)
         self._open, self._admitted = spans, admitted
 
     def _save(self) -> None:

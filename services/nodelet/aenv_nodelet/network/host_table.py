@@ -9,7 +9,8 @@ import structlog
 
 from aenv_core.errors import AenvError
 from aenv_core.tables.network import NetworkSettings
-from aenv_nodelet.network import netlink, nftables, rules
+from aenv_nodelet.network import netlink, rules
+from aenv_nodelet.network.nftables import Nftables
 from aenv_nodelet.network.workers import Workers
 
 log = structlog.get_logger()
@@ -24,14 +25,15 @@ REST_SECONDS = 0.05
 
 
 class HostTable:
-    def __init__(self, group: int, settings: NetworkSettings, workers: Workers) -> None:
+    def __init__(self, group: int, settings: NetworkSettings, nftables: Nftables, workers: Workers) -> None:
         self._name = f"aenv_{group:x}"
         self._script = rules.host_table(self._name, group, settings)
+        self._nftables = nftables
         self._workers = workers
         self._watcher: asyncio.Task[None] | None = None
 
     async def load(self) -> None:
-        await self._workers.run(nftables.apply, self._script)
+        await self._workers.run(self._nftables.apply, self._script)
         self._watcher = asyncio.create_task(self._watch())
 
     async def leave(self) -> None:
@@ -41,7 +43,7 @@ class HostTable:
 
     async def remove(self) -> None:
         await self.leave()
-        await self._workers.run(nftables.apply, rules.drop_host_table(self._name))
+        await self._workers.run(self._nftables.apply, rules.drop_host_table(self._name))
 
     async def _watch(self) -> None:
         kind = socket.SOCK_RAW | socket.SOCK_NONBLOCK
@@ -67,7 +69,7 @@ class HostTable:
             try:
                 kernel.request("find the node's table", NFT_MSG_GETTABLE, NFGENMSG + name)
             except FileNotFoundError:
-                nftables.apply(self._script)
+                self._nftables.apply(self._script)
                 log.warning("something removed the node's firewall table; it is back", table=self._name)
 
 

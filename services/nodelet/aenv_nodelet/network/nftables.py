@@ -1,50 +1,65 @@
-"""Running nft scripts inside this process, through libnftables(3)."""
+"""Running nft scripts, through one long-lived child process.
 
-import ctypes
-import functools
-import queue
+Spawning `nft` for each script costs several times as much. libnftables cannot be called in this process
+either: it aborts if its socket's descriptor is above 1,023, and exits if it gets no socket.
+"""
+
+import socket
+import subprocess
+import sys
 import threading
-import time
 
-from aenv_core.errors import AenvError, Unsupported
-
-# Closing a context's socket just after a commit waits for an RCU grace period, and holds up the
-# namespace's next commit meanwhile. So a thread of its own closes each, this much later.
-LINGER_SECONDS = 0.2
-
-# The library has global state.
-_lock = threading.Lock()
-_spent: queue.SimpleQueue[tuple[float, ctypes.c_void_p]] = queue.SimpleQueue()
+from aenv_core.errors import AenvError
+from aenv_nodelet.linux.namespaces import in_network
+from aenv_nodelet.network import nftables_loader
+from aenv_nodelet.network.nftables_loader import LENGTH_BYTES, receive
 
 
-@functools.cache
-def _library() -> ctypes.CDLL:
-    try:
-        library = ctypes.CDLL("libnftables.so.1")
-    except OSError as error:
-        raise Unsupported(f"cannot load libnftables; install the package nftables: {error}") from None
-    library.nft_ctx_new.restype = ctypes.c_void_p
-    library.nft_ctx_get_error_buffer.restype = ctypes.c_char_p
-    threading.Thread(target=_close_spent, args=(library,), name="nftables", daemon=True).start()
-    return library
+class Nftables:
+    def __init__(self) -> None:
+        # The child starts in the host's namespace. In a slot's, it would keep that alive.
+        self._home = open("/proc/thread-self/ns/net", "rb", buffering=0)  # noqa: SIM115
+        self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        # One script at a time.
+        self._lock = threading.Lock()
+
+    def apply(self, script: str) -> None:
+        """One transaction, in the calling thread's network namespace: all of it takes effect, or none."""
+        with self._lock, open("/proc/thread-self/ns/net", "rb", buffering=0) as namespace:
+            try:
+                error = self._exchange(script.encode(), namespace.fileno())
+            except (EOFError, ConnectionError):
+                self._stop()
+                raise AenvError("cannot load firewall rules: the process that loads them died") from None
+        if error:
+            reason = " ".join(error.decode(errors="replace").split())
+            raise AenvError(f"cannot load firewall rules: {reason[:300]}")
+
+    def close(self) -> None:
+        with self._lock:
+            self._stop()
+            self._home.close()
+
+    def _exchange(self, script: bytes, namespace: int) -> bytes:
+        if self._child and self._child[0].poll() is not None:
+            self._stop()
+        self._child = self._child or _spawn(self._home.fileno())
+        channel = self._child[1]
+        socket.send_fds(channel, [len(script).to_bytes(LENGTH_BYTES)], [namespace])
+        channel.sendall(script)
+        return receive(channel, int.from_bytes(receive(channel, LENGTH_BYTES)))
+
+    def _stop(self) -> None:
+        if self._child:
+            (process, channel), self._child = self._child, None
+            channel.close()
+            process.kill()
+            process.wait()
 
 
-def _close_spent(library: ctypes.CDLL) -> None:
-    while True:
-        due, context = _spent.get()
-        time.sleep(max(0, due - time.monotonic()))
-        library.nft_ctx_free(context)
-
-
-def apply(script: str) -> None:
-    """One transaction, in the calling thread's network namespace: all of it takes effect, or none."""
-    with _lock:
-        library = _library()
-        context = ctypes.c_void_p(library.nft_ctx_new(0))
-        try:
-            library.nft_ctx_buffer_error(context)
-            if library.nft_run_cmd_from_buffer(context, script.encode()):
-                reason = library.nft_ctx_get_error_buffer(context).decode(errors="replace")
-                raise AenvError(f"cannot load firewall rules: {' '.join(reason.split())[:300]}")
-        finally:
-            _spent.put((time.monotonic() + LINGER_SECONDS, context))
+def _spawn(namespace: int) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    with in_network(namespace):
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-I", "-S", nftables_loader.__file__]
+            return subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True), ours

@@ -17,6 +17,7 @@ from aenv_nodelet.network import firewall, plumbing, rules
 from aenv_nodelet.network.firewall import Firewall
 from aenv_nodelet.network.host_table import HostTable
 from aenv_nodelet.network.name_server import NameServer
+from aenv_nodelet.network.nftables import Nftables
 from aenv_nodelet.network.resolvers import Resolvers
 from aenv_nodelet.network.slot import Slot
 from aenv_nodelet.network.workers import Workers
@@ -35,7 +36,8 @@ class Network:
         # Apart, so that a running sandbox never queues behind a fork's new slots, nor those behind
         # removals, which spend most of their time waiting for RCU grace periods.
         self._workers, self._builders, self._removers = Workers(4), Workers(2), Workers(16)
-        self._table = HostTable(self._group, settings.network, self._workers)
+        self._nftables = Nftables()
+        self._table = HostTable(self._group, settings.network, self._nftables, self._workers)
         self._resolvers = Resolvers(settings.network.dns_servers, settings.deadline_scale)
         self._name_servers: dict[str, NameServer] = {}
 
@@ -44,7 +46,11 @@ class Network:
         """Takes over whatever an earlier nodelet with the same `run` left."""
         self = cls(settings, run)
         self._folder.mkdir(mode=0o711, exist_ok=True)
-        await self._table.load()
+        try:
+            await self._table.load()
+        except BaseException:
+            await self.detach()
+            raise
         return self
 
     async def acquire(self, slot_id: str) -> Slot:
@@ -82,6 +88,7 @@ class Network:
         await self._table.leave()
         for slot_id in list(self._name_servers):
             await self._stop_serving(slot_id)
+        self._nftables.close()
         for workers in (self._workers, self._builders, self._removers):
             workers.close()
 
@@ -98,7 +105,7 @@ class Network:
         folder = self._folder / slot_id
         (folder / PIN).touch()
         default = firewall.compiled(b"", self._closed)
-        address = plumbing.build(folder / PIN, self._group, self._candidates(), default.open)
+        address = plumbing.build(folder / PIN, self._nftables, self._group, self._candidates(), default.open)
         firewall.write_record(folder / RECORD, [])
         return address
 
@@ -116,7 +123,7 @@ class Network:
 
     def _serve(self, slot_id: str, address: str, adopted: list[str] | None) -> Slot:
         pin, record = self._folder / slot_id / PIN, self._folder / slot_id / RECORD
-        guard = Firewall(pin, record, self._closed, self._workers, adopted)
+        guard = Firewall(pin, record, self._closed, self._nftables, self._workers, adopted)
         self._name_servers[slot_id] = NameServer(pin, guard, self._resolvers, self._settings.deadline_scale)
         return Slot(pin, address, guard, self._workers)
 

@@ -21,8 +21,9 @@ from aenv_core.errors import NoCapacity, TimedOut
 from aenv_core.tables.network import LINK_PREFIX
 from aenv_nodelet.linux import mounts
 from aenv_nodelet.linux.namespaces import CLONE_NEWNET, in_network, setns, unshare
-from aenv_nodelet.network import conntrack, nftables, rules
+from aenv_nodelet.network import conntrack, rules
 from aenv_nodelet.network.links import Links, add_tap
+from aenv_nodelet.network.nftables import Nftables
 from aenv_nodelet.network.rules import DOWNLINK, UPLINK
 
 _OWN_NAMESPACE = "/proc/thread-self/ns/net"
@@ -60,7 +61,9 @@ def inside(namespace: Path | str) -> Iterator[None]:
         yield
 
 
-def build(pin: Path, group: int, candidates: Iterable[str], open_spans: Collection[Span]) -> str:
+def build(
+    pin: Path, nftables: Nftables, group: int, candidates: Iterable[str], open_spans: Collection[Span]
+) -> str:
     """Returns the address that it took. The slot has no route out until `open_route`."""
     with Links() as host, _opened(_OWN_NAMESPACE) as home:
         unshare(CLONE_NEWNET)
@@ -108,7 +111,7 @@ def open_route(pin: Path) -> None:
         slot.route_by_default(slot.number(UPLINK), _GATEWAY)
 
 
-def apply_rules(pin: Path, script: str) -> None:
+def apply_rules(pin: Path, nftables: Nftables, script: str) -> None:
     with inside(pin):
         nftables.apply(script)
 
