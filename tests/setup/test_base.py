@@ -89,12 +89,12 @@ socket.gethostbyname(socket.gethostname()); assert ssl.create_default_context().
 def test_a_plain_pip_install_works(root, user):
     name = f"of_{user}"
     with zipfile.ZipFile(root / f"tmp/{name}-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr(f"{name}.py", "WORD = 'installed'")
+        wheel.writestr(f"{name}.py", "def main(): print('installed')")
+        wheel.writestr(f"{name}-1.dist-info/entry_points.txt", f"[console_scripts]\n{name} = {name}:main\n")
         wheel.writestr(f"{name}-1.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
         wheel.writestr(f"{name}-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
         wheel.writestr(f"{name}-1.dist-info/RECORD", "")
-    script = f"pip install -q /tmp/{name}-*.whl; python -c 'import {name}; print({name}.WORD)'"
-    assert shell(root, user, script) == "installed"
+    assert shell(root, user, f"pip install -q /tmp/{name}-*.whl; {name}") == "installed"
 
 
 @pytest.mark.parametrize("user", ["user", "root"])

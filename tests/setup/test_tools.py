@@ -41,10 +41,11 @@ def hostile_image(root, drive):
     mount.mkdir(parents=True)
     for folder in ("proc", "sys"):
         (root / folder).mkdir()
-    os.mknod(root / "dev/null", 0o20666, os.makedev(1, 3))
+    for device in ("null", "urandom"):
+        os.mknod(root / "dev" / device, 0o20666, os.stat(f"/dev/{device}").st_rdev)
     subprocess.run(["mount", "-o", "loop,ro", drive, mount], check=True)
     try:
-        yield [find("unshare"), "--pid", "--fork", "--kill-child", "--mount-proc", f"--root={root}"]
+        yield [find("unshare"), "--uts", "--pid", "--fork", "--kill-child", "--mount-proc", f"--root={root}"]
     finally:
         subprocess.run(["umount", "--lazy", mount], check=True)
 
@@ -89,6 +90,11 @@ def test_every_module_of_envd_imports_on_the_drive(enter):
     script = f"import aenv_envd, {', '.join(modules)}; print('imported')"
     output = subprocess.check_output([*enter, interpreter.PROGRAM, "-ISBc", script], env={}, timeout=60)
     assert output == b"imported\n"
+
+
+def test_the_drive_lends_a_shell_to_an_image_with_none(enter):
+    shell = [f"{guest.TOOLS_MOUNT}/bin/sh", "-c", "echo a b | wc -w"]
+    assert subprocess.check_output([*enter, *shell], env={}, timeout=60) == b"2\n"
 
 
 def test_envd_answers_from_an_image_with_no_shell_or_libc(enter):

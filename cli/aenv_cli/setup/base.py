@@ -65,12 +65,14 @@ unset script
 }
 
 # pip comes from its wheel: it cannot upgrade the package python3-pip, or what that depends on.
+# A login shell puts ~/.local/bin, where pip installs programs, on the PATH only if it is already there.
 _CUSTOMISE = """
 rm /usr/lib/python3*/EXTERNALLY-MANAGED /etc/dpkg/dpkg.cfg.d/99mmdebstrap
 wheel=$(echo /usr/share/python-wheels/pip-*.whl)
 python3 "$wheel/pip" install --quiet --no-index --no-cache-dir "$wheel"
 useradd --uid 1000 --create-home --shell /bin/bash --groups sudo user
 chmod 755 /home/user
+runuser -u user -- mkdir -p /home/user/.local/bin
 chmod 440 /etc/sudoers.d/user
 rm -rf /var/log/apt/* /var/log/*.log /var/cache/debconf/*-old /var/lib/dpkg/*-old
 """

@@ -34,18 +34,26 @@ def bootstrap(suite: str, options: list[str], target: Path, report: Report, keyr
     """Runs mmdebstrap against its default mirror, and leaves none of the host's settings in `target`."""
     target = target.absolute()
     target.parent.mkdir(parents=True, exist_ok=True)
-    # In a file, since a proxy's address may hold a password, and anyone can read a command line.
-    with tempfile.NamedTemporaryFile("w", dir=target.parent, prefix=".apt-") as settings:
-        settings.write('Acquire::Retries "3";\n' + host_apt_settings())
-        settings.flush()
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".apt-") as folder:
+        # apt checks signatures as a user of its own.
+        Path(folder).chmod(0o755)
+        # As the folder of trusted keys too, in place of the host's, which may hold any vendor's.
+        keys = Path(folder, "debian.gpg")
+        keys.write_bytes(keyring.read_bytes())
+        keys.chmod(0o644)
+        # In a file, since a proxy's address may hold a password, and anyone can read a command line.
+        settings = Path(folder, "settings")
+        settings.touch(0o600)
+        settings.write_text('Acquire::Retries "3";\n' + host_apt_settings())
         command = [
             "mmdebstrap",
             "--mode=root",
             "--format=directory",
             "--verbose",
             "--skip=check/signed-by",
-            f"--keyring={keyring}",
-            f"--aptopt={settings.name}",
+            f"--keyring={keys}",
+            f"--keyring={folder}",
+            f"--aptopt={settings}",
             *options,
             suite,
             str(target),

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from aenv_cli.setup import base, cache, criu, firecracker, host, interpreter, programs, tools
+from aenv_cli.setup import base, cache, criu, host, interpreter, programs, tools
 from aenv_cli.setup.progress import Steps
 from aenv_core.assets import Assets, BaseImage, Criu, Firecracker, GuestKernel, Tools
 from aenv_core.config import Settings
@@ -100,14 +100,15 @@ class _Installation:
         return found
 
     def firecracker(self) -> Firecracker:
+        # This and the next bring libraries that a host without KVM need not wait for.
+        from aenv_cli.setup import firecracker
+
         return firecracker.of_piece(self._get(firecracker.piece(self._cache)))
 
     def guest_kernel(self) -> GuestKernel:
-        from aenv_cli.setup.guest_kernel import build_guest_kernel
+        from aenv_cli.setup import guest_kernel
 
-        self.get_packages(host.TO_BUILD)
-        with self._steps.step("The guest kernel"):
-            return build_guest_kernel(self._cache)
+        return guest_kernel.of_piece(self._get(guest_kernel.piece(self._cache)))
 
     def get_packages(self, packages: host.Packages) -> None:
         with self._apt:

@@ -14,7 +14,7 @@ from aenv_cli.setup.programs import Report, run
 from aenv_core.errors import AenvError
 from aenv_core.guest import TOOLS_MOUNT
 
-PACKAGES = ["python3", "python3-httptools"]
+PACKAGES = ["busybox-static", "python3", "python3-httptools"]
 # Not "python", which commands are apt to kill by name.
 PROGRAM = f"{TOOLS_MOUNT}/bin/envd"
 # The piece is a root to chroot into, with the drive's files here.
@@ -80,6 +80,8 @@ def _build(root: Path, work: Path, report: Report) -> None:
 
     program = root / PROGRAM.lstrip("/")
     program.parent.mkdir()
+    # The shell for images that have none.
+    shutil.copy(tree / "usr/bin/busybox", program.with_name("sh"))
     shutil.copy(python, program)
     loader = re.search(rb"/lib(64)?/ld-linux[\w.-]+", program.read_bytes())
     assert loader, "Debian's Python is linked dynamically"
