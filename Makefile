@@ -28,7 +28,7 @@ test: setup
 
 test-firecracker: setup
 	$(ROOT) $(PYTHON) -m tests.rig.prepare
-	$(ROOT) env AENV_TEST_RUNTIME=firecracker $(PYTEST) $(or $(TESTS),-m core tests/contract tests/firecracker)
+	$(ROOT) $(PYTHON) -m tests.rig.suite $(TESTS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -40,6 +40,6 @@ lint: .venv/installed
 protos: .venv/installed
 	$(PYTHON) scripts/generate_stubs.py
 
-requirements: .venv/installed
+requirements:
 	.venv/bin/uv pip compile pyproject.toml --extra dev --python-version 3.11 --no-header --no-annotate \
 		--quiet --output-file requirements.txt
