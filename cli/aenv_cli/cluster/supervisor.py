@@ -43,6 +43,8 @@ class Child:
         self._state = state
         self.service = service
         self.wanted = True
+        # It has been asked to exit, and is restarted only if it fails to do so in order.
+        self.leaving = False
         self.quick_exits = 0
         self._process: asyncio.subprocess.Process | None = None
         self.task = asyncio.create_task(self._keep_running())
@@ -74,6 +76,8 @@ class Child:
                 self._process.terminate()
             code = await self._process.wait()
             self._publish(None)
+            if self.leaving and code == 0:
+                return
             self.quick_exits = self.quick_exits + 1 if code > 0 and time.monotonic() - began < 30 else 0
             if self.wanted:
                 log.warning("restarting a service", name=self.service.name, exit_code=code)
@@ -109,7 +113,7 @@ async def supervise(settings: Settings, state: State) -> None:
         state.refusal, state.refusals = next(filter(None, results)), state.refusals + 1
         state.save(settings.home)
 
-    await asyncio.gather(*(child.stop() for child in children))
+    await asyncio.gather(*(child.stop() for child in {*children, *nodelets}))
     forwarding.undo(settings)
     State.delete(settings.home)
 
@@ -118,19 +122,18 @@ async def _shut_down(settings: Settings, child: Child, force: bool) -> str:
     """Returns why the nodelet would not stop, or nothing once it has exited."""
     token = credentials.cluster_token(settings)
     async with Connection(child.service.name, child.service.address, token) as connection:
-        while True:
+        child.leaving = True
+        while child.quick_exits < HOPELESS_EXITS:
             try:
                 await connection.stub(NodeletStub).Shutdown(ShutdownRequest(force=force))
-                break
-            except Unavailable:  # it is starting
-                if child.quick_exits >= HOPELESS_EXITS:
-                    await child.stop()
-                    return ""
-                await asyncio.sleep(0.1)
+            except Unavailable:
+                pass  # it is starting, or exiting
             except AenvError as error:
+                child.leaving = False
                 return str(error)
-        child.wanted = False
-    await child.task
+            if (await asyncio.wait([child.task], timeout=0.1))[0]:
+                return ""
+    await child.stop()
     return ""
 
 

@@ -41,4 +41,5 @@ class Records:
         write_atomically(self._folder / record.sandbox.id, record.SerializeToString())
 
     def delete(self, sandbox_id: str) -> None:
-        (self._folder / sandbox_id).unlink(missing_ok=True)
+        if (path := self._folder / sandbox_id).exists():
+            path.unlink()

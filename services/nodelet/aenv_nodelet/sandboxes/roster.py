@@ -183,9 +183,9 @@ class Roster:
         if sandbox.status.state in (RUNNING, PAUSED):
             await sandbox.end(pb.END_REASON_KILLED, "it has ended or moved on")
         sandbox.status.state = ENDED  # for the turns that are still in line
-        self.services.records.delete(sandbox.id)
         self.unreported.discard(sandbox.id)
         del self.sandboxes[sandbox.id]
+        self.services.records.delete(sandbox.id)
 
     def _changed(self, sandbox_id: str) -> None:
         if self.sandboxes[sandbox_id].status.state != RUNNING:
