@@ -1,5 +1,6 @@
 """A real envd in namespaces of its own, and the nodelet's part towards it."""
 
+import contextlib
 import http.client
 import itertools
 import json
@@ -144,9 +145,20 @@ class Guest:
     def async_sandbox(self):
         return self.sandbox(kind=AsyncSandbox)
 
-    def unplug(self):
-        """Packets from the guest vanish, as they do for a clone until its /init."""
-        self._ip_inside(f"neighbour replace {self.address[:-1]}1 lladdr 02:00:00:00:00:01 dev eth0\n")
+    @contextlib.contextmanager
+    def unplugged(self):
+        """The guest's packets to clients vanish, as those of a clone do. The control port still works."""
+        client = f"{self.address[:-1]}1"
+        self._ip_inside(
+            f"route replace {guest.ROUTER_ADDRESS} dev eth0\n"
+            f"neighbour replace {client} lladdr 02:00:00:00:00:01 dev eth0\n"
+        )
+        yield
+        self._ip_inside(f"neighbour delete {client} dev eth0\n")
+
+    def unacknowledged_bytes(self):
+        rows = [line.split() for line in Path(f"/proc/{self.pid}/net/tcp").read_text().splitlines()[1:]]
+        return sum(int(row[4].partition(":")[0], 16) for row in rows)
 
     def status(self, field):
         lines = Path(f"/proc/{self.pid}/status").read_text().splitlines()
@@ -177,11 +189,18 @@ class Guest:
                 continue
         return found
 
+    def memory_events(self):
+        cgroup = Path(f"/proc/{self.pid}/root/sys/fs/cgroup")
+        return next(
+            path for path in (cgroup / "memory.events", cgroup / "memory/memory.oom_control") if path.exists()
+        ).read_text()
+
     def bugs(self):
         return [entry for entry in self.control("GET", "/logs")[1] if entry["level"] == "error"]
 
     def close(self):
         if self._process.poll() is None:
+            ip(f"link delete {self._link}\n")
             os.kill(self.pid, signal.SIGKILL)
         self._process.communicate()
         shutil.rmtree(self.root)

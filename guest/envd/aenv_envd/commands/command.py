@@ -44,12 +44,12 @@ class Command:
         # Connections that may hold receipts for this command's output.
         self.carriers: list[Connection] = []
         self._on_end = on_end
-        self._killed = False
+        self.killed = False
         self._outcome: dict[str, object] | None = None
         self._timer: Countdown | asyncio.TimerHandle | None = None
 
     def kill(self) -> None:
-        self._killed = True
+        self.killed = True
         tree.kill(self.pid)
 
     def kill_after(self, seconds: float) -> None:
@@ -66,7 +66,7 @@ class Command:
         self.input.close()
         if self._timer:
             self._timer.cancel()
-        if self.output.at_eof or self._killed:
+        if self.output.at_eof or self.killed:
             self._finish()
         else:
             self.output.hurry()
@@ -77,7 +77,7 @@ class Command:
         outcome: dict[str, object] = {"exitCode": max(code, -1), "exited": code >= 0, "status": status}
         if code == -signal.SIGKILL and self.timed_out_after:
             outcome["error"] = f"{status} (timed out after {self.timed_out_after:g} s)"
-        elif code in (-signal.SIGKILL, _KILLED_CHILD) and memory_ran_out and not self._killed:
+        elif code in (-signal.SIGKILL, _KILLED_CHILD) and memory_ran_out and not self.killed:
             outcome["error"] = f"{status} (out of memory)"
         elif code and memory_ran_out:
             outcome["error"] = f"{status} (the sandbox ran out of memory meanwhile)"
@@ -92,6 +92,7 @@ class Command:
             return
         if self._timer:
             self._timer.cancel()
+            self._timer = None
         self.output.stop_recording()
         self.end = outcome
         self.config = {}

@@ -131,4 +131,6 @@ class Output:
             while taken < _PIPE_BYTES and (count := self._read(stream)):
                 taken += count
         self._recording = False
+        # Without this reference back, a forgotten command is freed at once, not at the next collection.
+        self._on_eof = lambda: None
         self.regulate()

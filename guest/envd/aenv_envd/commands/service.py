@@ -12,7 +12,7 @@ from aenv_envd.commands.events import follow
 from aenv_envd.commands.launch import Launch
 from aenv_envd.commands.spawn import Spawner, resize_terminal
 from aenv_envd.commands.table import CommandTable
-from aenv_envd.errors import EXHAUSTED, INVALID, Refusal, attempt
+from aenv_envd.errors import EXHAUSTED, INVALID, NOT_FOUND, Refusal, attempt
 from aenv_envd.sandbox import Sandbox
 from aenv_envd.web.connection import Request
 from aenv_envd.web.message import Message
@@ -110,7 +110,10 @@ class ProcessService:
         return {}
 
     async def send_signal(self, _request: Request, message: Message) -> dict[str, object]:
-        command = self._commands.find(message.child("process"))
+        command = self._commands.find(message.child("process"), ended_too=True)
+        # A fork bomb's shell exits at once, and then no new command can start to end the rest.
+        if command.exited.is_set() and (command.killed or not tree.has_survivors(command.pid)):
+            raise Refusal(NOT_FOUND, f"process with pid {command.pid} not found")
         if message.raw("signal") in ("SIGNAL_SIGTERM", signal.SIGTERM):
             tree.terminate(command.pid)
         elif message.raw("signal") in ("SIGNAL_SIGKILL", signal.SIGKILL):

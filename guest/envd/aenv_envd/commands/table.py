@@ -99,4 +99,5 @@ class CommandTable:
 def _keep(commands: dict[int, Command], command: Command, most: int) -> None:
     commands[command.pid] = command
     if len(commands) > most:
-        del commands[next(iter(commands))]
+        # A surviving child's pipe may keep the object alive.
+        commands.pop(next(iter(commands))).output.trim(0)

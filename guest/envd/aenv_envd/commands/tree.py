@@ -43,6 +43,11 @@ def _members(leader: int) -> set[int]:
     return members
 
 
+def has_survivors(leader: int) -> bool:
+    """Whether a leader that has been reaped left processes behind. While they live, its pid is not reused."""
+    return not os.path.exists(f"/proc/{leader}") and len(_members(leader)) > 1
+
+
 def _send(pid: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)

@@ -36,12 +36,11 @@ class Describer:
             link["symlinkTarget"] = os.path.realpath(path)
             if os.path.exists(path):
                 target = os.stat(path)
-            # The Python SDK leaves an entry with no type out of a listing, unless it has this.
-            if stat.S_IFMT(target.st_mode) not in _TYPES:
-                link["isSymlink"] = True
+        # A link has its target's type. The SDKs would leave a dangling one with no type out of a listing.
+        other_type = "FILE_TYPE_SYMLINK" if link else "FILE_TYPE_UNSPECIFIED"
         entry: dict[str, object] = {
             "name": os.path.basename(path) or "/",
-            "type": _TYPES.get(stat.S_IFMT(target.st_mode), "FILE_TYPE_UNSPECIFIED"),
+            "type": _TYPES.get(stat.S_IFMT(target.st_mode), other_type),
             "path": path,
         }
         if self._minimal:

@@ -35,8 +35,8 @@ class Usage:
     def after_restore(self) -> None:
         """A restored container is in a new cgroup, whose counters start again."""
         if not self._own_kernel:
-            self._kills_counter = 0
-            self._cpu_sample = time.monotonic(), self._cpu_seconds()
+            self._kills_counter = self._read_kills()
+            self._cpu_sample = time.monotonic(), 0.0
 
     def memory_kills(self) -> int:
         """A count that rises whenever the kernel kills one of the sandbox's processes for memory."""
