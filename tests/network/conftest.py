@@ -7,7 +7,7 @@ import uvloop
 from aenv_core.config import Settings
 from aenv_core.tables.network import NetworkSettings
 from aenv_nodelet.network import Network
-from tests.framework.internet import Internet
+from tests.framework.internet import Internet, Namespace, ip
 from tests.framework.waiting import SCALE
 from tests.network.guests import FakeGuest
 
@@ -17,7 +17,17 @@ def pytest_asyncio_loop_factories():
 
 
 @pytest.fixture
-def internet():
+def host():
+    """A fresh namespace is each test's host, so that it shares no rule or link with any other."""
+    namespace = Namespace()
+    with namespace.entered():
+        ip("link set lo up")
+        yield
+    namespace.close()
+
+
+@pytest.fixture
+def internet(host):
     with Internet() as internet:
         yield internet
 
@@ -45,7 +55,7 @@ class Node:
 
 
 @pytest.fixture
-async def start_node(tmp_path):
+async def start_node(host, tmp_path):
     nodes = []
 
     async def start(**table):

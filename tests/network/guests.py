@@ -12,6 +12,7 @@ import dns.rdatatype
 
 from aenv_core.guest import ROUTER_ADDRESS
 from aenv_core.v1.sandbox_pb2 import EgressPolicy
+from aenv_nodelet.network import conntrack, netlink
 from tests.framework.internet import ECHO_PORT, Namespace
 from tests.framework.waiting import SCALE
 
@@ -78,6 +79,12 @@ class FakeGuest(Namespace):
         if reply.rcode():
             return dns.rcode.to_text(reply.rcode())
         return sorted(r.address for rrset in reply.answer if rrset.rdtype == dns.rdatatype.A for r in rrset)
+
+
+def tracked(address):
+    """How many connections from the address the host is tracking."""
+    with netlink.Netlink(netlink.NETFILTER) as kernel:
+        return len(conntrack.keys(kernel, address))
 
 
 async def receive(connection):

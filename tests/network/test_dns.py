@@ -21,7 +21,7 @@ from tests.network.guests import receive
 
 
 @pytest.fixture
-def silent_resolver():
+def silent_resolver(host):
     with socket.socket(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as resolver:
         resolver.bind(("127.0.0.54", 53))
         yield resolver

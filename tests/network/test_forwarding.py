@@ -6,7 +6,7 @@ import pytest
 
 from aenv_cli import forwarding
 from aenv_core.config import Settings
-from tests.framework.internet import EXAMPLE, PRIVATE, Namespace, ip
+from tests.framework.internet import EXAMPLE, PRIVATE, ip
 
 ONE, TWO = Settings(home="/one"), Settings(home="/two")
 
@@ -18,13 +18,8 @@ def records(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def host():
-    """A fresh namespace stands for the host, with forwarding off."""
-    namespace = Namespace()
-    with namespace.entered():
-        forwarding.IP_FORWARD.write_text("0")
-        yield
-    namespace.close()
+def host(host):
+    forwarding.IP_FORWARD.write_text("0")
 
 
 def run(command):
@@ -89,12 +84,9 @@ def test_another_firewall_and_a_clashing_route_are_reported(host):
 
 async def test_sandboxes_connect_out_past_dockers_policy_and_stay_isolated(internet, node):
     run("iptables-nft -P FORWARD DROP")
-    try:
-        assert len(forwarding.enable(ONE)) == 1
-        guest = await node.guest()
-        assert await guest.reaches(EXAMPLE)
-        assert not await guest.reaches(PRIVATE)
-        forwarding.undo(ONE)
-        assert await guest.reaches(EXAMPLE)
-    finally:
-        run("nft delete table ip filter")
+    assert len(forwarding.enable(ONE)) == 1
+    guest = await node.guest()
+    assert await guest.reaches(EXAMPLE)
+    assert not await guest.reaches(PRIVATE)
+    forwarding.undo(ONE)
+    assert await guest.reaches(EXAMPLE)

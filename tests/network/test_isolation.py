@@ -1,6 +1,5 @@
 """What a guest cannot reach, whatever its policy. Every target is a server that the test made."""
 
-import contextlib
 import socket
 import subprocess
 
@@ -11,30 +10,15 @@ from aenv_core import guest as constants
 from aenv_nodelet.network import plumbing, rules
 from tests.framework.internet import CLOSED, ECHO_PORT, EXAMPLE, HOST, METADATA, OTHER, PRIVATE, ip
 from tests.framework.waiting import eventually
-from tests.network.guests import echoes, receive
+from tests.network.guests import echoes, receive, tracked
 
 UDP = socket.SOCK_DGRAM
 
 
 @pytest.fixture
-def host_port():
+def host_port(host):
     with socket.create_server(("", 0)) as listener:
         yield listener.getsockname()[1]
-
-
-@contextlib.contextmanager
-def host_rules(table):
-    """A table of the host's operator, or of Docker."""
-    subprocess.run(["nft", "-f", "-"], input=f"table ip other {{\n{table}\n}}", text=True, check=True)
-    try:
-        yield
-    finally:
-        subprocess.run(["nft", "delete table ip other"], check=True)
-
-
-def node_tables():
-    listing = subprocess.check_output(["nft", "list", "tables"], text=True)
-    return {line for line in listing.splitlines() if "aenv" in line}
 
 
 def udp_listener(namespace):
@@ -63,16 +47,19 @@ async def test_the_host_is_refused_at_its_public_address(internet, node, host_po
 
 async def test_the_hosts_own_nat_opens_no_way_in(internet, node, host_port):
     guest = await node.guest()
-    with host_rules(f"""chain published {{
+    table = f"""table ip other {{
+      chain published {{
         type nat hook prerouting priority dstnat;
         ip daddr {HOST} tcp dport 8080 dnat to {EXAMPLE}:80
         ip daddr {OTHER} tcp dport 80 dnat to {PRIVATE}
         ip daddr {OTHER} tcp dport 81 dnat to {HOST}:{host_port}
-    }}"""):
-        assert not await guest.reaches(HOST, 8080)
-        assert not await guest.reaches(OTHER, 80)
-        assert not await guest.reaches(OTHER, 81)
-        assert await guest.reaches(OTHER)
+      }}
+    }}"""
+    subprocess.run(["nft", "-f", "-"], input=table, text=True, check=True)
+    assert not await guest.reaches(HOST, 8080)
+    assert not await guest.reaches(OTHER, 80)
+    assert not await guest.reaches(OTHER, 81)
+    assert await guest.reaches(OTHER)
 
 
 async def test_the_operator_opens_ranges_for_one_node_and_the_host_only_by_name(
@@ -194,19 +181,15 @@ async def test_a_flood_of_flows_takes_a_bounded_share_of_the_hosts_table(interne
     sender = flooder.open(UDP)
     for port in range(10_000, 10_000 + rules.MAX_CONNECTIONS + 1000):
         sender.sendto(b"", (EXAMPLE, port))
-    with open("/proc/thread-self/net/nf_conntrack") as table:
-        flows = sum(f"src={flooder.slot.address} " in line for line in table)
-    assert rules.MAX_CONNECTIONS // 2 < flows <= rules.MAX_CONNECTIONS
+    assert rules.MAX_CONNECTIONS // 2 < tracked(flooder.slot.address) <= rules.MAX_CONNECTIONS
     assert await neighbour.reaches(EXAMPLE)
 
 
-async def test_the_nodes_table_returns_after_the_hosts_firewall_is_flushed(internet, start_node, host_port):
-    others = node_tables()
-    guest = await (await start_node()).guest()
+async def test_the_nodes_table_returns_after_the_hosts_firewall_is_flushed(internet, node, host_port):
+    guest = await node.guest()
     for _ in range(2):
-        (table,) = node_tables() - others
-        subprocess.run(["nft", f"delete {table}"], check=True)
+        subprocess.run(["nft", "flush ruleset"], check=True)
         assert not await guest.reaches(PRIVATE)
-        await eventually(lambda: node_tables() - others, "the table is back")
+        await eventually(lambda: subprocess.check_output(["nft", "list tables"]), "the table is back")
         assert not await guest.reaches(HOST, host_port)
         assert await guest.reaches(EXAMPLE)

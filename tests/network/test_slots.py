@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -16,19 +15,16 @@ from aenv_core import guest as constants
 from aenv_core.errors import NoCapacity
 from aenv_core.v1.sandbox_pb2 import EgressPolicy
 from aenv_nodelet.linux import mounts
-from aenv_nodelet.network import links, plumbing
+from aenv_nodelet.network import conntrack, links, plumbing
 from tests.framework.internet import API, EXAMPLE, GATEWAY, HOST, OTHER, PRIVATE, ip
 from tests.framework.waiting import eventually
-from tests.network.guests import FakeGuest, echoes, exchange, receive
+from tests.network.guests import FakeGuest, echoes, exchange, receive, tracked
 
 
 def on_host():
     tables = subprocess.run(["nft", "list", "tables"], capture_output=True, text=True, check=True).stdout
-    return {name for _, name in socket.if_nameindex()}, set(tables.splitlines()), set(mounts.mount_points())
-
-
-def tracked(address):
-    return Path("/proc/thread-self/net/nf_conntrack").read_text().count(f"src={address} ")
+    pins = {path for path in mounts.mount_points() if path.name == "namespace" and path.parts[1] != "run"}
+    return {name for _, name in socket.if_nameindex()}, set(tables.splitlines()), pins
 
 
 async def accept(listener):
@@ -50,6 +46,13 @@ async def test_guests_share_one_address_and_the_nodelet_reaches_each(node):
                 assert await receive(outer) == guest.id.encode()
         with pytest.raises(ConnectionRefusedError):
             await guest.slot.connect(8001)
+
+
+async def test_connecting_fails_at_once_when_the_guests_link_is_gone(node):
+    guest = await node.guest()
+    guest.run("ip", "link", "delete", "eth0")
+    with pytest.raises(OSError, match="address"):
+        await guest.slot.connect(8000)
 
 
 async def test_no_hop_waits_for_arp(internet, node):
@@ -236,7 +239,12 @@ async def test_nodes_share_a_pool_to_its_last_address(internet, start_node):
     assert await (await two.guest()).reaches(EXAMPLE)
 
 
-async def test_the_next_tenant_of_an_address_inherits_no_connection(internet, start_node):
+@pytest.mark.parametrize("older_kernel", [False, True])
+async def test_the_next_tenant_of_an_address_inherits_no_connection(
+    internet, start_node, monkeypatch, older_kernel
+):
+    if older_kernel:
+        monkeypatch.setattr(conntrack, "_flush", lambda *_: False)
     node, other = await start_node(pool="10.213.0.7/32"), await start_node(pool="10.214.0.0/24")
     first, bystander = await node.guest(), await other.guest()
     for guest in (first, bystander):
@@ -266,9 +274,10 @@ async def test_slots_are_made_with_over_1024_descriptors_open(internet, start_no
 
 async def test_the_process_that_loads_rules_is_replaced_and_ends_with_the_network(internet, start_node):
     def loaders():
-        tasks = Path("/proc/self/task").iterdir()
-        children = (pid for task in tasks for pid in (task / "children").read_text().split())
-        return [int(pid) for pid in children if "nftables_loader" in Path(f"/proc/{pid}/cmdline").read_text()]
+        found = subprocess.run(
+            ["pgrep", "-P", str(os.getpid()), "-f", "nftables_loader"], capture_output=True
+        )
+        return [int(pid) for pid in found.stdout.split()]
 
     node = await start_node()
     (loader,) = loaders()

@@ -33,22 +33,20 @@ _NOBODYS_MAC = "02:ae:00:00:00:ff"
 # Nothing has this address. It only gives the default route a neighbour entry that leads to the host's end.
 _GATEWAY = "169.254.0.1"
 
-_SLOT_SYSCTLS = {
-    "ipv4/ip_forward": 1,
+_SLOT_IPV4 = {
+    "ip_forward": 1,
     # Refusals are not rationed, or a guest would wait for those that were left out.
-    "ipv4/icmp_ratemask": 0,
-    # A guest that asks for other addresses, or from them, gets no entry in the machine's neighbour table.
-    "ipv4/conf/all/arp_ignore": 2,
-    "ipv4/conf/all/send_redirects": 0,
-    "ipv4/conf/default/send_redirects": 0,
-    # A segment outside the window must not count as invalid, or the refusal would reset a sound connection.
-    "netfilter/nf_conntrack_tcp_be_liberal": 1,
+    "icmp_ratemask": 0,
+    # ARP from an address that is not the guest's makes no entry in the machine's neighbour table.
+    "conf/all/arp_ignore": 2,
 }
+# A segment outside the window must not count as invalid, or the refusal would reset a sound connection.
+_SLOT_NETFILTER = {"nf_conntrack_tcp_be_liberal": 1}
 
 
 @contextlib.contextmanager
-def _opened(namespace: Path | str) -> Iterator[int]:
-    fd = os.open(namespace, os.O_RDONLY)
+def _opened(path: Path | str) -> Iterator[int]:
+    fd = os.open(path, os.O_RDONLY)
     try:
         yield fd
     finally:
@@ -69,8 +67,8 @@ def build(
         unshare(CLONE_NEWNET)
         try:
             mounts.bind(_OWN_NAMESPACE, pin)
-            for name, value in _SLOT_SYSCTLS.items():
-                _sysctl(name, value)
+            _sysctls("ipv4", _SLOT_IPV4)
+            _sysctls("netfilter", _SLOT_NETFILTER)
             _disable_ipv6("default")
             with _opened(_OWN_NAMESPACE) as namespace:
                 address, link = _claim(host, namespace, group, candidates)
@@ -197,15 +195,18 @@ def _unless_gone() -> Iterator[None]:
             raise
 
 
-def _sysctl(name: str, value: int) -> None:
-    fd = os.open(f"/proc/sys/net/{name}", os.O_WRONLY)
-    try:
-        os.write(fd, b"%d" % value)
-    finally:
-        os.close(fd)
+def _sysctls(family: str, values: dict[str, int]) -> None:
+    # Finding the folder takes longer the more namespaces there are, so it is found once.
+    with _opened(f"/proc/sys/net/{family}") as folder:
+        for name, value in values.items():
+            fd = os.open(name, os.O_WRONLY, dir_fd=folder)
+            try:
+                os.write(fd, b"%d" % value)
+            finally:
+                os.close(fd)
 
 
 def _disable_ipv6(link: str) -> None:
     # A kernel may have been started without IPv6.
     with contextlib.suppress(FileNotFoundError):
-        _sysctl(f"ipv6/conf/{link}/disable_ipv6", 1)
+        _sysctls("ipv6", {f"conf/{link}/disable_ipv6": 1})

@@ -11,6 +11,8 @@ from aenv_nodelet.network import plumbing, rules
 from aenv_nodelet.network.firewall import Firewall
 from aenv_nodelet.network.workers import Workers
 
+IP_BIND_ADDRESS_NO_PORT = 24
+
 
 class Slot:
     def __init__(self, namespace: Path, address: str, firewall: Firewall, workers: Workers) -> None:
@@ -48,6 +50,9 @@ class Slot:
             connection = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # If the guest's link is gone this fails, where the default route would take the SYN in silence.
+            connection.setsockopt(socket.IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1)
+            connection.bind((guest.ROUTER_ADDRESS, 0))
             await asyncio.get_running_loop().sock_connect(connection, (guest.ADDRESS, port))
         except BaseException:
             connection.close()
