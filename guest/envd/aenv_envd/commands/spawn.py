@@ -26,6 +26,7 @@ _SIGSET_BYTES = 128
 # Room for glibc's opaque structures.
 _Opaque = ctypes.c_uint64 * 64
 _IUTF8 = 0o40000
+_PR_SET_DUMPABLE = 4
 # With half of all memory added to its score, any command is killed before envd.
 _OOM_HANDICAP = 500
 
@@ -136,6 +137,8 @@ class Spawner:
             os.setresuid(0, 0, 0)
             os.setresgid(0, 0, 0)
             os.setgroups([])
+            # A change of user clears this flag, and CRIU cannot capture a process 1 that lacks it.
+            libc.prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(1))
             resource.setrlimit(resource.RLIMIT_NOFILE, self._own_files)
             os.chdir("/")
         return pid.value
