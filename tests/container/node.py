@@ -18,6 +18,16 @@ from aenv_nodelet.runtimes.container import open_runtime
 from aenv_nodelet.runtimes.interface import Hardware
 from tests.framework.waiting import eventually
 
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
+
+
+def status_of(pid):
+    return dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+
+
+def tracer_of(pid):
+    return int(status_of(pid)["TracerPid"])
+
 
 @dataclass
 class Capture:
@@ -30,6 +40,15 @@ class Guest:
     def __init__(self, node, cell, machine, hardware=None):
         self.node, self.cell, self.machine, self.hardware = node, cell, machine, hardware
         self._streams = None
+
+    @property
+    def pid(self):
+        """The host's pid of the guest's process 1."""
+        return json.loads((self.cell.folder / "container.json").read_text())["pid"]
+
+    @property
+    def root(self):
+        return Path(f"/proc/{self.pid}/root")
 
     async def connect(self):
         async def attempt():
@@ -64,8 +83,7 @@ class Guest:
         state = self.node.new_folder() if memory else None
         await self.machine.flush()
         await self.machine.freeze(state)
-        await self.node.disks.seal(self.cell.id, str(uuid.uuid4()))
-        return Capture(await self.node.disks.stack(self.cell.id), state, self.hardware.resources)
+        return Capture(await self.node.seal(self.cell.id), state, self.hardware.resources)
 
     async def snapshot(self, memory=True):
         capture = await self.freeze(memory)
@@ -120,6 +138,10 @@ class Node:
         folder = self.folders.data / uuid.uuid4().hex
         folder.mkdir()
         return folder
+
+    async def seal(self, disk):
+        await self.disks.seal(disk, str(uuid.uuid4()))
+        return await self.disks.stack(disk)
 
     def base(self, cpu_count=1, memory_mib=256):
         return Capture(

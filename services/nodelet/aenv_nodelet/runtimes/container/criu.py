@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import re
 import signal
@@ -18,6 +19,7 @@ from aenv_nodelet.runtimes.container import wire
 
 DUMP, RESTORE, NOTIFY = 1, 2, 6
 MAX_REPLY_BYTES = 1 << 16
+MAX_ATTEMPTS = 4
 LOG_ERRORS = 1
 CGROUPS_IGNORE = 0
 NETWORK_LOCK_SKIP = 3
@@ -79,6 +81,13 @@ COMMON: Options = [
 
 class CriuFailed(AenvError):
     """CRIU gave up, and undid what it had done."""
+
+    def worth_retrying(self, attempts: int) -> bool:
+        """A busy guest passes through states that CRIU cannot save, most of them for microseconds."""
+        if "doesn't belong to the target user namespace" in str(self):
+            # So CRIU puts it while process 1 has changed its user, as envd does to start each command.
+            return True
+        return attempts < MAX_ATTEMPTS and os.strerror(errno.ENOSPC) not in str(self)
 
 
 class CriuDied(AenvError):

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import struct
+from pathlib import Path
 
 from aenv_nodelet.linux.libc import checked, libc
 from aenv_nodelet.runtimes.container import layout
@@ -12,6 +13,9 @@ from aenv_nodelet.runtimes.container.state import open_below
 FOLDER = os.O_RDONLY | os.O_DIRECTORY
 CONSOLE = os.O_RDWR | os.O_APPEND | os.O_NONBLOCK
 CONSOLE_TAIL_BYTES = 2000
+# A capture and a stop both wait for what the host has cached of the guest's writes.
+MAX_DIRTY_BYTES = 32 << 20
+LOOP_MAJOR = 7
 EXT4_IOC_CHECKPOINT = 0x4004662B
 
 
@@ -24,6 +28,7 @@ class Handles:
         self.root = os.open(layout.ROOT, FOLDER)
         self.shm = os.open(layout.SHM, FOLDER)
         self.console = os.open(f"{layout.DEV}/console", CONSOLE)
+        self._tune_writeback(max_bytes=MAX_DIRTY_BYTES, strict_limit=1)
 
     def open_in_guest(self, pid: int) -> None:
         self.root = os.open(f"/proc/{pid}/root", FOLDER)
@@ -46,8 +51,18 @@ class Handles:
     def close(self) -> None:
         """Blocks while the disk is unmounted."""
         self.console_tail()
+        # The settings would stay with the loop device, for whoever takes it next.
+        self._tune_writeback(strict_limit=0, max_ratio=100)
         fds = (self.console, self.shm, self.root)
         self.root = self.shm = self.console = -1
         for fd in fds:
             if fd >= 0:
                 os.close(fd)
+
+    def _tune_writeback(self, **settings: int) -> None:
+        """Linux has these from 6.2 on. Without them, a capture under heavy writes only takes longer."""
+        with contextlib.suppress(OSError):
+            device = os.fstat(self.root).st_dev
+            if os.major(device) == LOOP_MAJOR:
+                for name, value in settings.items():
+                    Path(f"/sys/class/bdi/{LOOP_MAJOR}:{os.minor(device)}", name).write_text(str(value))

@@ -14,6 +14,8 @@ from aenv_nodelet.runtimes.container.threads import Threads
 
 # How long a dump waits for a task to stop, such as one that is stuck on its disk.
 SEIZE_SECONDS = 10
+# No dump is tried again later than this after the first began.
+RETRY_SECONDS = 5
 
 
 class Host:
@@ -22,6 +24,7 @@ class Host:
         self.cpus = Cpus()
         self.max_processes = settings.node.max_processes
         self.seize_seconds = int(SEIZE_SECONDS * settings.deadline_scale)
+        self.retry_seconds = RETRY_SECONDS * settings.deadline_scale
         self.tasks = Tasks()
         self._criu = criu
         self._spare: Criu | None = None

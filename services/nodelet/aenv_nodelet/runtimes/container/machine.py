@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import signal
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+import structlog
 from pydantic import BaseModel, ValidationError
 
 from aenv_core.errors import AenvError, WrongState
@@ -25,7 +28,10 @@ from aenv_nodelet.runtimes.container.stage import CellStage
 from aenv_nodelet.runtimes.container.threads import Threads
 from aenv_nodelet.runtimes.interface import Cell, Ending, Hardware
 
+log = structlog.get_logger()
+
 RECORD = "container.json"
+RETRY_STEP_SECONDS = 0.003
 
 
 class Record(BaseModel):
@@ -152,12 +158,21 @@ class Container:
         await self.thaw()
         if not self._init or self._init.ended:
             raise WrongState("cannot capture the container: its guest has ended")
-        try:
-            with _cannot("capture the container"):
-                await self._dump(self._init.pid, state)
-        except Exception:
-            await self.thaw()
-            raise
+        with _cannot("capture the container"):
+            give_up = time.monotonic() + self._host.retry_seconds
+            for attempt in itertools.count(1):
+                try:
+                    return await self._dump(self._init.pid, state)
+                except Exception as error:
+                    await self.thaw()
+                    if not isinstance(error, CriuFailed) or not error.worth_retrying(attempt):
+                        raise
+                    if time.monotonic() > give_up or self._init.ended:
+                        raise
+                    log.info("a capture is tried again", cell=self._cell.id, cause=str(error))
+                if state:
+                    await self._threads.run(capture.discard, state)
+                await asyncio.sleep(min(attempt, 10) * RETRY_STEP_SECONDS)
 
     async def thaw(self) -> None:
         if not (criu := self._dumper):
@@ -236,7 +251,10 @@ class Container:
                 # A socket that CRIU has saved must not go on to take packets.
                 self._cell.network.hold()
                 guest_network.hold_loopback(pid, True)
+                # The disk drains while memory is saved.
+                draining = self._host.tasks.start(self._threads.run(self._handles.sync))
                 await criu.run_until("post-dump")
+                await draining
         except CriuDied as error:
             self._kill_because(error)
             raise

@@ -41,6 +41,11 @@ def save(state: Path, boot_id: str, shm: int) -> None:
     (state / DESCRIPTION).write_text(Description(boot_id=boot_id, sizes=sizes).model_dump_json())
 
 
+def discard(state: Path) -> None:
+    for file in state.iterdir():
+        file.unlink()
+
+
 def load(state: Path) -> Description:
     try:
         description = Description.model_validate_json((state / DESCRIPTION).read_bytes())
