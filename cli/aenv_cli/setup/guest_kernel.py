@@ -16,7 +16,7 @@ import zstandard
 
 from aenv_cli.setup import debian
 from aenv_cli.setup.cache import Piece
-from aenv_cli.setup.programs import Report, silent
+from aenv_cli.setup.programs import Report
 from aenv_core import guest
 from aenv_core.assets import GuestKernel
 from aenv_core.errors import Corrupt, Unsupported
@@ -63,6 +63,7 @@ ip route add default via {guest.ROUTER_ADDRESS}
 
 mount -o move /dev dev
 cd /
+ulimit -Hn 524288
 exec /busybox env -i /busybox switch_root /image {guest.INIT}
 """
 APPLETS = ["chmod", "insmod", "ip", "ln", "mkdir", "mount"]
@@ -75,12 +76,6 @@ def piece(cache: Path) -> Piece:
 
 def of_piece(folder: Path) -> GuestKernel:
     return GuestKernel(kernel=folder / "vmlinux", initrd=folder / "initrd")
-
-
-def build_guest_kernel(cache: Path, report: Report = silent) -> GuestKernel:
-    if not (wanted := piece(cache)).is_whole():
-        wanted.make(report)
-    return of_piece(wanted.folder)
 
 
 def _build(draft: Path, work: Path, report: Report) -> None:

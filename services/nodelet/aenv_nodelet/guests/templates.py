@@ -10,8 +10,10 @@ from aenv_core.ids import new_token
 from aenv_core.tasks import Tasks
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources
 from aenv_core.v1.store_pb2 import Manifest
+from aenv_nodelet.guests import rehearsal
 from aenv_nodelet.guests.envd import Identity
 from aenv_nodelet.guests.host import Host
+from aenv_nodelet.runtimes.interface import LazyMachine
 from aenv_nodelet.storage.cache import Cache, Lease
 from aenv_nodelet.storage.repository import Repository
 
@@ -65,14 +67,33 @@ class Templates:
         source.disk.template_layers = source.disk.template_layers or len(source.disk.layers)
         nobody = Identity(sandbox_id="", template_id="", access_token=new_token())
         guest = await self._host.start(source, resources, nobody, EgressPolicy(deny_all=True))
+        lazy = isinstance(guest.machine, LazyMachine)
         try:
+            if lazy:
+                await rehearsal.rehearse(guest, nobody.access_token, rehearsal.WITHOUT_EFFECTS)
             warm, lease = await guest.capture(disk_only=False, commit=lambda _: None)
         finally:
             await self._host.stop(guest)
+        try:
+            if lazy:
+                await self._record_working_set(warm, nobody)
+        except BaseException:
+            lease.release()
+            raise
         warm.machine.memory.template_layers = len(warm.machine.memory.layers)
         self._tasks.spawn(self._publish(ref, warm, lease))
         log.info("template warmed", ref=ref)
         return warm
+
+    async def _record_working_set(self, warm: Manifest, nobody: Identity) -> None:
+        """From a clone that is thrown away after its first command."""
+        clone = await self._host.start(warm, warm.resources, nobody, EgressPolicy(deny_all=True))
+        try:
+            await rehearsal.rehearse(clone, nobody.access_token, rehearsal.AS_THE_SDK_DOES)
+            assert isinstance(clone.machine, LazyMachine)
+            await clone.machine.record_working_set(self._cache.state(warm.machine.id))
+        finally:
+            await self._host.stop(clone)
 
     async def _publish(self, ref: str, warm: Manifest, lease: Lease) -> None:
         with lease:

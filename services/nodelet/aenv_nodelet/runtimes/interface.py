@@ -6,7 +6,7 @@ deadlines, so any call may be cancelled, and `stop` must work after that as afte
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from aenv_core.v1.sandbox_pb2 import EndReason, Resources, RuntimeInfo
 from aenv_nodelet.linux.cgroups import Cgroup
@@ -74,6 +74,17 @@ class Machine(Protocol):
 
     def diagnosis(self) -> str:
         """The last lines that the guest and the runtime logged, to quote when a start fails."""
+
+
+@runtime_checkable
+class LazyMachine(Protocol):
+    """A machine that is restored without its memory, and reads each page when the guest first touches it."""
+
+    async def record_working_set(self, state: Path) -> None:
+        """Notes the pages touched since the restore in `state`, which it came from and nobody else uses yet.
+
+        Later restores of that state, and of all that descend from it, load them ahead.
+        """
 
 
 class Runtime(Protocol):

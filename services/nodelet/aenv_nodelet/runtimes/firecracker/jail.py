@@ -9,6 +9,7 @@ leaves nothing to undo.
 import asyncio
 import contextlib
 import os
+import shutil
 import stat
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -60,6 +61,7 @@ class Jail:
     ) -> "Jail":
         """Returns once the API answers. `wrap` puts the jailer's command line in its cgroup."""
         root = folder / installed.binary.name / JAIL_ID / "root"
+        shutil.rmtree(root, ignore_errors=True)  # that of a VMM that died unused
         root.mkdir(parents=True)
         root.parents[1].chmod(0o700)
         command = [str(installed.jailer), "--id", JAIL_ID, "--exec-file", str(installed.binary)]

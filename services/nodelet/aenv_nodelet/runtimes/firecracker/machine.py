@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
 
 from aenv_core.config import Settings
-from aenv_core.errors import AenvError, Corrupt
+from aenv_core.errors import AenvError, Corrupt, TimedOut
 from aenv_core.tasks import Tasks
 from aenv_core.v1 import sandbox_pb2 as pb
 from aenv_nodelet.network.rules import DOWNLINK
@@ -17,7 +16,8 @@ from aenv_nodelet.runtimes.firecracker import devices, endings, receive_ring, sa
 from aenv_nodelet.runtimes.firecracker.api import VmmGone
 from aenv_nodelet.runtimes.firecracker.balloon import Balloon
 from aenv_nodelet.runtimes.firecracker.installed import Installed
-from aenv_nodelet.runtimes.firecracker.jail import Jail
+from aenv_nodelet.runtimes.firecracker.jail import Jail, uid_of
+from aenv_nodelet.runtimes.firecracker.root_disk import RootDisk
 from aenv_nodelet.runtimes.firecracker.versions import Version
 from aenv_nodelet.runtimes.interface import Cell, Ending, Hardware
 
@@ -27,6 +27,7 @@ log = structlog.get_logger()
 VMM_CPUS = 0.5
 VMM_THREADS = 16
 VMM_MIB = 128
+JAILER_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -37,27 +38,36 @@ class Shared:
     installed: Installed
     loaded: working_set.Loaded
 
+    async def start_jail(self, cell: Cell) -> Jail:
+        namespace, seconds = cell.network.namespace, JAILER_SECONDS * self.settings.deadline_scale
+        try:
+            async with asyncio.timeout(seconds):
+                return await Jail.start(
+                    self.installed, cell.folder, uid_of(namespace), namespace, cell.cgroup.wrap
+                )
+        except TimeoutError:
+            raise TimedOut(f"Firecracker did not start within {seconds:g} s") from None
+
 
 class MicroVm:
     def __init__(self, shared: Shared, cell: Cell, jail: Jail) -> None:
         self._shared = shared
         self._settings = shared.settings.firecracker
         self._cell = cell
-        self._jail = jail
         self._version = shared.installed.version
-        self._balloon = Balloon(jail.api, self._settings, shared.settings.deadline_scale)
         self._description = saved_state.Description(rates=devices.Rates.of(self._settings))
-        self._disk = cell.folder / "disk.link"
+        self._disk = RootDisk(cell.folder / "disk.link")
         self._state_file = cell.folder / saved_state.STATE_FILE
         self._diff = cell.folder / "memory.diff"
-        self._restored = False
+        # For a later nodelet: the working set, which this guest hands on to its captures.
+        self._inheritance = cell.folder / saved_state.DESCRIPTION_FILE
         self._frozen = False
         # Set when the nodelet ends the VMM itself.
         self._ending: Ending | None = None
         # Runs only while the guest does.
         self._upkeep = Tasks()
         self._halting = Tasks()
-        jail.console.on_output = self._watch_console
+        self._move_into(jail)
 
     @property
     def memory_diff(self) -> Path:
@@ -85,8 +95,18 @@ class MicroVm:
         if saved.rates != self._description.rates:
             await self._ask(*devices.change_rates(self._description.rates))
         self._description.working_set = saved.working_set
-        self._restored = True
+        self._inheritance.write_text(self._description.model_dump_json())
         self._upkeep.spawn(self._keep_up())
+
+    async def record_working_set(self, state: Path) -> None:
+        content, saved = saved_state.read(state)
+        try:
+            saved.working_set = await asyncio.to_thread(
+                working_set.record, self._jail.process.pid, devices.MEMORY
+            )
+            saved_state.write(state, content, saved)
+        except OSError as error:
+            raise AenvError(f"cannot record the guest's working set: {error.strerror}") from None
 
     async def take_over(self) -> bool:
         """Carries on from an earlier nodelet, wherever it stopped. False if it had started no guest."""
@@ -94,19 +114,20 @@ class MicroVm:
         if instance["state"] == "Not started":
             return False
         self._version = Version.parse(instance["vmm_version"])
+        with contextlib.suppress(OSError, ValueError):
+            inherited = saved_state.Description.model_validate_json(self._inheritance.read_bytes())
+            self._description.working_set = inherited.working_set
         self._frozen = self._balloon.inflated = True
         await self.thaw()
         await self._ask(*devices.change_rates(self._description.rates))
         return True
 
-    async def flush(self) -> None:
-        try:
-            await asyncio.to_thread(_sync, self._disk)
-        except OSError as error:
+    async def flush(self, *, drop: bool = False) -> None:
+        if failure := await asyncio.to_thread(self._disk.write_back, drop=drop):
             # The kernel has dropped the writes that failed, and the guest believes that they were made.
-            lost = f"its disk lost writes: {error.strerror}"
+            lost = f"its disk lost writes: {failure.strerror}"
             await self._end(Ending(pb.END_REASON_NODE_FAULT, lost))
-            raise AenvError(lost) from None
+            raise AenvError(lost)
 
     async def freeze(self, state: Path | None) -> None:
         self._frozen = True
@@ -150,17 +171,25 @@ class MicroVm:
     def diagnosis(self) -> str:
         return endings.quote(self._jail.console.text(), self._jail.log.text())
 
+    def _move_into(self, jail: Jail) -> None:
+        self._jail = jail
+        self._balloon = Balloon(jail.api, self._settings, self._shared.settings.deadline_scale)
+        jail.console.on_output = self._watch_console
+
     async def _ask(self, *requests: devices.Request) -> None:
         for request in requests:
             await self._jail.api.call(*request)
 
     async def _connect(self, hardware: Hardware, files: dict[str, Path]) -> None:
         """Gives the VMM its limits and its files."""
+        if self._jail.process.ended:  # while it waited in the pool
+            await self._jail.close()
+            self._move_into(await self._shared.start_jail(self._cell))
         size = hardware.resources
         # The VMM writes the Diff, so the host charges it for that too: up to the guest's memory again.
         memory = (2 * size.memory_mib + VMM_MIB) << 20
         self._cell.cgroup.limit(size.cpu_count + VMM_CPUS, memory, size.cpu_count + VMM_THREADS)
-        self._disk.symlink_to(hardware.disk)
+        self._disk.link.symlink_to(hardware.disk)
         await self._jail.expose(files | {devices.TOOLS: hardware.tools}, {devices.DISK: hardware.disk})
 
     async def _pause(self, *, for_snapshot: bool) -> None:
@@ -177,23 +206,20 @@ class MicroVm:
 
     async def _save(self, state: Path) -> None:
         jail = self._jail
-        if self._restored and self._description.working_set is None:
-            runs = await asyncio.to_thread(working_set.record, jail.process.pid, devices.MEMORY)
-            self._description.working_set = runs
         # Firecracker adds to a Diff that is there already, and forgets no page unless all were written.
         for path in (self._state_file, self._diff):
             path.touch(0o600)
         await self._ask(devices.save(jail.lend(self._state_file), jail.lend(self._diff)))
         jail.take_back(self._diff)
-        saved_state.write(state, self._state_file, self._description)
+        saved_state.write(state, saved_state.read_bounded(self._state_file), self._description)
 
     async def _keep_up(self) -> None:
-        cached = self._disk.is_block_device()
+        cached = self._disk.link.is_block_device()
         while not self._jail.process.ended:
             await asyncio.sleep(self._settings.reclaim_seconds)
             try:
                 if cached:
-                    await asyncio.to_thread(_drop_cache, self._disk)
+                    await self.flush(drop=True)
                 await self._balloon.check()
             except (VmmGone, FileNotFoundError, ProcessLookupError):
                 return
@@ -208,14 +234,3 @@ class MicroVm:
         if not self._jail.process.ended:
             self._ending = self._ending or ending
         await self._jail.process.kill()
-
-
-def _sync(disk: Path) -> None:
-    with open(disk, "rb", buffering=0) as file:
-        os.fsync(file.fileno())
-
-
-def _drop_cache(disk: Path) -> None:
-    """The guest caches what it needs of its disk, and the host the layers: the device's copy is a third."""
-    with open(disk, "rb", buffering=0) as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -7,7 +7,7 @@ import structlog
 
 from aenv_core.assets import Assets
 from aenv_core.config import Settings
-from aenv_core.errors import AenvError, TimedOut, Unsupported
+from aenv_core.errors import AenvError, Unsupported
 from aenv_core.v1.sandbox_pb2 import RuntimeInfo
 from aenv_nodelet.runtimes.cpu import cpu_identity
 from aenv_nodelet.runtimes.firecracker import installed, working_set
@@ -18,7 +18,6 @@ from aenv_nodelet.runtimes.interface import Cell, Runtime
 
 log = structlog.get_logger()
 
-JAILER_SECONDS = 20
 # It may be writing a snapshot for the nodelet that died.
 ADOPTION_SECONDS = 60
 
@@ -42,15 +41,8 @@ class FirecrackerRuntime:
         self.info = RuntimeInfo(name="firecracker", version=str(shared.installed.version), cpu=cpu_identity())
 
     async def prepare(self, cell: Cell) -> MicroVm:
-        namespace = cell.network.namespace
-        uid = uid_of(namespace)
-        await cell.network.attach_tap(uid)
-        try:
-            async with asyncio.timeout(seconds := JAILER_SECONDS * self._scale):
-                jail = await Jail.start(self._shared.installed, cell.folder, uid, namespace, cell.cgroup.wrap)
-        except TimeoutError:
-            raise TimedOut(f"Firecracker did not start within {seconds:g} s") from None
-        return MicroVm(self._shared, cell, jail)
+        await cell.network.attach_tap(uid_of(cell.network.namespace))
+        return MicroVm(self._shared, cell, await self._shared.start_jail(cell))
 
     async def adopt(self, cell: Cell) -> MicroVm | None:
         jail = await Jail.find(cell.folder, uid_of(cell.network.namespace), cell.cgroup.processes())

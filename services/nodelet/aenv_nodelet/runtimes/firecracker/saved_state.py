@@ -22,12 +22,11 @@ class Description(BaseModel):
     state_sha256: str = ""
     # What the state file holds, so that a node with other settings knows to change them.
     rates: Rates
-    # See `working_set`: runs of pages, each as its first page and its length. None: not recorded yet.
-    working_set: list[tuple[Pages, Pages]] | None = None
+    # See `working_set`: runs of pages, each as its first page and its length.
+    working_set: list[tuple[Pages, Pages]] = []
 
 
-def write(folder: Path, state_file: Path, description: Description) -> None:
-    state = _read(state_file)
+def write(folder: Path, state: bytes, description: Description) -> None:
     (folder / STATE_FILE).write_bytes(state)
     described = description.model_copy(update={"state_sha256": hashlib.sha256(state).hexdigest()})
     (folder / DESCRIPTION_FILE).write_text(described.model_dump_json())
@@ -35,8 +34,8 @@ def write(folder: Path, state_file: Path, description: Description) -> None:
 
 def read(folder: Path) -> tuple[bytes, Description]:
     try:
-        state = _read(folder / STATE_FILE)
-        description = Description.model_validate_json(_read(folder / DESCRIPTION_FILE))
+        state = read_bounded(folder / STATE_FILE)
+        description = Description.model_validate_json(read_bounded(folder / DESCRIPTION_FILE))
     except FileNotFoundError as error:
         raise Corrupt(f"the saved machine lacks its file {Path(error.filename).name}") from None
     except ValidationError:
@@ -46,7 +45,7 @@ def read(folder: Path) -> tuple[bytes, Description]:
     return state, description
 
 
-def _read(path: Path) -> bytes:
+def read_bounded(path: Path) -> bytes:
     if path.stat().st_size > MAX_BYTES:
         raise Corrupt(f"the saved machine's {path.name} is over {MAX_BYTES:,} bytes")
     return path.read_bytes()

@@ -2,7 +2,7 @@
 
 Left alone, a guest faults these in from the memory file one at a time, waiting for the block server at each.
 They are mostly the kernel's and envd's, and stay where they are for the guest's whole life. So they are
-recorded once, when a template's first restore is captured, and every descendant inherits the record.
+recorded once, from a trial clone of a template, and every descendant inherits the record.
 """
 
 import mmap
