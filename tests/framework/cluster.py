@@ -35,6 +35,13 @@ class NativeHost:
     def stop_nodes(self, cluster):
         """Called before `aenv down`."""
 
+    def remove_nodes(self, cluster):
+        """Called last, to delete what the nodes kept outside the cluster's home."""
+
+    def services(self, cluster):
+        """Those that `aenv status` does not list."""
+        return []
+
     def node_folder(self, cluster):
         """The first node's data folder, as `sh` sees it."""
         return cluster.home / "nodes" / "node-1"
@@ -105,6 +112,7 @@ class Cluster:
                     self.kill_all()
                 self.down("--force")
         finally:
+            self.host.remove_nodes(self)
             shutil.rmtree(self.home)
 
     def kill_all(self):
@@ -120,7 +128,7 @@ class Cluster:
     def services(self):
         """The name, pid and address of each, by name."""
         services = json.loads(self.aenv("status", "--output", "json").stdout)["services"]
-        return {service["name"]: service for service in services}
+        return {service["name"]: service for service in services + self.host.services(self)}
 
     def connect(self, name):
         """A gRPC connection to "scheduler", "store" or a node, for `async with`."""

@@ -11,8 +11,11 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from aenv_cli.setup import debian
+from aenv_cli.setup import debian, install_guest_kernel
+from aenv_cli.setup.host import install_packages, missing
+from aenv_core.config import load_settings
 from aenv_core.files import write_atomically
+from tests.prepare import PACKAGES as TEST_PROGRAMS
 from tests.rig import layout
 
 # QEMU before version 10 crashes a kernel that runs guests of its own.
@@ -73,6 +76,9 @@ def main():
     layout.CACHE.mkdir(parents=True, exist_ok=True)
     with open(layout.CACHE / "prepare.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        install_guest_kernel(load_settings())
+        if lacking := missing({"mmdebstrap": "mmdebstrap", **TEST_PROGRAMS}):
+            install_packages(lacking, print)
         fetch_packages()
         fetch_firecracker()
         compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2)

@@ -1,0 +1,45 @@
+"""`python -m tests.rig.suite [PYTEST ARGUMENTS]` is what `make test-firecracker` runs.
+
+With no arguments: the disk tests on ublk, the core of the contract suite, and tests/firecracker.
+"""
+
+import os
+import subprocess
+import sys
+
+from tests.framework.isolation import isolate
+from tests.rig import layout
+from tests.rig.connection import Connection
+from tests.rig.host import needs_rig
+from tests.rig.remote import RemoteProcess
+
+RIG_SCALE = "10"
+PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
+
+
+def test_ublk():
+    command = [*PYTEST, "tests/disks/test_transports.py"]
+    env = {"AENV_TEST_DISK_TRANSPORTS": "ublk"}
+    if os.path.exists("/dev/ublk-control"):
+        return subprocess.call(command, env=os.environ | env, cwd=layout.CHECKOUT)
+    env |= dict.fromkeys(("AENV_TEST_SCALE", "AENV_DEADLINE_SCALE"), RIG_SCALE)
+    return RemoteProcess(command, env=env, cwd=layout.CHECKOUT, output=sys.stdout.buffer).wait()
+
+
+def main():
+    arguments = sys.argv[1:]
+    isolate()
+    env = {"AENV_TEST_RUNTIME": "firecracker"} | ({"AENV_TEST_SCALE": RIG_SCALE} if needs_rig() else {})
+    # Held until the end, so that the rig boots once.
+    rig = Connection() if needs_rig() or not (arguments or os.path.exists("/dev/ublk-control")) else None
+    selection = arguments or ["-m", "core", "tests/contract", "tests/firecracker"]
+    status = subprocess.call([*PYTEST, *selection], env=env | os.environ)
+    if not arguments:
+        status = test_ublk() or status
+    if rig:
+        rig.close()
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
