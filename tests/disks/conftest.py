@@ -1,22 +1,39 @@
+import asyncio
 import os
 
 import pytest
 
 from tests.disks.node import Node
 
-# Most development machines have no ublk, so it is asked for by name: `make test-firecracker` does.
+# Most development machines have no ublk, so it is asked for by name.
 TRANSPORTS = os.environ.get("AENV_TEST_DISK_TRANSPORTS", "fuse").split(",")
 
 
-@pytest.fixture(params=TRANSPORTS)
+@pytest.fixture(scope="module", params=TRANSPORTS)
 def transport(request):
     return request.param
 
 
-@pytest.fixture
-async def node(tmp_path, transport):
-    node = Node(tmp_path, transport)
-    await node.start()
+@pytest.fixture(scope="module")
+def shared_node(tmp_path_factory, transport):
+    """Its block server runs on from one test to the next, as starting one is slow under emulation."""
+
+    async def shut_down():
+        await (await node.start()).shutdown()
+
+    node = Node(tmp_path_factory.mktemp("node"), transport)
     yield node
-    await node.service.shutdown()
+    if node.processes():
+        asyncio.run(shut_down())
     assert (node.processes(), node.processes("packer"), node.mounts()) == ([], [], [])
+
+
+@pytest.fixture
+async def node(shared_node):
+    service = await shared_node.start()
+    yield shared_node
+    for name in await service.devices():
+        await service.close(name)
+    await service.detach()
+    for layer in shared_node.layers.glob("*-*"):
+        layer.unlink()

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from aenv_core.config import Settings
 from aenv_nodelet.disks import BlockService
+from aenv_nodelet.disks.ublk_transport import MARK_FILE
 from aenv_nodelet.linux import mounts
+from tests.framework.waiting import SCALE
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -18,7 +20,9 @@ class Node:
     def __init__(self, folder, transport, servers=1):
         self.folder = folder
         self.layers = folder / "layers"
-        self.settings = Settings(node={"disk_transport": transport, "block_servers": servers})
+        self.settings = Settings(
+            deadline_scale=SCALE, node={"disk_transport": transport, "block_servers": servers}
+        )
 
     async def start(self):
         self.service = await BlockService.start(self.settings, layers=self.layers, run=self.folder / "run")
@@ -63,6 +67,9 @@ class Node:
         """All that the block servers have read and written so far."""
         lines = [Path(f"/proc/{pid}/io").read_text().splitlines()[:2] for pid in self.processes()]
         return sum(int(line.split()[1]) for pair in lines for line in pair)
+
+    def ublk_marks(self):
+        return [int(path.read_text()) for path in self.folder.glob(f"run/disks/*/{MARK_FILE}")]
 
     def mounts(self):
         return [point for point in mounts.mount_points() if point.is_relative_to(self.folder / "run")]

@@ -13,13 +13,13 @@ import pytest
 from aenv_core.errors import AenvError, AlreadyExists, InvalidArgument, NotFound
 from aenv_nodelet.linux import mounts
 from overlaybd import FileSource, tar, zfile
-from tests.disks.node import KIB, MIB, new_id, read, write
+from tests.disks.node import KIB, MIB, Node, new_id, read, write
 from tests.framework.waiting import eventually
 
 JAILED_UID = 0x71000000
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def transport():
     return "fuse"
 
@@ -68,7 +68,7 @@ async def test_another_uid_reaches_a_file_that_is_bound_for_it_and_no_other(node
     (jail := tmp_path / "jail").mkdir()
     (jail / "disk").touch()
     jail.chmod(0o755)
-    (tmp_path / "run").chmod(0o711)
+    (run := node.folder / "run").chmod(0o711)
 
     def as_jailed(script, folder):
         done = subprocess.run(
@@ -83,7 +83,7 @@ async def test_another_uid_reaches_a_file_that_is_bound_for_it_and_no_other(node
     finally:
         mounts.unmount(jail / "disk")
     assert read(disk, 0, 6) == b"jailed"
-    assert not as_jailed(f"head -c1 {disk.relative_to(tmp_path / 'run')}", tmp_path / "run")
+    assert not as_jailed(f"head -c1 {disk.relative_to(run)}", run)
 
 
 async def test_a_compressed_layer_is_served_and_a_flipped_bit_in_it_is_an_io_error(node, tmp_path):
@@ -109,7 +109,8 @@ async def test_400_devices_share_a_stack_of_255_layers(node):
     await service.close("builder")
 
     disks = await asyncio.gather(*(service.open_disk(f"disk-{n}", stack, MIB) for n in range(400)))
-    assert (len(node.open_files()), len(node.mounts())) == (255, 1)
+    sealed = [path.name for path in node.open_files() if path.parent == node.layers]
+    assert (sorted(sealed), len(node.mounts())) == (sorted(stack), 1)
     for number, disk in enumerate(disks):
         write(disk, MIB - 4, b"%4d" % number)
     assert [int(read(disk, MIB - 4, 4)) for disk in disks] == list(range(400))
@@ -170,6 +171,16 @@ async def test_a_pack_that_is_stuck_stalls_no_disk_and_leaves_nothing_when_it_en
     packed = await node.layer(MIB, {0: b"x"})
     assert {path.name for path in node.layers.iterdir() if path.is_file()} == {layer, merged, packed}
     assert not os.listdir(node.layers / "drafts")
+
+
+async def test_a_start_that_is_cut_short_leaves_no_server(tmp_path):
+    node = Node(tmp_path, "fuse", servers=2)
+    starting = asyncio.create_task(node.start())
+    while not (tmp_path / "run/disks/1/control").exists():
+        await asyncio.sleep(0)
+    starting.cancel()
+    await asyncio.wait([starting])
+    assert (starting.cancelled(), node.processes(), node.mounts()) == (True, [], [])
 
 
 async def test_calls_that_are_cancelled_still_happen_in_order(node):

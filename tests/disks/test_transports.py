@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from aenv_core.errors import Corrupt, NoCapacity, NotFound
-from aenv_nodelet.linux import mounts
+from aenv_nodelet.linux import mounts, ublk
 from tests.disks.node import KIB, MIB, Node, block_device, mounted, new_id, read, run, write
 from tests.framework.waiting import eventually, until
 
@@ -132,11 +132,12 @@ async def test_ext4_is_whole_in_every_seal_taken_under_heavy_writes(node, tmp_pa
 
 async def test_a_seal_and_a_flush_move_no_data(node):
     disk = await node.service.open_disk("disk", [], 256 * MIB)
+    idle = node.bytes_moved()
     with disk.open("r+b", buffering=0) as file:
         for _ in range(64):
             file.write(b"x" * MIB)
         # However fast it is written, little waits in the host's cache for a capture to flush.
-        assert next(node.layers.glob("tops/*/*")).stat().st_size > 40 * MIB
+        assert node.bytes_moved() - idle > 2 * 40 * MIB  # once from the kernel, once to the top
         os.fsync(file.fileno())
         before = node.bytes_moved()
         for _ in range(1000):
@@ -242,6 +243,7 @@ async def test_a_block_server_that_dies_takes_only_its_own_disks_and_is_replaced
         for name, disk in disks.items():
             write(disk, 0, name.encode() * 512)
         held = {name: disk.open("rb", buffering=0) for name, disk in disks.items()}
+        marks = node.ublk_marks()
         os.kill(node.processes()[0], signal.SIGKILL)
 
         lost = await service.lost()
@@ -262,12 +264,24 @@ async def test_a_block_server_that_dies_takes_only_its_own_disks_and_is_replaced
         assert (len(node.processes()), len(list(node.layers.glob("tops/*/*")))) == (2, 2)
     finally:
         await service.shutdown()
+    assert not any(map(ublk.marked, marks))
+
+
+async def test_more_disks_than_some_kernels_allow_ublk_devices(tmp_path, transport):
+    node = Node(tmp_path, "auto" if transport == "ublk" else transport)
+    service = await node.start()
+    try:
+        disks = await asyncio.gather(*(service.open_disk(str(number), [], MIB) for number in range(70)))
+        assert sum(disk.is_block_device() == (transport == "ublk") for disk in disks) > 8
+        for number, disk in enumerate(disks):
+            write(disk, 0, b"%4096d" % number)
+        assert [int(read(disk, 0, 4096)) for disk in disks] == list(range(70))
+    finally:
+        await service.shutdown()
 
 
 async def test_closing_gives_everything_back(node):
-    service, devices = node.service, Path("/sys/class/ublk-char")
-    before = set(devices.glob("*"))
-    stack = []
+    service, stack = node.service, []
     for number in range(12):
         disk = await service.open_disk("disk", stack, MIB)
         write(disk, number * 512, b"s" * 512)
@@ -277,5 +291,8 @@ async def test_closing_gives_everything_back(node):
     await eventually(lambda: not node.open_files(), "the server has closed every layer")
     await eventually(lambda: not list(node.layers.glob("tops/*/*")), "the tops are gone")
     assert await service.devices() == {}
+    marks = node.ublk_marks()
+    # All but the spares of ublk.
+    await eventually(lambda: sum(len(ublk.marked(mark)) for mark in marks) <= 8, "the devices are gone")
     await service.shutdown()
-    await eventually(lambda: set(devices.glob("*")) <= before, "no ublk device is left")
+    assert not any(map(ublk.marked, marks))

@@ -30,6 +30,8 @@ class ServerLink:
 
     def __init__(self, home: Path, layers: Path, tops: Path, deadline_scale: float) -> None:
         self._greeting_seconds = GREETING_SECONDS * deadline_scale
+        # As opposed to found running.
+        self.spawned = False
         self._home = home
         self._layers = layers
         self._tops = tops
@@ -51,6 +53,7 @@ class ServerLink:
         except (FileNotFoundError, ConnectionError, Unavailable):
             await self.stop()
             self._spawn()
+            self.spawned = True
             try:
                 hello = await self._connect()
             except (ConnectionError, Unavailable):
@@ -117,7 +120,8 @@ class ServerLink:
             reader, self._writer = await asyncio.open_unix_connection(address, limit=messages.MAX_BYTES)
         self._listening = asyncio.create_task(self._listen(reader))
         try:
-            return await asyncio.wait_for(self.call("greet a block server", "hello"), self._greeting_seconds)
+            async with asyncio.timeout(self._greeting_seconds):
+                return await self.call("greet a block server", "hello")
         except TimeoutError:
             raise TimedOut(
                 f"the block server in {self._home} does not answer, or has another nodelet"

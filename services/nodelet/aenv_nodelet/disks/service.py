@@ -65,7 +65,9 @@ class BlockService:
         try:
             await service._start(settings.node.block_servers)
         except BaseException:
+            # Those that were found running may be serving sandboxes.
             await service.detach()
+            await asyncio.gather(*(server.stop() for server in service._servers if server.spawned))
             raise
         return service
 
