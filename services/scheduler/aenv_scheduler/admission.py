@@ -49,8 +49,11 @@ class Reservation:
         self._node.reserved = self._node.reserved.plus(self._usage, -1)
         self._usage = Usage()
 
-    def refused(self, error: NoCapacity) -> None:
+    def refused(self, error: NoCapacity, deadline: float) -> None:
+        """Raises the node's refusal if it is too late to go on to another."""
         self._node.refused_at, self._node.refusal = time.monotonic(), str(error)
+        if time.monotonic() > deadline + _WARY_SECONDS:
+            raise error
 
     def __enter__(self) -> Self:
         return self
@@ -113,7 +116,8 @@ class Admission:
     def _admit(self) -> None:
         self._waking = False
         unplaceable: set[Need] = set()
-        for waiter in list(self._waiting):
+        # Resumes go first: each belongs to work that is under way.
+        for waiter in sorted(self._waiting, key=lambda waiter: bool(waiter.need.template)):
             reservation = None
             if not waiter.hung_up.is_set():
                 need = waiter.need

@@ -72,7 +72,8 @@ class Directory:
             if time.monotonic() >= deadline:
                 return None
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(change.wait(), pause)
+                async with asyncio.timeout(pause):
+                    await change.wait()
             pause = min(2 * pause, _LAST_POLL_SECONDS)
 
     async def addressed(self, sandbox: Sandbox) -> Sandbox:

@@ -124,7 +124,7 @@ class Entry:
             self.holder = ""
             return False
         if self.state == PAUSED and self.manifest and status.end_reason in PLATFORM_FAULTS:
-            self.lose_copy(node_id, status.end_detail)
+            self.lose_copy(node_id, status.end_detail, status.stopped_at.seconds)
             return False
         self._accept(node_id, status)
         return True
@@ -152,7 +152,7 @@ class Entry:
         elif self.pending:
             self.notices.append(Notice(self.node_id, 0))
 
-    def lose_copy(self, node_id: str, detail: str, now: float = 0) -> None:
+    def lose_copy(self, node_id: str, detail: str, now: float) -> None:
         """The node is known not to have it."""
         if self.holder == node_id:
             self.holder = ""
@@ -221,8 +221,8 @@ class Entry:
             self._close()
 
     def _note_manifest(self, manifest: str) -> None:
-        if manifest != self.manifest and self.paused_epoch > 1:
-            self.pruning = Pruning(self.paused_epoch, keep=manifest)
+        if manifest != self.manifest and self.seen[0] > 1:
+            self.pruning = Pruning(self.seen[0], keep=manifest)
         self.manifest = manifest
 
     def _close(self) -> None:

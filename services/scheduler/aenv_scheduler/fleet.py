@@ -123,8 +123,9 @@ class Fleet:
                     self._reidentify(node)
                 if row.lost and node.link:
                     node.link.abort()
-                if row.usage.memory_mib < before.usage.memory_mib or row.info != before.info:
+                if row.usage.running < before.usage.running or row.info != before.info:
                     node.refused_at = -math.inf
+                if row.usage.memory_mib < before.usage.memory_mib or row.info != before.info:
                     self.on_room(node)
             node.row = node.row._replace(beats=max(row.beats, before.beats))
             if row.beats > before.beats and not row.lost:

@@ -71,17 +71,19 @@ async def main(settings: Settings, stop: asyncio.Event) -> None:
 
 async def _check_health(parts: Parts, vitals: health.aio.HealthServicer) -> None:
     """Serving means that the database answers."""
+    healthy = True
     try:
         await parts.database.read(events.last_position)
-        status = health_pb2.HealthCheckResponse.SERVING
     except Unavailable:
-        status = health_pb2.HealthCheckResponse.NOT_SERVING
+        healthy = False
+    response = health_pb2.HealthCheckResponse
     for service in ("", *_SERVICES):
-        await vitals.set(service, status)
+        await vitals.set(service, response.SERVING if healthy else response.NOT_SERVING)
 
 
 async def _wind_down(operations: Tasks, seconds: float) -> None:
     """What does not finish in time is left as a crash would leave it, for the next scheduler."""
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(operations.drain(), seconds)
+        async with asyncio.timeout(seconds):
+            await operations.drain()
     await operations.cancel()

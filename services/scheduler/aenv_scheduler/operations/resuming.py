@@ -59,7 +59,7 @@ async def _attempt(
 ) -> Entry | None:
     """One try on one node. None if it is worth looking at the entry again."""
     if seen.pending:  # its room is still counted on the node that was last tried
-        return await _start(parts, seen, request, seconds, None)
+        return await _start(parts, seen, request, seconds, deadline, None)
     size = seen.sandbox.spec.resources
     runtime = None if request.reboot or seen.status.disk_only else runtime_of(seen.status.runtime)
     need = Need(size.cpu_count, size.memory_mib, runtime, home=seen.node_id, pinned=not seen.manifest)
@@ -71,11 +71,16 @@ async def _attempt(
             return None
         raise shortage.error from None
     with reservation:
-        return await _start(parts, seen, request, seconds, reservation)
+        return await _start(parts, seen, request, seconds, deadline, reservation)
 
 
 async def _start(
-    parts: Parts, seen: Entry, request: ResumeSandboxRequest, seconds: int, reservation: Reservation | None
+    parts: Parts,
+    seen: Entry,
+    request: ResumeSandboxRequest,
+    seconds: int,
+    deadline: float,
+    reservation: Reservation | None,
 ) -> Entry | None:
     node_id = reservation.node_id if reservation else seen.node_id
 
@@ -91,8 +96,10 @@ async def _start(
             entry.give_up_resume()
             entry.sandbox.spec.on_expiry = seen.sandbox.spec.on_expiry
 
-    def doubt(entry: Entry) -> None:
-        if entry.claim == claim:
+    def doubt(entry: Entry, lost: bool) -> None:
+        if entry.claim == claim and lost:
+            entry.lose_node(f"node {node_id} stopped reporting", time.time())
+        elif entry.claim == claim:
             entry.drop_claim(time.time())
 
     def finish(entry: Entry, status: SandboxStatus) -> None:
@@ -116,14 +123,14 @@ async def _start(
             async with parts.fleet.calling(node_id) as nodelet:
                 status = await nodelet.Start(start, timeout=parts.timing.transfer)
         except NoCapacity as error:
-            if reservation:
-                reservation.refused(error)
             await parts.directory.change(seen.id, give_up)
+            if reservation:
+                reservation.refused(error, deadline)
             return None
         except (Unavailable, TimedOut):
-            entry = await parts.directory.change(seen.id, doubt)
-            node = parts.fleet.nodes.get(node_id)
-            if entry.state != PAUSED or (not entry.pending and node and node.row.lost):
+            lost = node_id not in parts.fleet.nodes or parts.fleet.nodes[node_id].row.lost
+            entry = await parts.directory.change(seen.id, lambda now: doubt(now, lost))
+            if entry.state != PAUSED or (lost and not entry.pending):
                 return None  # a report has settled it, or it is free to go elsewhere
             raise
         except AenvError as error:

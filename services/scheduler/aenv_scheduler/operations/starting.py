@@ -102,7 +102,7 @@ async def _start_somewhere(
                     return await nodelet.Start(start, timeout=parts.timing.transfer)
             except NoCapacity as error:
                 await parts.directory.write(lambda transaction: withdraw(transaction, False))
-                reservation.refused(error)
+                reservation.refused(error, deadline)
             except (Unavailable, TimedOut) as error:
                 if started := await parts.directory.write(lambda transaction: withdraw(transaction, True)):
                     return started.status
