@@ -159,8 +159,10 @@ def test_bad_gzip_is_refused_and_several_members_are_joined(sandbox, http):
     two = gzip.compress(b"one") + gzip.compress(b"two")
     assert http.post("/files?path=packed", content=two, headers=GZIP).status_code == 200
     assert "not valid gzip" in http.post("/files?path=packed", content=b"plain text", headers=GZIP).text
+    assert (
+        "cut short" in http.post("/files?path=packed", content=gzip.compress(b"new")[:-3], headers=GZIP).text
+    )
     assert sandbox.files.read("packed") == "onetwo"
-    assert "cut short" in http.post("/files?path=packed", content=two[:-3], headers=GZIP).text
 
 
 def test_the_same_path_twice_in_one_upload_is_refused(http):

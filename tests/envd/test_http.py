@@ -157,12 +157,35 @@ def test_stalled_large_messages_share_one_budget_and_small_ones_pass(guest, http
     until(lambda: list_with_padding(100_000) == 200, "the budget is free again")
 
 
-def test_silent_clients_make_way_and_a_stream_is_left_alone(boot):
-    guest = boot().init()
+@pytest.fixture
+def many_descriptors():
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed[1], allowed[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, allowed)
+
+
+def test_commands_and_streams_are_limited(boot, many_descriptors):
+    guest, sleep = boot().init(), {"process": {"cmd": "/bin/sleep", "args": ["600"]}}
     with contextlib.ExitStack() as clients:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed[1], allowed[1]))
-        clients.callback(resource.setrlimit, resource.RLIMIT_NOFILE, allowed)
+
+        def first_event(method, message):
+            return clients.enter_context(Stream(guest, method, message)).next()
+
+        pids = [first_event("Start", sleep)["start"]["pid"] for _ in range(limits.COMMANDS)]
+        assert first_event("Start", sleep)["error"]["message"] == "1024 commands are running already"
+        selector = {"process": {"pid": pids[0]}}
+        assert all(
+            "start" in first_event("Connect", selector) for _ in range(limits.STREAMS - limits.COMMANDS)
+        )
+        assert first_event("Connect", selector)["error"]["message"] == "2048 streams are open already"
+        assert guest.sandbox().commands.kill(pids[0])
+        until(lambda: "start" in first_event("Start", sleep), "there is room again")
+
+
+def test_silent_clients_make_way_and_a_stream_is_left_alone(boot, many_descriptors):
+    guest = boot().init()
+    with contextlib.ExitStack() as clients:
         stream = clients.enter_context(Stream(guest, "Start", shell("read line; echo $line")))
         pid = stream.pid()
         silent = [clients.enter_context(guest.connect()) for _ in range(limits.CONNECTIONS + 10)]

@@ -33,6 +33,13 @@ def test_an_idle_envd_has_no_thread_no_timer_and_no_openssl(guest, sandbox):
     until(waits_for_ever, "envd sleeps with no timeout, though a pooled connection is open")
 
 
+def test_a_command_is_a_likelier_victim_than_envd_from_its_first_instruction(sandbox):
+    own = Path("/proc/self/oom_score_adj").read_text()
+    for _ in range(20):
+        assert int(sandbox.commands.run("/proc/self/oom_score_adj", shell=["head", "-1"]).stdout) >= 500
+    assert sandbox.files.read("/proc/1/oom_score_adj") == own
+
+
 def test_a_command_killed_for_memory_says_so(limited_guest):
     sandbox = limited_guest.sandbox()
     for script, error in [

@@ -27,8 +27,10 @@ _SIGSET_BYTES = 128
 _Opaque = ctypes.c_uint64 * 64
 _IUTF8 = 0o40000
 _PR_SET_DUMPABLE = 4
-# With half of all memory added to its score, any command is killed before envd.
-_OOM_HANDICAP = 500
+# Commands are killed for memory before envd. They inherit the first score, which envd holds only while it
+# starts one, and are then raised to the second, so that even in that moment others go first.
+_INHERITED_OOM_SCORE, _FINAL_OOM_SCORE = "500", "1000"
+_OWN_OOM_SCORE = "/proc/self/oom_score_adj"
 
 
 class Child:
@@ -61,8 +63,9 @@ class Spawner:
         self._commands_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._own_files = (self._commands_files[1],) * 2
         resource.setrlimit(resource.RLIMIT_NOFILE, self._own_files)
-        own_score = int(small_files.read("/proc/self/oom_score_adj") or 0)
-        self._oom_score = str(min(1000, max(0, own_score) + _OOM_HANDICAP))
+        self._own_oom_score = small_files.read(_OWN_OOM_SCORE)
+        # Held open, since a command may delete it.
+        self._null = os.open("/dev/null", os.O_RDWR)
         self._attributes = _Opaque()
         libc.posix_spawnattr_init(self._attributes)
         libc.posix_spawnattr_setflags(self._attributes, _SETSIGDEF | _SETSIGMASK | _SETSID)
@@ -89,9 +92,6 @@ class Spawner:
             def assign(fd: int, number: int) -> None:
                 _check(libc.posix_spawn_file_actions_adddup2(actions, fd, number))
 
-            def open_as_input(path: str) -> None:
-                _check(libc.posix_spawn_file_actions_addopen(actions, 0, path.encode(), os.O_RDWR, 0))
-
             if terminal:
                 master, slave = os.openpty()
                 child.outputs["pty"] = share(master, slave)
@@ -102,7 +102,8 @@ class Spawner:
                 settings[0] |= _IUTF8
                 termios.tcsetattr(slave, termios.TCSANOW, settings)
                 # A session's leader gets its controlling terminal by opening one.
-                open_as_input(os.ttyname(slave))
+                path = os.ttyname(slave).encode()
+                _check(libc.posix_spawn_file_actions_addopen(actions, 0, path, os.O_RDWR, 0))
                 assign(0, 1)
                 assign(0, 2)
             else:
@@ -111,16 +112,15 @@ class Spawner:
                     child.input = share(writer, reader)
                     assign(reader, 0)
                 else:
-                    open_as_input("/dev/null")
+                    assign(self._null, 0)
                 for number, name in ((1, "stdout"), (2, "stderr")):
                     reader, writer = os.pipe()
                     child.outputs[name] = share(reader, writer)
                     assign(writer, number)
             child.pid = self._start(launch, actions)
             on_failure.pop_all()
-        # Inheriting the score would have no race, but envd would be as likely a victim while it held it.
         for pid in tree.descendants(child.pid):
-            small_files.tell_kernel(f"/proc/{pid}/oom_score_adj", self._oom_score)
+            small_files.tell_kernel(f"/proc/{pid}/oom_score_adj", _FINAL_OOM_SCORE)
         return child
 
     def _start(self, launch: Launch, actions: object) -> int:
@@ -131,6 +131,7 @@ class Spawner:
         try:
             os.chdir(launch.cwd)
             resource.setrlimit(resource.RLIMIT_NOFILE, self._commands_files)
+            small_files.tell_kernel(_OWN_OOM_SCORE, _INHERITED_OOM_SCORE)
             _become(launch.user, groups)
             _check(libc.posix_spawn(ctypes.byref(pid), program, actions, self._attributes, argv, env))
         finally:
@@ -139,6 +140,7 @@ class Spawner:
             os.setgroups([])
             # A change of user clears this flag, and CRIU cannot capture a process 1 that lacks it.
             libc.prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(1))
+            small_files.tell_kernel(_OWN_OOM_SCORE, self._own_oom_score)
             resource.setrlimit(resource.RLIMIT_NOFILE, self._own_files)
             os.chdir("/")
         return pid.value

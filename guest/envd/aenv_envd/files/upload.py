@@ -82,8 +82,9 @@ async def upload(sandbox: Sandbox, request: Request) -> None:
 
 async def _write(path: str, read: Reader, user: User, labels: dict[str, str]) -> None:
     """Writes in place, so that links, modes and open descriptors of the file stay good."""
-    # A body that is bad from its start leaves the old file alone.
-    piece = await read()
+    piece = b""
+    while len(piece) <= limits.UPLOAD_LOOKAHEAD_BYTES and (more := await read()):
+        piece += more
     paths.make_folders(os.path.dirname(path), user)
     if os.path.exists(path) and not os.path.isfile(path):
         raise Refusal(

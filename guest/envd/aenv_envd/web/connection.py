@@ -166,8 +166,8 @@ class Connection:
         self.socket.close()
         self._task.cancel()
         self._on_close(self)
-        # The parser refers back to this object, and the cycle would wait for the collector.
-        del self._parser
+        # Both refer back to this object, and the cycles would wait for the collector.
+        del self._parser, self._task
 
     def _set_reading(self, reading: bool) -> None:
         if reading and not self._reading:
