@@ -101,8 +101,10 @@ def env() -> None:
     settings = load_settings()
     state = State.running(settings.home)
     key = credentials.api_key(settings)
-    variables = {"E2B_API_URL": state.url, "E2B_SANDBOX_URL": state.url, "E2B_API_KEY": key} | state.trust
-    for name, value in variables.items():
+    variables = {"E2B_API_URL": state.url, "E2B_SANDBOX_URL": state.url, "E2B_API_KEY": key}
+    # Over HTTP/1.1 the SDKs open 200 connections, and silently queue the commands beyond that.
+    variables |= {"E2B_MAX_CONNECTIONS": "4096", "E2B_ENVD_RPC_CONNECTIONS": "4096"}
+    for name, value in (variables | state.trust).items():
         typer.echo(f"export {name}={shlex.quote(value)}")
 
 

@@ -45,7 +45,9 @@ class Folders:
             if not os.path.ismount(self.run):
                 self.run.mkdir(parents=True, exist_ok=True)
                 RUN_ROOT.chmod(0o711)
-                mounts.mount("aenv", self.run, "tmpfs", options="mode=0711")
+                # In a huge page, a memory diff's unwritten neighbours would pass for pages of zeros.
+                small = ",huge=never" if Path("/sys/kernel/mm/transparent_hugepage").exists() else ""
+                mounts.mount("aenv", self.run, "tmpfs", options=f"mode=0711{small}")
                 mounts.mount("", self.run, flags=mounts.MS_PRIVATE)
             yield not self._unsynced.exists() or self._unsynced.read_bytes() == _boot_id()
 

@@ -82,8 +82,7 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
             blocks, cache, merger, MemoryFiles(blocks, cache), folders.run / "guests", scale
         )
         host = Host(around, cells, runtime, repository, settings.node.pool_size)
-        boot_recipe = repr((version, settings.firecracker, assets.guest_kernel, settings.node.max_processes))
-        templates = Templates(host, repository, cache, boot_recipe)
+        templates = Templates(host, repository, cache, _boot_recipe(settings, assets, version))
         records = Records(folders.data / "sandboxes")
         roster = Roster(host, cache, repository, templates, records, Promises(settings.node))
         await roster.recover(files_are_whole=files_are_whole)
@@ -126,6 +125,13 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
             for loop in loops:
                 loop.cancel()
         keep = not service.shut_down
+
+
+def _boot_recipe(settings: Settings, assets: Assets, version: str) -> str:
+    microvm = settings.firecracker.model_dump(
+        include={"kernel", "initrd", "extra_boot_args", "reclaim_seconds"}
+    )
+    return repr((version, microvm, assets.guest_kernel, settings.node.max_processes))
 
 
 def _advertised(settings: Settings, bound: Address) -> str:
