@@ -100,6 +100,8 @@ ROUTED = {b"e2b-sandbox-id": b"abc", b"e2b-sandbox-port": b"80"}
         (b"/a", {b"x-agentenv-sandbox-id": b"abc", b"x-agentenv-target-port": b"81"}, ("abc", 81, b"/a")),
         (b"/proxy/a", {b"host": b"82-DEF.Sandboxes.test.:8443", **ROUTED}, ("def", 82, b"/proxy/a")),
         (b"/a", {b"host": b"82-def-aenv.sandboxes.test"}, ("def", 82, b"/a")),
+        (b"/sandboxes/abc/connect", ROUTED, ("abc", 80, b"/sandboxes/abc/connect")),
+        (b"/sandboxes/abc/connect", ROUTED | {b"e2b-sandbox-port": b"49983"}, None),
         (b"/a", {b"host": b"api.sandboxes.test"}, None),
         (b"/a", {b"host": b"10-0-0-1.elsewhere.test"}, None),
     ],

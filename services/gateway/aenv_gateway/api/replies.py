@@ -43,7 +43,7 @@ class Identity(Model):
     template_id: str
     client_id: str
     envd_version: str
-    alias: Omitted[str]
+    alias: str = Field(description="The name that it was created from.")
 
 
 class Sandbox(Identity):
@@ -124,13 +124,12 @@ class SandboxDetail(ListedSandbox):
 
 
 def _identity(sandbox: sandbox_pb2.Sandbox) -> dict[str, Any]:
-    name = sandbox.spec.template.partition(":")[0]
     return {
         "sandbox_id": sandbox.id,
         "template_id": sandbox.template_id,
         "client_id": CLIENT_ID,
         "envd_version": ENVD_VERSION,
-        "alias": name if name != sandbox.template_id else None,
+        "alias": sandbox.spec.template.partition(":")[0],
     }
 
 

@@ -1,6 +1,5 @@
 """Routes that create, find, change and kill sandboxes."""
 
-
 import structlog
 
 from aenv_core.v1 import sandbox_pb2, scheduler_pb2

@@ -21,6 +21,14 @@ from aenv_gateway.proxy.tunnels import PortClosed, Tunnels
 
 log = structlog.get_logger()
 _SANDBOX_ID = re.compile(r"[a-z0-9-]{1,64}")
+_NOT_FOUND = "The sandbox was not found"
+_ENVD_PATHS = (b"/health", b"/process.Process/", b"/filesystem.Filesystem/")
+
+
+def _is_for_some_envd(path: bytes, headers: dict[bytes, bytes]) -> bool:
+    return path == access.FILES_PATH or (
+        path.startswith(_ENVD_PATHS) and bool(headers.get(access.ACCESS_HEADER))
+    )
 
 
 class Proxy:
@@ -40,10 +48,10 @@ class Proxy:
         headers = dict(scope["headers"])
         try:
             target = find_target(scope["raw_path"], headers, self._domain)
-            if target is None and scope["raw_path"] != access.FILES_PATH:
+            if target is None and not _is_for_some_envd(scope["raw_path"], headers):
                 return False
             bind_request_id(scope["headers"])
-            target = target or await self._signer(scope)
+            target = target or await self._identify(scope, headers)
             structlog.contextvars.bind_contextvars(sandbox_id=target.sandbox_id)
             await self._forward(target, headers, scope, receive, send)
         except (HttpError, AenvError) as error:
@@ -54,8 +62,13 @@ class Proxy:
             await refusal.response()(scope, receive, send)
         return True
 
-    async def _signer(self, scope: Scope) -> Target:
-        """The SDK's file URLs name no sandbox when E2B_SANDBOX_URL is set, but only one could have signed."""
+    async def _identify(self, scope: Scope, headers: dict[bytes, bytes]) -> Target:
+        """Finds a sandbox by its credential. Under E2B_SANDBOX_URL the SDKs' file URLs name none, and nor
+        does any request of an older Python SDK after `Sandbox.connect(id)`."""
+        if token := headers.get(access.ACCESS_HEADER):
+            if route := await self._directory.owner_of(token):
+                return Target(route.sandbox_id, ENVD_PORT, scope["raw_path"])
+            raise HttpError(502, _NOT_FOUND)
         signature = access.Signature.parse(scope["method"], scope["query_string"])
         if signature is None:
             raise HttpError(
@@ -79,7 +92,7 @@ class Proxy:
             with self._counted(sandbox_id):
                 await self._exchange(route, target, headers, scope, receive, send)
         except NotFound:
-            raise HttpError(502, "The sandbox was not found", sandboxId=sandbox_id) from None
+            raise HttpError(502, _NOT_FOUND, sandboxId=sandbox_id) from None
         except PortClosed:
             message = f"The sandbox is running but port is not open: nothing listens on {target.port}"
             raise HttpError(502, message, sandboxId=sandbox_id) from None

@@ -8,6 +8,7 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
+from secrets import compare_digest
 from typing import Any
 
 from aenv_core.errors import NoCapacity, NotFound
@@ -60,6 +61,7 @@ class Directory:
         self._scheduler = scheduler
         self._scale = deadline_scale
         self._routes: OrderedDict[str, Route] = OrderedDict()  # least recently used first
+        self._owners: dict[bytes, str] = {}  # the same sandboxes' ids, by access token
         self._calls: dict[tuple[str, str], asyncio.Task[Route]] = {}
         self._searching = asyncio.Lock()
         self._searches = 0
@@ -69,12 +71,15 @@ class Directory:
         if known and known.epoch > sandbox.status.epoch:  # answers may overtake each other
             return known
         route = self._routes[sandbox.id] = Route.of(sandbox)
+        if route.access_token:
+            self._owners[route.access_token] = sandbox.id
         if len(self._routes) > MAX_ROUTES:
-            self._routes.popitem(last=False)
+            self.forget(next(iter(self._routes)))
         return route
 
     def forget(self, sandbox_id: str) -> None:
-        self._routes.pop(sandbox_id, None)
+        if route := self._routes.pop(sandbox_id, None):
+            self._owners.pop(route.access_token, None)
 
     def remembered(self, sandbox_id: str) -> Route | None:
         if route := self._routes.get(sandbox_id):
@@ -99,11 +104,18 @@ class Directory:
 
         return await self._shared("wake", route.sandbox_id, call)
 
+    async def owner_of(self, access_token: bytes) -> Route | None:
+        if sandbox_id := self._owners.get(access_token):
+            return self.remembered(sandbox_id)
+        return await self.search(lambda route: compare_digest(route.access_token, access_token))
+
     async def search(self, matches: Callable[[Route], bool]) -> Route | None:
         """Tries every sandbox, the likeliest first. Anyone can cause this, so only one search at a time
         goes on to the scheduler."""
         if self._searches >= MAX_SEARCHES:
-            raise NoCapacity(f"{MAX_SEARCHES} signed URLs are being matched to their sandboxes already")
+            raise NoCapacity(
+                f"{MAX_SEARCHES} requests that name no sandbox are being matched to theirs already"
+            )
         self._searches += 1
         try:
             return await _first(matches, reversed(list(self._routes.values()))) or await self._list(matches)

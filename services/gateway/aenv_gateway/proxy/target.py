@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from aenv_core.guest import ENVD_PORT
 from aenv_gateway.answers import HttpError
 
 # E2B's `clientID`, which means nothing here. Early 1.x SDKs append it to a sandbox's id.
@@ -37,6 +38,9 @@ def find_target(path: bytes, headers: dict[bytes, bytes], domain: bytes) -> Targ
     port = headers.get(PORT_HEADERS[0]) or headers.get(PORT_HEADERS[1])
     if not sandbox_id or not port:
         raise HttpError(400, "a request for a sandbox needs the headers E2b-Sandbox-Id and E2b-Sandbox-Port")
+    # Older Python SDKs send envd's routing headers with their API call to connect. envd has no such path.
+    if path.startswith(b"/sandboxes/") and port == b"%d" % ENVD_PORT:
+        return None
     return _target(sandbox_id, port, path.removeprefix(_PREFIX) or b"/" if prefixed else path)
 
 
