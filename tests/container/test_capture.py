@@ -155,6 +155,8 @@ async def test_a_full_host_disk_fails_the_capture_and_the_guest_runs_on(node):
             await guest.machine.freeze(state)
     finally:
         mounts.unmount(state)
+    with pytest.raises(AenvError, match=os.strerror(errno.ENOENT)):
+        await guest.machine.freeze(state / "missing")
     assert await guest.value("check('failed')") == ["boot", "failed"]
 
 

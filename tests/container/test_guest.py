@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import signal
 import socket
 
 import pytest
@@ -11,7 +12,7 @@ from aenv_core.errors import AenvError
 from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED
 from aenv_nodelet.linux import mounts
 from aenv_nodelet.linux.loop import block_device
-from tests.container.node import Capture
+from tests.container.node import Capture, status_of
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -69,7 +70,12 @@ async def test_the_guest_sees_its_own_size(start):
 
 async def test_the_guest_is_apart_from_the_host(start, monkeypatch):
     monkeypatch.setenv("AENV_TEST_SECRET", "secret")
-    guest = await start()
+    handler = signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    try:
+        guest = await start()
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
+    assert not int(status_of(guest.pid)["SigIgn"], 16) & 1 << signal.SIGUSR1 - 1
     for kind in ("user", "pid", "mnt", "uts", "ipc", "net", "cgroup", "time"):
         assert os.readlink(f"/proc/{guest.pid}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")
     assert os.stat(f"/proc/{guest.pid}").st_uid == 0x70000000

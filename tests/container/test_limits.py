@@ -66,7 +66,7 @@ async def test_a_guest_at_its_process_limit_pauses_and_resumes(node):
     assert await guest.value("[child.poll() for child in children]") == [None] * count
 
 
-async def test_cpu_time_is_limited_even_on_more_cpus(node):
+async def test_a_restored_guest_has_its_cpu_quota(node):
     guest = await node.start(await (await node.boot()).pause())
     group = guest.cell.cgroup
     quota = (group.cpu / ("cpu.max" if group.unified else "cpu.cfs_quota_us")).read_text()

@@ -155,7 +155,7 @@ class Criu:
 
     async def abandon(self) -> None:
         """Has CRIU roll back at its next stage, and waits for that."""
-        while not self.finished:
+        while self.busy:
             if self._waiting:
                 self._waiting = False
                 self._send([(Request.TYPE, NOTIFY), (Request.NOTIFY_SUCCESS, False)])
@@ -231,6 +231,10 @@ class Criu:
 
 # Logged as an error by every run that lacks CAP_SYS_RESOURCE, and harmless.
 NOISE = "RLIMIT_NOFILE for self"
+HINTS = {
+    "Unseizable": "a process cannot be captured while a debugger or strace traces it",
+    "ctty inheritance": "a process cannot be captured while it has /dev/tty open",
+}
 
 
 def cause(log: str) -> str:
@@ -238,6 +242,5 @@ def cause(log: str) -> str:
     lines = [line for line in log.splitlines() if line.strip() and NOISE not in line]
     errors = [match[1] for line in lines if (match := re.search(r"Error \([^)]*\): (.*)", line))]
     text = "; ".join(line.strip()[:300] for line in list(dict.fromkeys(errors or lines))[:3])
-    if "Unseizable" in text:
-        text += " (a process cannot be captured while a debugger or strace traces it)"
+    text += "".join(f" ({hint})" for sign, hint in HINTS.items() if sign in text)
     return "".join(char if char.isprintable() else "?" for char in text) or "it logged nothing"

@@ -124,7 +124,12 @@ class Container:
             cgroup.limit(len(self._host.cpus), room, self._host.max_processes + limits.CRIU_PROCESSES)
             self._furnish(hardware, description.boot_id)
 
-        def confine() -> None:
+        def guard_network(pid: int) -> None:
+            guest_network.allow_ping(pid)
+            guest_network.hold_loopback(pid, True)
+
+        def confine(pid: int) -> None:
+            guest_network.hold_loopback(pid, False)
             capture.remove_spare_links(state, self._handles.root)
             limits.pin(cgroup, self._record.cpus, but=criu.process.pid)
             limits.tighten(cgroup, *self._limits)
@@ -141,12 +146,9 @@ class Container:
             assert criu.pid
             self._init = Process(criu.pid)
             await self._cell.network.attach_container(criu.pid)
-            guest_network.allow_ping(criu.pid)
-            guest_network.hold_loopback(criu.pid, True)
-            await criu.run_until("network-unlock")
-            guest_network.hold_loopback(criu.pid, False)
+            await self._threads.run(guard_network, criu.pid)
             await criu.run_until("pre-resume")
-            await self._threads.run(confine)
+            await self._threads.run(confine, criu.pid)
             await criu.run_until(None)
             self._started(criu.pid)
 
@@ -162,7 +164,8 @@ class Container:
             give_up = time.monotonic() + self._host.retry_seconds
             for attempt in itertools.count(1):
                 try:
-                    return await self._dump(self._init.pid, state)
+                    await self._dump(self._init.pid, state)
+                    return
                 except Exception as error:
                     await self.thaw()
                     if not isinstance(error, CriuFailed) or not error.worth_retrying(attempt):

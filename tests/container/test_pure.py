@@ -1,0 +1,93 @@
+"""The parts that need no kernel: the wire format, the filter for both architectures, and placement."""
+
+import contextlib
+import errno
+import random
+import socket
+import struct
+
+import pytest
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto
+
+from aenv_core.errors import Corrupt
+from aenv_nodelet.runtimes.container import criu, limits, seccomp, wire
+
+
+def test_the_wire_format_agrees_with_the_protobuf_library():
+    chance = random.Random(1)
+    for _ in range(300):
+        name = "é" * chance.choice([0, 1, 63, 64, 9000])
+        number = chance.getrandbits(chance.randint(1, 31))
+        theirs = FieldDescriptorProto(name=name, number=number, proto3_optional=True).SerializeToString()
+        assert wire.encode([(1, name), (3, number), (17, True)]) == theirs
+        message = wire.Message(theirs)
+        assert (message.string(1).decode(), message.number(3), message.number(99)) == (name, number, 0)
+
+
+def test_any_bytes_are_a_message_or_corrupt():
+    chance = random.Random(2)
+    decoded = 0
+    for _ in range(5000):
+        with contextlib.suppress(Corrupt):
+            wire.Message(chance.randbytes(chance.randint(1, 12)))
+            decoded += 1
+    assert 0 < decoded < 5000
+
+
+def test_the_cause_of_a_failure_is_its_first_errors_made_printable():
+    log = (
+        "Error (criu/util.c:1): rlimit: Can't setup RLIMIT_NOFILE for self: Operation not permitted\n"
+        "Error (criu/a.c:1): no file \x1b[2J\nError (criu/a.c:1): no file \x1b[2J\n"
+        "  1: Error (criu/b.c:2): second\nError (criu/c.c:3): third\nError (criu/d.c:4): fourth\n"
+    )
+    assert criu.cause(log) == "no file ?[2J; second; third"
+    assert criu.cause("") == "it logged nothing"
+
+
+def verdict(machine, number, *arguments, arch=None):
+    """The errno that the filter gives a call, or 0 if it allows it."""
+    data = struct.pack("IIQ6Q", number, arch or seccomp.AUDIT_ARCH[machine], 0, *(*arguments, *[0] * 6)[:6])
+    program = list(struct.iter_unpack("HBBI", seccomp.program(machine)))
+    at = word = 0
+    while True:
+        code, if_true, if_false, value = program[at]
+        at += 1
+        if code == 0x06:
+            return value & 0xFFFF
+        if code == 0x20:
+            (word,) = struct.unpack_from("I", data, value)
+        elif code == 0x54:
+            word &= value
+        else:
+            at += if_true if {0x15: word == value, 0x25: word > value, 0x45: word & value}[code] else if_false
+
+
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_the_filter_refuses_what_it_lists_and_nothing_else(machine):
+    def numbers(*calls):
+        return {getattr(call, machine) for call in calls} - {None}
+
+    expected = dict.fromkeys(numbers(*seccomp.FORBIDDEN.values()), errno.EPERM)
+    expected |= dict.fromkeys(numbers(*seccomp.ABSENT.values()) | set(range(453, 480)), errno.ENOSYS)
+    expected |= dict.fromkeys(numbers(seccomp.SOCKET, seccomp.SOCKETPAIR), errno.EAFNOSUPPORT)
+    assert {number: refusal for number in range(480) if (refusal := verdict(machine, number))} == expected
+
+    i386, x32 = 0x40000003, 0x40000000
+    assert verdict(machine, 1, arch=i386) == verdict(machine, x32 | 1) == errno.ENOSYS
+    clone, make_socket = getattr(seccomp.CLONE, machine), getattr(seccomp.SOCKET, machine)
+    thread, new_user = 0x3D0F00, 0x10000000
+    assert (verdict(machine, clone, thread), verdict(machine, clone, new_user)) == (0, errno.EPERM)
+    assert verdict(machine, make_socket, socket.AF_INET6, socket.SOCK_STREAM | socket.SOCK_CLOEXEC, 6) == 0
+    assert verdict(machine, make_socket, 1 << 32 | socket.AF_VSOCK, socket.SOCK_STREAM) == errno.EAFNOSUPPORT
+    assert verdict(machine, make_socket, socket.AF_INET, socket.SOCK_STREAM, 132) == errno.EPROTONOSUPPORT
+    assert verdict(machine, make_socket, socket.AF_NETLINK, socket.SOCK_RAW, 12) == errno.EPROTONOSUPPORT
+
+
+def test_guests_get_the_least_shared_cpus(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {2, 3, 6, 7})
+    cpus = limits.Cpus()
+    cpus.take(first := cpus.choose(3))
+    cpus.take(second := cpus.choose(1))
+    assert sorted(first + second) == sorted(cpus.choose(99)) == [2, 3, 6, 7]
+    cpus.give_back(second)
+    assert cpus.choose(1) == second
