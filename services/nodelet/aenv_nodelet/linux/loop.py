@@ -11,6 +11,7 @@ from pathlib import Path
 CONTROL = Path("/dev/loop-control")
 LOOP_CTL_GET_FREE = 0x4C82
 LOOP_CONFIGURE = 0x4C0A
+BLKRASET = 0x1262
 LO_FLAGS_READ_ONLY = 1
 LO_FLAGS_AUTOCLEAR = 4
 LO_FLAGS_DIRECT_IO = 16
@@ -45,3 +46,8 @@ def block_device(disk: Path, *, writable: bool) -> Iterator[Path]:
                     raise
         stack.callback(os.close, fd)
         yield device
+
+
+def set_read_ahead(device: Path, size: int) -> None:
+    with device.open("rb", buffering=0) as file:
+        fcntl.ioctl(file, BLKRASET, size // 512)

@@ -20,7 +20,7 @@ from aenv_core.errors import AenvError
 from aenv_nodelet.linux import detached_mounts as detached
 from aenv_nodelet.linux import mounts
 from aenv_nodelet.linux.cgroups import CONTROLLERS, Cgroup
-from aenv_nodelet.linux.loop import block_device
+from aenv_nodelet.linux.loop import block_device, set_read_ahead
 from aenv_nodelet.linux.namespaces import CLONE_FS, CLONE_NEWNS, setns, unshare
 from aenv_nodelet.linux.pivot import pivot_root
 from aenv_nodelet.linux.processes import ENVIRONMENT
@@ -31,6 +31,9 @@ INERT = detached.NOSUID | detached.NODEV | detached.NOEXEC
 # A running sandbox does not outlive its host, so a flush has nothing to protect. The image must not be
 # able to ask for a panic, and zeroing inode tables would only fill the top layer.
 ROOT_OPTIONS = ("nobarrier", "errors=remount-ro", "noinit_itable", "no_prefetch_block_bitmaps")
+# Each page fault reads this much. With the megabytes that a loop device defaults to, a guest that is out of
+# memory always has fresh pages to reclaim, and thrashes for minutes instead of losing the offender.
+READ_AHEAD_BYTES = 128 << 10
 
 
 class NodeStage:
@@ -55,7 +58,7 @@ class NodeStage:
         with self._tools_lock:
             if identity not in self._tools:
                 attributes = detached.READ_ONLY | detached.NOSUID | detached.NODEV
-                with _naming(f"the tools drive {image}"), block_device(image, writable=False) as device:
+                with _device(f"the tools drive {image}", image, writable=False) as device:
                     options = [f"source={device}", "ro", "errors=continue"]
                     tree = detached.create("ext4", options, attributes, self.user_namespace)
                 self.enter()
@@ -97,7 +100,7 @@ class CellStage:
         # The image may hold device nodes. The guest cannot lift NODEV: a user namespace locks it.
         attributes = detached.NODEV | detached.NOATIME
         with contextlib.ExitStack() as stack:
-            with _naming("the sandbox's disk"), block_device(disk, writable=True) as device:
+            with _device("the sandbox's disk", disk, writable=True) as device:
                 options = [f"source={device}", *ROOT_OPTIONS]
                 root = detached.create("ext4", options, attributes, self._node.user_namespace)
                 stack.callback(os.close, root)
@@ -117,9 +120,11 @@ class CellStage:
 
 
 @contextlib.contextmanager
-def _naming(what: str) -> Iterator[None]:
+def _device(what: str, disk: Path, *, writable: bool) -> Iterator[Path]:
     try:
-        yield
+        with block_device(disk, writable=writable) as device:
+            set_read_ahead(device, READ_AHEAD_BYTES)
+            yield device
     except OSError as error:
         raise AenvError(f"cannot use {what}: {error.strerror}") from None
 
