@@ -1,16 +1,19 @@
 """The Store service of store.proto."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
 from google.protobuf.empty_pb2 import Empty
 
-from aenv_core.errors import InvalidArgument
+from aenv_core.errors import AenvError, InvalidArgument
 from aenv_core.v1 import store_pb2 as pb
 from aenv_core.v1.store_pb2_grpc import StoreServicer
 from aenv_store import manifests, refs
 from aenv_store.backends.interface import Backend
 from aenv_store.blobs import Blobs
+
+_DRAIN_SECONDS = 10
 
 
 class Store(StoreServicer):
@@ -20,6 +23,17 @@ class Store(StoreServicer):
 
     async def PutBlob(self, request_iterator: AsyncIterator[pb.BlobPiece], context: object) -> pb.Blob:
         pieces = aiter(request_iterator)
+        try:
+            return await self._put_blob(pieces)
+        except AenvError:
+            # A Python client that is still writing when the status arrives reports its own error instead.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_DRAIN_SECONDS):
+                    async for _ in pieces:
+                        pass
+            raise
+
+    async def _put_blob(self, pieces: AsyncIterator[pb.BlobPiece]) -> pb.Blob:
         first = await anext(pieces, pb.BlobPiece())
         if not first.HasField("blob"):
             raise InvalidArgument("cannot store a blob: its first piece does not give its digest and size")

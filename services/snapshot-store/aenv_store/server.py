@@ -27,9 +27,21 @@ _ABANDONED_SECONDS = 6 * 3600
 
 
 @contextlib.asynccontextmanager
+async def open_backend(settings: Settings) -> AsyncIterator[Backend]:
+    if settings.store.backend == "posix_fs":
+        yield PosixFs(settings.store.path or settings.home / "repository")
+        return
+    # Imported only when it is used, as boto3 takes most of a second.
+    from aenv_store.backends.oss import open_oss
+
+    async with open_oss(settings.store, settings.deadline_scale) as backend:
+        yield backend
+
+
+@contextlib.asynccontextmanager
 async def serving(settings: Settings) -> AsyncIterator[Address]:
     async with contextlib.AsyncExitStack() as stack:
-        backend: Backend = PosixFs(settings.store.path or settings.home / "repository")
+        backend = await stack.enter_async_context(open_backend(settings))
         await layout.claim(backend)
         stack.callback(asyncio.create_task(_sweep(backend)).cancel)
         yield await stack.enter_async_context(

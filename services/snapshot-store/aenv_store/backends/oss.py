@@ -1,0 +1,250 @@
+"""Objects in a bucket of S3, or of any service with its API and its conditional writes.
+
+botocore retries each request, when it is throttled too. A download that breaks off is taken up here.
+"""
+
+import asyncio
+import base64
+import contextlib
+import hashlib
+import io
+import itertools
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from typing import Any
+
+import aioboto3
+import aiohttp
+from aiobotocore.config import AioConfig
+from botocore.exceptions import BotoCoreError, ClientError
+
+from aenv_core.errors import InvalidArgument, NoCapacity, Unavailable
+from aenv_core.tables.store import StoreSettings
+
+PART_BYTES = 8 << 20
+_MAX_PARTS = 10_000
+_PARTS_AT_ONCE = 3
+_ATTEMPTS = 4
+# MinIO can count keys before StartAfter towards MaxKeys, and then call a short page the last. So a few more
+# are asked for, and a listing that starts after a key ends only with an empty page.
+_SPARE_KEYS = 16
+_FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientStorage")
+_MISSING = ("NoSuchKey", "404")
+_BROKEN = (BotoCoreError, aiohttp.ClientError, OSError)
+
+
+@contextlib.asynccontextmanager
+async def open_oss(settings: StoreSettings, deadline_scale: float) -> AsyncIterator["Oss"]:
+    config = AioConfig(
+        # Each body carries an MD5 that a thread has made, in place of checksums made on the event loop.
+        s3={"addressing_style": settings.addressing_style, "payload_signing_enabled": False},
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        retries={"mode": "standard"},
+        connect_timeout=5 * deadline_scale,
+        read_timeout=30 * deadline_scale,
+        max_pool_connections=256,
+    )
+    secret = settings.secret_access_key
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            session = aioboto3.Session(
+                aws_access_key_id=settings.access_key_id or None,
+                aws_secret_access_key=secret.get_secret_value() if secret else None,
+                region_name=settings.region,
+            )
+            opening = session.client("s3", endpoint_url=settings.endpoint or None, config=config)
+            client = await stack.enter_async_context(opening)
+        except (BotoCoreError, ValueError) as error:
+            raise InvalidArgument(f"cannot open the bucket {settings.bucket}: {error}") from None
+        yield Oss(client, settings.bucket, settings.prefix)
+
+
+class Oss:
+    def __init__(self, client: Any, bucket: str, prefix: str) -> None:
+        self._client = client
+        self._bucket = bucket
+        self._prefix = f"{prefix.strip('/')}/".lstrip("/")
+
+    async def get(self, key: str) -> bytes | None:
+        with self._translated():
+            for attempts_left in reversed(range(_ATTEMPTS)):
+                if not (reply := await self._ask("get_object", key, _MISSING)):
+                    break
+                with contextlib.suppress(*_BROKEN if attempts_left else ()), _closing(reply) as body:
+                    return bytes(await body.read())
+        return None
+
+    async def size(self, key: str) -> int | None:
+        reply = await self._ask("head_object", key, _MISSING)
+        return int(reply["ContentLength"]) if reply else None
+
+    async def read(self, key: str, start: int, stop: int, step: int) -> AsyncGenerator[bytes, None]:
+        failures = 0
+        while start < stop:
+            reply = await self._ask(
+                "get_object", key, (*_MISSING, "InvalidRange"), Range=f"bytes={start}-{stop - 1}"
+            )
+            if not reply:
+                return
+            stop = min(stop, start + reply["ContentLength"])
+            failures += 1
+            with (
+                self._translated(),
+                contextlib.suppress(*_BROKEN if failures < _ATTEMPTS else ()),
+                _closing(reply) as body,
+            ):
+                while start < stop:
+                    yield (data := await _read_exactly(body, min(step, stop - start)))
+                    start, failures = start + len(data), 0
+
+    async def put(self, key: str, data: bytes, *, if_absent: bool = False) -> bool:
+        if not if_absent:
+            await self._send("put_object", key, data)
+            return True
+        for _ in range(_ATTEMPTS):
+            lost = ("PreconditionFailed", "ConditionalRequestConflict")
+            if await self._send("put_object", key, data, lost, IfNoneMatch="*"):
+                return True
+            # The winner may be our own first try, whose reply was lost.
+            if (present := await self.get(key)) is not None:
+                return present == data
+        raise Unavailable(f"cannot write {key} to the bucket {self._bucket}: other writers keep interfering")
+
+    async def put_stream(self, key: str, size: int, pieces: AsyncIterator[bytes]) -> None:
+        if size <= PART_BYTES:
+            await self.put(key, b"".join([data async for data in pieces]))
+            return
+        upload = {"UploadId": (await self._ask("create_multipart_upload", key))["UploadId"]}
+        sending: deque[asyncio.Task[dict[str, object]]] = deque()
+        sent: list[dict[str, object]] = []
+        numbers = itertools.count(1)
+
+        async def send(number: int, part: bytes) -> dict[str, object]:
+            reply = await self._send("upload_part", key, part, PartNumber=number, **upload)
+            return {"PartNumber": number, "ETag": reply["ETag"]}
+
+        try:
+            async for part in _parts(pieces, max(PART_BYTES, size // _MAX_PARTS + 1)):
+                if len(sending) == _PARTS_AT_ONCE:
+                    sent.append(await sending.popleft())
+                sending.append(asyncio.create_task(send(next(numbers), part)))
+            while sending:
+                sent.append(await sending.popleft())
+            # The upload is gone if this is a retry of a request that did its work.
+            parts = {"MultipartUpload": {"Parts": sent}, **upload}
+            done = await self._ask("complete_multipart_upload", key, ("NoSuchUpload",), **parts)
+            if not done and await self.size(key) != size:
+                raise Unavailable(f"cannot write {key} to the bucket {self._bucket}: the upload was dropped")
+        except BaseException:
+            for task in sending:
+                task.cancel()
+            await asyncio.gather(*sending, return_exceptions=True)
+            with contextlib.suppress(Unavailable):  # then `sweep` does it
+                await self._ask("abort_multipart_upload", key, **upload)
+            raise
+
+    async def delete(self, key: str) -> bool:
+        if await self.size(key) is None:
+            return False
+        await self._ask("delete_object", key)
+        return True
+
+    async def keys(self, prefix: str, after: str, limit: int) -> list[str]:
+        found: list[str] = []
+        with self._translated():
+            while len(found) < limit:
+                start = {"StartAfter": self._prefix + after} if after > prefix else {}
+                request: dict[str, object] = {
+                    "Bucket": self._bucket,
+                    "Prefix": self._prefix + prefix,
+                    **start,
+                }
+                request["MaxKeys"] = min(limit - len(found) + _SPARE_KEYS, 1000)
+                page = await self._client.list_objects_v2(**request)
+                while page["IsTruncated"] and not page.get("Contents"):
+                    token = page["NextContinuationToken"]
+                    page = await self._client.list_objects_v2(**request, ContinuationToken=token)
+                keys = [item["Key"].removeprefix(self._prefix) for item in page.get("Contents", [])]
+                found += keys
+                if not keys or not (start or page["IsTruncated"]):
+                    break
+                after = keys[-1]
+        return found[:limit]
+
+    async def sweep(self, idle_seconds: float) -> None:
+        folder = f"{self._prefix}blobs/"
+        with self._translated():
+            # Not by prefix, which MinIO takes for a whole key.
+            async for page in self._client.get_paginator("list_multipart_uploads").paginate(
+                Bucket=self._bucket
+            ):
+                for upload in page.get("Uploads", []):
+                    old = upload["Initiated"].timestamp() <= time.time() - idle_seconds
+                    if old and upload["Key"].startswith(folder):
+                        key = upload["Key"].removeprefix(self._prefix)
+                        await self._ask(
+                            "abort_multipart_upload", key, ("NoSuchUpload",), UploadId=upload["UploadId"]
+                        )
+
+    async def _send(
+        self, method: str, key: str, data: bytes, expected: tuple[str, ...] = (), **options: Any
+    ) -> Any:
+        digest = await asyncio.to_thread(lambda: hashlib.md5(data, usedforsecurity=False).digest())
+        checksum = base64.b64encode(digest).decode()
+        return await self._ask(method, key, expected, Body=io.BytesIO(data), ContentMD5=checksum, **options)
+
+    async def _ask(self, method: str, key: str, expected: tuple[str, ...] = (), **options: Any) -> Any:
+        """The reply, or None for an error with one of the expected codes."""
+        with self._translated():
+            try:
+                return await getattr(self._client, method)(
+                    Bucket=self._bucket, Key=self._prefix + key, **options
+                )
+            except ClientError as error:
+                if error.response["Error"].get("Code") not in expected:
+                    raise
+        return None
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (ClientError, *_BROKEN) as error:
+            if isinstance(error, ClientError) and error.response["Error"].get("Code") in _FULL:
+                raise NoCapacity(f"cannot write to the bucket {self._bucket}: it is full") from None
+            raise Unavailable(f"cannot use the bucket {self._bucket}: {str(error) or repr(error)}") from None
+
+
+@contextlib.contextmanager
+def _closing(reply: Any) -> Iterator[Any]:
+    """Gives the connection back to the pool, or closes it if the body was not read to its end."""
+    try:
+        yield reply["Body"]
+    finally:
+        reply["Body"].release()
+
+
+async def _read_exactly(body: Any, count: int) -> bytes:
+    pieces = []
+    while count:
+        if not (data := await body.read(count)):
+            raise ConnectionError("a download ended early")
+        pieces.append(data)
+        count -= len(data)
+    return b"".join(pieces)
+
+
+async def _parts(pieces: AsyncIterator[bytes], size: int) -> AsyncIterator[bytes]:
+    """All of one size but the last, as some services demand."""
+    held: list[bytes] = []
+    room = size
+    async for data in pieces:
+        while len(data) >= room:
+            yield b"".join([*held, data[:room]])
+            held, data, room = [], data[room:], size
+        held.append(data)
+        room -= len(data)
+    if room < size:
+        yield b"".join(held)
