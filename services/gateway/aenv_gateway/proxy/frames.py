@@ -19,37 +19,43 @@ def end_frame(code: str, message: str) -> bytes:
 
 class Frames:
     def __init__(self) -> None:
-        # The stream's own end frame has been let through.
+        # The stream's own end frame has arrived.
         self.ended = False
+        # Of the frame that is arriving: what is held back, its header so far, and how much is to follow that.
         self._held = bytearray()
-        # How much must be held before the frame at its start is whole, or its header is.
-        self._needed = 0
-        # What is still to come of a frame that is too large to hold.
-        self._owed = 0
+        self._header = b""
+        self._left = 0
+        self._too_large = False
 
     @property
     def at_boundary(self) -> bool:
-        return not self._owed
+        return not self._too_large
 
     def push(self, data: bytes) -> bytes:
         """Returns what may be sent on."""
-        if self._held:
-            if len(self._held) + len(data) < self._needed:
-                self._held += data
-                return b""
-            data = b"".join((self._held, data))
-            self._held.clear()
-        offset, size = self._owed, len(data)
+        offset = boundary = 0
+        size = len(data)
         while offset < size:
-            self._needed = _HEADER.size
-            if size - offset < _HEADER.size:
-                break
-            flags, length = _HEADER.unpack_from(data, offset)
-            self._needed += length
-            if size - offset < self._needed <= MAX_HELD_BYTES:
-                break
-            self.ended |= bool(flags & _END_FLAG)
-            offset += self._needed
-        self._owed = max(0, offset - size)
-        self._held += data[offset:]
-        return data[:offset]
+            if missing := _HEADER.size - len(self._header):
+                self._header += data[offset : offset + missing]
+                offset += missing
+                if offset > size:
+                    break
+                _, self._left = _HEADER.unpack(self._header)
+                self._too_large = self._left > MAX_HELD_BYTES
+            taken = min(self._left, size - offset)
+            offset += taken
+            self._left -= taken
+            if not self._left:
+                self.ended |= bool(self._header[0] & _END_FLAG)
+                self._header, self._too_large, boundary = b"", False, offset
+        if self._too_large:
+            boundary = size
+        if boundary == size and not self._held:
+            return data
+        view, ready = memoryview(data), b""
+        if boundary:
+            ready = b"".join((self._held, view[:boundary]))
+            self._held.clear()
+        self._held += view[boundary:]
+        return ready
