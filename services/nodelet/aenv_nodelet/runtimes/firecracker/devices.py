@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from aenv_core import guest
 from aenv_core.tables.firecracker import FirecrackerSettings
 from aenv_core.v1.sandbox_pb2 import Resources
+from aenv_nodelet.runtimes.firecracker.balloon import LONGEST_PERIOD
 from aenv_nodelet.runtimes.firecracker.versions import Version
 
 # Names in the jail. A snapshot records those of the drives, so they are the same in every jail.
@@ -76,7 +77,7 @@ def peripherals(settings: FirecrackerSettings, version: Version, tap: str) -> li
     drive = {"is_root_device": False, "cache_type": "Unsafe", "io_engine": "Sync"}
     tools = {"drive_id": TOOLS, "path_on_host": TOOLS, "is_read_only": True}
     link = {"host_dev_name": tap, "guest_mac": guest.MAC}
-    balloon = {"amount_mib": 0, "deflate_on_oom": True, "stats_polling_interval_s": settings.reclaim_seconds}
+    balloon = {"amount_mib": 0, "deflate_on_oom": True, "stats_polling_interval_s": LONGEST_PERIOD}
     if version.reports_free_pages:
         balloon["free_page_reporting"] = True
     # The guest numbers the drives in this order.

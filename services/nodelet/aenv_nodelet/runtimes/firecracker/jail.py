@@ -71,7 +71,7 @@ class Jail:
         jail = cls(folder, root, uid)
         try:
             log_path = jail.lend(jail.log.pipe)
-            command += ["--", "--api-sock", API_SOCKET, "--log-path", log_path, "--level", "Warning"]
+            command += ["--", "--api-sock", API_SOCKET, "--log-path", log_path, "--level", "Error"]
             jail.process = Process.spawn(wrap(command), output=jail.console.fd)
             jail.api = await jail._await_api()
         except BaseException:

@@ -133,7 +133,7 @@ class MicroVm:
         self._frozen = True
         try:
             await self._upkeep.cancel()
-            await self._balloon.deflate()
+            await self._balloon.settle()
             await self._pause(for_snapshot=state is not None)
             await self.flush()
             if state:
@@ -148,7 +148,7 @@ class MicroVm:
             await self._ask(devices.RESUME)
             # Not before: a snapshot that was still on its way would have made a file of its own.
             self._jail.take_back(self._diff)
-            await self._balloon.deflate()
+            await self._balloon.settle()
             self._frozen = False
             self._upkeep.spawn(self._keep_up())
 
