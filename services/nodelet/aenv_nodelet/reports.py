@@ -20,9 +20,7 @@ RETRY_SECONDS = 0.2
 CALL_SECONDS = 10
 
 
-async def report_forever(
-    registry: NodeRegistryStub, roster: Roster, node: NodeInfo, scale: float
-) -> None:
+async def report_forever(registry: NodeRegistryStub, roster: Roster, node: NodeInfo, scale: float) -> None:
     complete, failing = True, False
     while True:
         roster.news.clear()
