@@ -11,13 +11,13 @@ import psycopg
 
 from aenv_core.ids import new_id
 from tests.framework.waiting import until
+from tests.scheduler.prepare import programs
 
 
 class Postgres:
     def __init__(self):
-        found = sorted(Path("/usr/lib/postgresql").glob("*/bin/postgres"))
-        assert found, "PostgreSQL is not installed: `make test` installs the package postgresql"
-        self._programs = found[-1].parent
+        self._programs = programs()
+        assert self._programs, "PostgreSQL is not installed: `make test` installs the package postgresql"
         self._folder = Path(tempfile.mkdtemp(prefix="aenv-test-postgres-"))
         user = pwd.getpwnam("nobody")  # it refuses to run as root
         shutil.chown(self._folder, user.pw_uid, user.pw_gid)

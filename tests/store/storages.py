@@ -7,9 +7,10 @@ import subprocess
 
 import boto3
 import httpx
+import pytest
 
 from tests.framework.waiting import until
-from tests.store.prepare import minio
+from tests.store.prepare import LACKING, REQUIRED, minio
 
 USER, PASSWORD = "aenv-tests", "not-a-real-secret"
 
@@ -42,7 +43,8 @@ class Folder:
 
 class Minio:
     def __init__(self, path):
-        assert minio(), "MinIO is missing: run `python -m tests.store.prepare`"
+        if not minio():
+            (pytest.fail if REQUIRED else pytest.skip)(LACKING)
         self.port = free_port()
         variables = {"MINIO_ROOT_USER": USER, "MINIO_ROOT_PASSWORD": PASSWORD, "HOME": str(path)}
         variables |= {
