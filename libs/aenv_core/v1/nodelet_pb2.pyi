@@ -3,6 +3,7 @@
 isort:skip_file
 Between the scheduler and the nodelets. Outside callers use scheduler.proto."""
 
+from aenv_core.v1 import build_pb2 as _build_pb2
 from aenv_core.v1 import sandbox_pb2 as _sandbox_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
@@ -273,6 +274,72 @@ class NodeForkResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___NodeForkResponse: _TypeAlias = NodeForkResponse  # noqa: Y015
+
+@_typing.final
+class BuildOrder(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLUEPRINT_FIELD_NUMBER: _builtins.int
+    BASE_MANIFEST_FIELD_NUMBER: _builtins.int
+    CPU_COUNT_FIELD_NUMBER: _builtins.int
+    MEMORY_MIB_FIELD_NUMBER: _builtins.int
+    MIN_FREE_DISK_MIB_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    base_manifest: _builtins.str
+    """The digest that `blueprint.template` resolved to."""
+    cpu_count: _builtins.int
+    memory_mib: _builtins.int
+    min_free_disk_mib: _builtins.int
+    timeout_seconds: _builtins.int
+    @_builtins.property
+    def blueprint(self) -> _build_pb2.Blueprint: ...
+    def __init__(
+        self,
+        *,
+        blueprint: _build_pb2.Blueprint | None = ...,
+        base_manifest: _builtins.str = ...,
+        cpu_count: _builtins.int = ...,
+        memory_mib: _builtins.int = ...,
+        min_free_disk_mib: _builtins.int = ...,
+        timeout_seconds: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_manifest", b"base_manifest", "blueprint", b"blueprint", "cpu_count", b"cpu_count", "memory_mib", b"memory_mib", "min_free_disk_mib", b"min_free_disk_mib", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BuildOrder: _TypeAlias = BuildOrder  # noqa: Y015
+
+@_typing.final
+class BuildProgress(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOG_FIELD_NUMBER: _builtins.int
+    MANIFEST_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    manifest: _builtins.str
+    """Its digest."""
+    @_builtins.property
+    def log(self) -> _containers.RepeatedCompositeFieldContainer[_build_pb2.BuildLogEntry]: ...
+    @_builtins.property
+    def failure(self) -> _build_pb2.BuildFailure: ...
+    def __init__(
+        self,
+        *,
+        log: _abc.Iterable[_build_pb2.BuildLogEntry] | None = ...,
+        manifest: _builtins.str = ...,
+        failure: _build_pb2.BuildFailure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "manifest", b"manifest", "outcome", b"outcome"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "log", b"log", "manifest", b"manifest", "outcome", b"outcome"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["manifest", "failure"]  # noqa: Y015
+    _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_outcome) -> _WhichOneofReturnType_outcome | None: ...
+
+Global___BuildProgress: _TypeAlias = BuildProgress  # noqa: Y015
 
 @_typing.final
 class ShutdownRequest(_message.Message):

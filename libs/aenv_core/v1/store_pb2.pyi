@@ -251,25 +251,62 @@ class Recipe(_message.Message):
     ENV_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     WORKDIR_FIELD_NUMBER: _builtins.int
+    STARTUP_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     workdir: _builtins.str
     """Empty: the user's home."""
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def startup(self) -> Global___Startup: ...
     def __init__(
         self,
         *,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         user: _builtins.str = ...,
         workdir: _builtins.str = ...,
+        startup: Global___Startup | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["startup", b"startup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "user", b"user", "workdir", b"workdir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "startup", b"startup", "user", b"user", "workdir", b"workdir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Recipe: _TypeAlias = Recipe  # noqa: Y015
+
+@_typing.final
+class Startup(_message.Message):
+    """What runs after a boot, before anybody uses the guest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMAND_FIELD_NUMBER: _builtins.int
+    READY_COMMAND_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    WORKDIR_FIELD_NUMBER: _builtins.int
+    command: _builtins.str
+    """Left running. May be empty."""
+    ready_command: _builtins.str
+    """Tried until it succeeds. May be empty."""
+    user: _builtins.str
+    """Of both, as they were in the build that named them."""
+    workdir: _builtins.str
+    def __init__(
+        self,
+        *,
+        command: _builtins.str = ...,
+        ready_command: _builtins.str = ...,
+        user: _builtins.str = ...,
+        workdir: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "ready_command", b"ready_command", "user", b"user", "workdir", b"workdir"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Startup: _TypeAlias = Startup  # noqa: Y015
 
 @_typing.final
 class MachineState(_message.Message):
@@ -334,6 +371,7 @@ class Manifest(_message.Message):
     RECIPE_FIELD_NUMBER: _builtins.int
     DISK_FIELD_NUMBER: _builtins.int
     MACHINE_FIELD_NUMBER: _builtins.int
+    ARCHIVE_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     """1."""
     @_builtins.property
@@ -344,6 +382,10 @@ class Manifest(_message.Message):
     def disk(self) -> Global___LayerStack: ...
     @_builtins.property
     def machine(self) -> Global___MachineState: ...
+    @_builtins.property
+    def archive(self) -> Global___Blob:
+        """Files that were uploaded for builds. A manifest with this has nothing else, and starts no sandbox."""
+
     def __init__(
         self,
         *,
@@ -352,10 +394,11 @@ class Manifest(_message.Message):
         recipe: Global___Recipe | None = ...,
         disk: Global___LayerStack | None = ...,
         machine: Global___MachineState | None = ...,
+        archive: Global___Blob | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["disk", b"disk", "machine", b"machine", "recipe", b"recipe", "resources", b"resources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "disk", b"disk", "machine", b"machine", "recipe", b"recipe", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk", b"disk", "format_version", b"format_version", "machine", b"machine", "recipe", b"recipe", "resources", b"resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "disk", b"disk", "format_version", b"format_version", "machine", b"machine", "recipe", b"recipe", "resources", b"resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -395,6 +438,9 @@ class Ref(_message.Message):
     """Parts of [A-Za-z0-9._:-], 200 bytes at most each and not starting with a dot, joined by "/", 800 bytes
     at most in all. In use:
       templates/<name>:<tag>            a template, or a snapshot's name
+      builds/<name>:<build id>          a template's ready build
+      steps/<key>                       the disk after a build's step
+      uploads/<hash>                    files for a build to copy
       snapshots/<snapshot id>           a user's snapshot
       taken/<sandbox id>/<snapshot id>  the same, by where it was taken
       warm/<manifest's hex digest>/<k>  a template booted for one runtime and size

@@ -53,7 +53,8 @@ def _named_blobs(manifest: Manifest) -> list[Blob]:
     for layer in layers:
         if not layer.HasField("blob"):
             raise WrongState(f"cannot store the manifest: its layer {layer.id!r:.60} is not published")
-    return [layer.blob for layer in layers] + [blob for blob in (machine.state, machine.tools) if blob.digest]
+    others = (machine.state, machine.tools, manifest.archive)
+    return [layer.blob for layer in layers] + [blob for blob in others if blob.digest]
 
 
 def _digest(data: bytes) -> str:
