@@ -2,4 +2,4 @@ from tests.framework.isolation import isolate
 
 isolate()
 
-pytest_plugins = ["tests.framework.fixtures"]
+pytest_plugins = ["tests.framework.fixtures", "tests.images.fixtures"]

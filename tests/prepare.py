@@ -9,5 +9,10 @@ PACKAGES = {"e2fsprogs": "e2fsck", "fio": "fio", "iptables": "iptables", "procps
 if __name__ == "__main__":
     if lacking := missing(PACKAGES):
         install_packages(lacking, print)
-    for module in ("tests.e2b.prepare", "tests.scheduler.prepare", "tests.store.prepare"):
+    for module in (
+        "tests.e2b.prepare",
+        "tests.scheduler.prepare",
+        "tests.images.prepare",
+        "tests.store.prepare",
+    ):
         runpy.run_module(module, run_name="__main__")

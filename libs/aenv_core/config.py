@@ -15,6 +15,7 @@ from aenv_core.errors import InvalidArgument
 from aenv_core.settings_types import AbsolutePath, Address, Secret, Table
 from aenv_core.tables.firecracker import FirecrackerSettings
 from aenv_core.tables.gateway import GatewaySettings
+from aenv_core.tables.images import ImageSettings
 from aenv_core.tables.network import NetworkSettings
 from aenv_core.tables.node import NodeSettings
 from aenv_core.tables.scheduler import SchedulerSettings
@@ -35,6 +36,7 @@ class Settings(Table):
     scheduler: SchedulerSettings = SchedulerSettings()
     store: StoreSettings = StoreSettings()
     node: NodeSettings = NodeSettings()
+    images: ImageSettings = ImageSettings()
     network: NetworkSettings = NetworkSettings()
     firecracker: FirecrackerSettings = FirecrackerSettings()
 

@@ -115,7 +115,8 @@ class FirecrackerHost:
 
     def variables(self, cluster):
         address = self.machine.own_address
-        return {f"AENV_{name}_LISTEN": f"{address}:{next(_ports)}" for name in ("SCHEDULER", "STORE")}
+        listening = {f"AENV_{name}_LISTEN": f"{address}:{next(_ports)}" for name in ("SCHEDULER", "STORE")}
+        return listening | {"AENV_IMAGES_PLAIN_HTTP": address}
 
     def start_nodes(self, cluster):
         names = [f"node-{number + 1}" for number in range(cluster.nodes)]

@@ -8,6 +8,7 @@ from aenv_cli.setup.cache import Piece, keep_by_digest
 from aenv_cli.setup.programs import Report, contained, run
 from aenv_core import guest
 from aenv_core.assets import BaseImage
+from aenv_core.ext4 import ROOT_DISK_OPTIONS
 
 DISK_SIZE = 8 << 30
 
@@ -79,7 +80,7 @@ rm -rf /var/log/apt/* /var/log/*.log /var/cache/debconf/*-old /var/lib/dpkg/*-ol
 
 
 def piece(cache: Path) -> Piece:
-    recipe = [debian.STABLE, DISK_SIZE, ext4.ROOT_DISK_OPTIONS, PACKAGES, _UNREAD, _FILES, _CUSTOMISE]
+    recipe = [debian.STABLE, DISK_SIZE, ROOT_DISK_OPTIONS, PACKAGES, _UNREAD, _FILES, _CUSTOMISE]
     return Piece.of(cache, "base", f"The base image, from Debian {debian.STABLE}", recipe, _build)
 
 

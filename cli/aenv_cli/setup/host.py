@@ -12,10 +12,15 @@ from aenv_core.errors import AenvError, Unsupported
 
 # Each package, by a program or file that shows it is there.
 Packages = dict[str, str | Path]
-TO_RUN: Packages = {"iproute2": "ip", "nftables": "nft", "tar": "tar", "util-linux": "setpriv"}
+TO_RUN: Packages = {
+    "e2fsprogs": "mke2fs",
+    "iproute2": "ip",
+    "nftables": "nft",
+    "tar": "tar",
+    "util-linux": "setpriv",
+}
 TO_BUILD: Packages = {
     "debian-archive-keyring": KEYRING,
-    "e2fsprogs": "mke2fs",
     "mmdebstrap": "mmdebstrap",
     "mount": "mount",
 }

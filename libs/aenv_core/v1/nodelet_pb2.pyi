@@ -276,6 +276,56 @@ class NodeForkResponse(_message.Message):
 Global___NodeForkResponse: _TypeAlias = NodeForkResponse  # noqa: Y015
 
 @_typing.final
+class ConvertImageRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGE_FIELD_NUMBER: _builtins.int
+    DISK_MIB_FIELD_NUMBER: _builtins.int
+    image: _builtins.str
+    disk_mib: _builtins.int
+    """0: the node's default."""
+    def __init__(
+        self,
+        *,
+        image: _builtins.str = ...,
+        disk_mib: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_mib", b"disk_mib", "image", b"image"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ConvertImageRequest: _TypeAlias = ConvertImageRequest  # noqa: Y015
+
+@_typing.final
+class ConvertImageResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MANIFEST_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    manifest: _builtins.str
+    @_builtins.property
+    def failure(self) -> _sandbox_pb2.Failure:
+        """Not an error of the call, so that a registry that is down is not taken for a node that is."""
+
+    def __init__(
+        self,
+        *,
+        manifest: _builtins.str = ...,
+        failure: _sandbox_pb2.Failure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "manifest", b"manifest", "result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "manifest", b"manifest", "result", b"result"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["manifest", "failure"]  # noqa: Y015
+    _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
+
+Global___ConvertImageResponse: _TypeAlias = ConvertImageResponse  # noqa: Y015
+
+@_typing.final
 class BuildOrder(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -84,6 +84,11 @@ class NodeletStub:
                 request_serializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsRequest.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsResponse.FromString,
                 _registered_method=True)
+        self.ConvertImage = channel.unary_unary(
+                '/aenv.v1.Nodelet/ConvertImage',
+                request_serializer=aenv_dot_v1_dot_nodelet__pb2.ConvertImageRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_nodelet__pb2.ConvertImageResponse.FromString,
+                _registered_method=True)
         self.Shutdown = channel.unary_unary(
                 '/aenv.v1.Nodelet/Shutdown',
                 request_serializer=aenv_dot_v1_dot_nodelet__pb2.ShutdownRequest.SerializeToString,
@@ -158,6 +163,14 @@ class NodeletServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ConvertImage(self, request, context):
+        """Makes a template of an OCI image, and returns once the store has the manifest. The caller names it.
+        Hanging up stops the work, and keeps the layers that are done.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Shutdown(self, request, context):
         """Pauses every sandbox, waits for the store to have them, gives back all that the node holds of its
         host, and exits. If a sandbox cannot be paused, the call fails and the node goes on.
@@ -213,6 +226,11 @@ def add_NodeletServicer_to_server(servicer, server):
                     servicer.GetLogs,
                     request_deserializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsRequest.FromString,
                     response_serializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsResponse.SerializeToString,
+            ),
+            'ConvertImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.ConvertImage,
+                    request_deserializer=aenv_dot_v1_dot_nodelet__pb2.ConvertImageRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_nodelet__pb2.ConvertImageResponse.SerializeToString,
             ),
             'Shutdown': grpc.unary_unary_rpc_method_handler(
                     servicer.Shutdown,
@@ -466,6 +484,33 @@ class Nodelet:
             '/aenv.v1.Nodelet/GetLogs',
             aenv_dot_v1_dot_sandbox__pb2.GetLogsRequest.SerializeToString,
             aenv_dot_v1_dot_sandbox__pb2.GetLogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ConvertImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Nodelet/ConvertImage',
+            aenv_dot_v1_dot_nodelet__pb2.ConvertImageRequest.SerializeToString,
+            aenv_dot_v1_dot_nodelet__pb2.ConvertImageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,10 @@ class NodeletStub:
     """Captures a running sandbox once, and starts each child from that on this node."""
     GetMetrics: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetMetricsRequest, _sandbox_pb2.GetMetricsResponse]
     GetLogs: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetLogsRequest, _sandbox_pb2.GetLogsResponse]
+    ConvertImage: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.ConvertImageRequest, _nodelet_pb2.ConvertImageResponse]
+    """Makes a template of an OCI image, and returns once the store has the manifest. The caller names it.
+    Hanging up stops the work, and keeps the layers that are done.
+    """
     Shutdown: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.ShutdownRequest, _empty_pb2.Empty]
     """Pauses every sandbox, waits for the store to have them, gives back all that the node holds of its
     host, and exits. If a sandbox cannot be paused, the call fails and the node goes on.
@@ -119,6 +123,16 @@ class NodeletServicer(metaclass=_abc_1.ABCMeta):
         request: _sandbox_pb2.GetLogsRequest,
         context: _aio.ServicerContext[_sandbox_pb2.GetLogsRequest, _abc.Awaitable[_sandbox_pb2.GetLogsResponse]],
     ) -> _abc.Awaitable[_sandbox_pb2.GetLogsResponse]: ...
+
+    @_abc_1.abstractmethod
+    def ConvertImage(
+        self,
+        request: _nodelet_pb2.ConvertImageRequest,
+        context: _aio.ServicerContext[_nodelet_pb2.ConvertImageRequest, _abc.Awaitable[_nodelet_pb2.ConvertImageResponse]],
+    ) -> _abc.Awaitable[_nodelet_pb2.ConvertImageResponse]:
+        """Makes a template of an OCI image, and returns once the store has the manifest. The caller names it.
+        Hanging up stops the work, and keeps the layers that are done.
+        """
 
     @_abc_1.abstractmethod
     def Shutdown(

@@ -31,6 +31,7 @@ from aenv_nodelet.guests.guest import Surroundings
 from aenv_nodelet.guests.host import Host
 from aenv_nodelet.guests.memory import MemoryFiles
 from aenv_nodelet.guests.templates import Templates
+from aenv_nodelet.images.service import Images
 from aenv_nodelet.network import Network
 from aenv_nodelet.reports import report_forever
 from aenv_nodelet.runtimes.choice import open_runtime
@@ -83,6 +84,8 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         )
         host = Host(around, cells, runtime, repository, settings.node.pool_size)
         templates = Templates(host, repository, cache, _boot_recipe(settings, assets, version))
+        images = Images(settings, blocks, cache, repository)
+        stack.push_async_callback(images.close)
         records = Records(folders.data / "sandboxes")
         roster = Roster(host, cache, repository, templates, records, Promises(settings.node))
         await roster.recover(files_are_whole=files_are_whole)
@@ -91,7 +94,7 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         for close in (host.close, repository.close, merger.close, templates.close, roster.detach):
             stack.push_async_callback(close)
 
-        service = NodeletService(roster, stop, scale)
+        service = NodeletService(roster, images, stop, scale)
         traffic = await stack.enter_async_context(serve_tunnel(settings.node.traffic_listen, token, roster))
         address = await stack.enter_async_context(
             rpc.serve(

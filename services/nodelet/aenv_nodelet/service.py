@@ -11,6 +11,7 @@ from aenv_core.v1 import nodelet_pb2 as pb
 from aenv_core.v1 import sandbox_pb2
 from aenv_core.v1.nodelet_pb2_grpc import NodeletServicer
 from aenv_core.v1.sandbox_pb2 import SandboxStatus
+from aenv_nodelet.images.service import Images
 from aenv_nodelet.sandboxes.roster import Roster
 from aenv_nodelet.sandboxes.sandbox import Sandbox
 from aenv_nodelet.sandboxes.states import Verb
@@ -18,8 +19,9 @@ from aenv_nodelet.sandboxes.upkeep import pause_all
 
 
 class NodeletService(NodeletServicer):
-    def __init__(self, roster: Roster, stop: asyncio.Event, deadline_scale: float) -> None:
+    def __init__(self, roster: Roster, images: Images, stop: asyncio.Event, deadline_scale: float) -> None:
         self._roster = roster
+        self._images = images
         self._stop = stop
         self._scale = deadline_scale
         # A call that spans more than one turn still runs to its end.
@@ -71,6 +73,13 @@ class NodeletService(NodeletServicer):
     async def GetLogs(self, request: sandbox_pb2.GetLogsRequest, context: Any) -> sandbox_pb2.GetLogsResponse:
         sandbox = self._roster.find(request.sandbox_id)
         return sandbox_pb2.GetLogsResponse(entries=await sandbox.journal.logs(request, sandbox.guest))
+
+    async def ConvertImage(self, request: pb.ConvertImageRequest, context: Any) -> pb.ConvertImageResponse:
+        try:
+            digest = await self._images.convert(request.image, disk_mib=request.disk_mib)
+        except AenvError as error:
+            return pb.ConvertImageResponse(failure=to_failure(error))
+        return pb.ConvertImageResponse(manifest=digest)
 
     async def Shutdown(self, request: pb.ShutdownRequest, context: Any) -> Empty:
         async def shut_down() -> None:

@@ -1,0 +1,1 @@
+"""Makes templates of OCI images. See docs/images.md."""

@@ -1,0 +1,98 @@
+"""The nodelet's one door to images."""
+
+import functools
+from pathlib import Path
+
+import httpx
+
+from aenv_core.config import Settings
+from aenv_core.errors import AenvError, InvalidArgument, NotFound
+from aenv_core.references import Reference
+from aenv_core.tables.images import ARCHIVE, MAX_DISK_MIB, MIN_DISK_MIB, TEMPLATE
+from aenv_core.v1.store_pb2 import Manifest
+from aenv_nodelet.disks import BlockService
+from aenv_nodelet.images import oci
+from aenv_nodelet.images.archive import Archive
+from aenv_nodelet.images.chains import Chains, Log
+from aenv_nodelet.images.endpoint import new_client
+from aenv_nodelet.images.logins import Login
+from aenv_nodelet.images.registry import Registry
+from aenv_nodelet.storage.cache import Cache
+from aenv_nodelet.storage.repository import FORMAT_VERSION, Repository
+
+
+class Images:
+    def __init__(
+        self, settings: Settings, blocks: BlockService, cache: Cache, repository: Repository
+    ) -> None:
+        self._settings = settings.images
+        self._scale = settings.deadline_scale
+        self._cache = cache
+        self._repository = repository
+        self._chains = Chains(blocks, cache, repository)
+
+    async def convert(
+        self,
+        reference: str,
+        *,
+        login: Login | None = None,
+        disk_mib: int = 0,
+        log: Log = lambda _: None,
+        archive: Path | None = None,
+    ) -> str:
+        """The digest of a template that the repository has whole, the same each time for the same image.
+
+        With `archive`, the image is read from that file, and `reference` is only what errors call it.
+        """
+        try:
+            if disk_mib and not MIN_DISK_MIB <= disk_mib <= MAX_DISK_MIB:
+                raise InvalidArgument(f"a disk has {MIN_DISK_MIB} to {MAX_DISK_MIB} MiB, and not {disk_mib}")
+            target = f"{ARCHIVE}{archive}" if archive else self._follow_alias(reference, log)
+            if target.startswith(TEMPLATE):
+                manifest = await self._of_template(target.removeprefix(TEMPLATE), disk_mib)
+            elif target.startswith(ARCHIVE):
+                with self._cache.lease() as lease:
+                    file = Archive(Path(target.removeprefix(ARCHIVE)), lease.add(self._cache.draft()))
+                    manifest = await self._of_image(file, disk_mib, log)
+            else:
+                source = Reference.parse(target)
+                # A login goes only to the registry that its owner named.
+                login = login if source.registry == Reference.parse(reference).registry else None
+                registry = Registry(self._client, self._settings, source, login)
+                manifest = await self._of_image(registry, disk_mib, log)
+            manifest.resources.disk_mib = manifest.disk.size >> 20
+            manifest.disk.template_layers = len(manifest.disk.layers)
+            with self._cache.lease(manifest):
+                return await self._repository.publish(manifest)
+        except (AenvError, OSError) as error:
+            kind = type(error) if isinstance(error, AenvError) else AenvError
+            raise kind(f"cannot {'import' if archive else 'pull'} {reference[:512]}: {error}") from None
+
+    async def close(self) -> None:
+        if "_client" in vars(self):
+            await self._client.aclose()
+
+    @functools.cached_property
+    def _client(self) -> httpx.AsyncClient:
+        """Made on first use, as loading the certificate authorities would slow each start of a node."""
+        return new_client(self._scale)
+
+    def _follow_alias(self, reference: str, log: Log) -> str:
+        name = str(Reference.parse(reference))
+        if target := self._settings.aliases.get(name):
+            log(f"{reference} stands for {target}")
+        return target or name
+
+    async def _of_image(self, origin: oci.Origin, disk_mib: int, log: Log) -> Manifest:
+        image = await origin.image()
+        size = (disk_mib or self._settings.disk_size >> 20) << 20
+        disk = await self._chains.convert(origin, image, size, log)
+        return Manifest(format_version=FORMAT_VERSION, recipe=image.recipe, disk=disk)
+
+    async def _of_template(self, name: str, disk_mib: int) -> Manifest:
+        template = await self._repository.resolve(f"templates/{name if ':' in name else f'{name}:default'}")
+        if not template:
+            raise NotFound(f"it stands for the template {name}, which was not found")
+        if disk_mib not in (0, size := template.disk.size >> 20):
+            raise InvalidArgument(f"it stands for the template {name}, whose disk has {size} MiB")
+        return Manifest(format_version=FORMAT_VERSION, recipe=template.recipe, disk=template.disk)
