@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
@@ -16,6 +17,12 @@ if TYPE_CHECKING:
     from aenv_core.v1.store_pb2_grpc import StoreStub
 
 PIECE_BYTES = 1 << 20
+_DIGEST = re.compile(rb"sha256:[0-9a-f]{64}")
+
+
+def digests_in(encoded: bytes) -> set[str]:
+    """Every digest in an encoded message, so also those in fields that a later release has added."""
+    return {digest.decode() for digest in _DIGEST.findall(encoded)}
 
 
 def describe(path: Path) -> Blob:

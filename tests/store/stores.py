@@ -11,6 +11,7 @@ from aenv_core.config import load_settings
 from aenv_core.errors import AenvError
 from aenv_core.rpc import Connection
 from aenv_core.v1 import store_pb2 as pb
+from aenv_core.v1.collection_pb2_grpc import CollectionStub
 from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_store import server
 from tests.framework.waiting import eventually
@@ -52,7 +53,10 @@ class Stores:
         return store, process
 
     async def _connect(self, address):
-        return (await self.stack.enter_async_context(Connection("the store", address, TOKEN))).stub(StoreStub)
+        connection = await self.stack.enter_async_context(Connection("the store", address, TOKEN))
+        store = connection.stub(StoreStub)
+        store.collection = connection.stub(CollectionStub)
+        return store
 
 
 def content(size):

@@ -10,16 +10,16 @@ from aenv_core.errors import AenvError, InvalidArgument
 from aenv_core.v1 import store_pb2 as pb
 from aenv_core.v1.store_pb2_grpc import StoreServicer
 from aenv_store import manifests, refs
-from aenv_store.backends.interface import Backend
 from aenv_store.blobs import Blobs
+from aenv_store.collection.rounds import Rounds
 
 _DRAIN_SECONDS = 10
 
 
 class Store(StoreServicer):
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._blobs = Blobs(backend)
+    def __init__(self, rounds: Rounds) -> None:
+        self._backend = rounds.backend
+        self._blobs = Blobs(rounds)
 
     async def PutBlob(self, request_iterator: AsyncIterator[pb.BlobPiece], context: object) -> pb.Blob:
         pieces = aiter(request_iterator)
@@ -47,6 +47,7 @@ class Store(StoreServicer):
         return first.blob
 
     async def FindMissingBlobs(self, request: pb.Digests, context: object) -> pb.Digests:
+        await self._blobs.rounds.protect(request.digests)
         sizes = zip(request.digests, await self._blobs.sizes(request.digests), strict=True)
         return pb.Digests(digests=[digest for digest, size in sizes if size is None])
 
@@ -67,7 +68,7 @@ class Store(StoreServicer):
         return await manifests.get(self._backend, request.digest)
 
     async def PutRef(self, request: pb.PutRefRequest, context: object) -> pb.Ref:
-        return await refs.put(self._backend, request.ref, request.if_absent)
+        return await refs.put(self._backend, self._blobs, request.ref, request.if_absent)
 
     async def GetRef(self, request: pb.RefName, context: object) -> pb.Ref:
         return await refs.get(self._backend, request.name)

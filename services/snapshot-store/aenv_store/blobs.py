@@ -8,9 +8,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from aenv_core.errors import Corrupt, InvalidArgument, NotFound
 from aenv_core.v1.store_pb2 import Blob, ChunkTable
 from aenv_store import layout
-from aenv_store.backends.interface import Backend
 from aenv_store.batches import map_in_batches
 from aenv_store.chunks import Hasher, Verifier
+from aenv_store.collection.rounds import Rounds
 
 MAX_BLOB_BYTES = 512 << 30
 MAX_PIECE_BYTES = 2 << 20
@@ -21,8 +21,9 @@ _CACHED_TABLE_BYTES = 64 << 20
 
 
 class Blobs:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, rounds: Rounds) -> None:
+        self.rounds = rounds
+        self._backend = rounds.backend
         # A digest has one table for ever, so no replica can make this stale.
         self._verifiers: OrderedDict[str, Verifier] = OrderedDict()
         self._cached_bytes = 0
@@ -44,6 +45,8 @@ class Blobs:
                 yield data
             if hasher.blob() != blob:
                 raise Corrupt(f"cannot store blob {blob.digest}: what arrived has another digest or size")
+            # Only now, as an upload may last longer than the grace.
+            await self.rounds.protect([blob.digest])
 
         await self._backend.put_stream(key, blob.size, checked())
         table = await asyncio.to_thread(lambda: layout.seal(table_key, hasher.table().SerializeToString()))

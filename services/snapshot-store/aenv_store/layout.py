@@ -12,10 +12,15 @@ from aenv_store.backends.interface import Backend
 
 VERSION = 1
 MAX_NAME_BYTES = 800
+BLOBS, CHUNKS, MANIFESTS = "blobs/", "chunks/", "manifests/"
+REFS, LEASES, ROUNDS = "refs/", "leases/", "rounds/"
+BALLAST = "ballast"
 
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 _PART = re.compile(r"[A-Za-z0-9_:-][A-Za-z0-9._:-]{0,199}")
-_REFS = "refs/"
+_BY_DIGEST = re.compile(r"(?:blobs|chunks|manifests)/([0-9a-f]{2})/(\1[0-9a-f]{62})")
+_LEASE = re.compile(r"leases/(node|write)/[a-z0-9][a-z0-9.-]{0,62}")
+_ROUND = re.compile(r"rounds/([0-9]{12})")
 # A comma is in no name and sorts before all that is, so keys sort as names do, and "a" and "a/b" coexist.
 _REF_SUFFIX = ",ref"
 
@@ -33,23 +38,46 @@ async def claim(backend: Backend) -> None:
 
 
 def blob_key(digest: str) -> str:
-    return _by_digest("blobs", digest)
+    return key_in(BLOBS, digest)
 
 
 def chunks_key(digest: str) -> str:
-    return _by_digest("chunks", digest)
+    return key_in(CHUNKS, digest)
 
 
 def manifest_key(digest: str) -> str:
-    return _by_digest("manifests", digest)
+    return key_in(MANIFESTS, digest)
 
 
-def _by_digest(folder: str, digest: str) -> str:
+def key_in(folder: str, digest: str) -> str:
     if not (match := _DIGEST.fullmatch(digest)):
         raise InvalidArgument(
             f'{digest!r:.90} is not a digest: expected "sha256:" and 64 lower-case hex digits'
         )
-    return f"{folder}/{match[1][:2]}/{match[1]}"
+    return f"{folder}{match[1][:2]}/{match[1]}"
+
+
+def digest(key: str) -> str | None:
+    """None for an object that is not named by a digest."""
+    return f"sha256:{match[2]}" if (match := _BY_DIGEST.fullmatch(key)) else None
+
+
+def lease_key(holder: str) -> str:
+    if not is_lease(key := LEASES + holder):
+        raise InvalidArgument(f"{holder!r:.90} cannot hold a lease: expected a node's id")
+    return key
+
+
+def is_lease(key: str) -> bool:
+    return bool(_LEASE.fullmatch(key))
+
+
+def round_key(number: int) -> str:
+    return f"{ROUNDS}{number:012}"
+
+
+def round_number(key: str) -> int | None:
+    return int(match[1]) if (match := _ROUND.fullmatch(key)) else None
 
 
 def ref_key(name: str) -> str:
@@ -58,7 +86,7 @@ def ref_key(name: str) -> str:
             f"{name!r:.90} is not a ref's name: expected parts of [A-Za-z0-9._:-] joined by slashes, each of "
             f"at most 200 bytes and not starting with a dot, and at most {MAX_NAME_BYTES} bytes in all"
         )
-    return _REFS + name + _REF_SUFFIX
+    return REFS + name + _REF_SUFFIX
 
 
 def ref_folder(prefix: str) -> str:
@@ -66,12 +94,12 @@ def ref_folder(prefix: str) -> str:
         raise InvalidArgument(
             f"{prefix!r:.90} is not a prefix of refs: expected whole parts, ending in a slash"
         )
-    return _REFS + prefix
+    return REFS + prefix
 
 
 def ref_name(key: str) -> str | None:
     """None for a stray object, such as one that an editor or NFS left."""
-    name = key.removeprefix(_REFS).removesuffix(_REF_SUFFIX)
+    name = key.removeprefix(REFS).removesuffix(_REF_SUFFIX)
     return name if key.endswith(_REF_SUFFIX) and _is_name(name) else None
 
 

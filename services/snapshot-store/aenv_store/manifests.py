@@ -1,5 +1,6 @@
 """Manifests, each stored under the digest of its protobuf encoding once all of its blobs are there."""
 
+import contextlib
 import hashlib
 
 from aenv_core.errors import Corrupt, InvalidArgument, NotFound, Unsupported, WrongState
@@ -20,15 +21,8 @@ async def put(backend: Backend, blobs: Blobs, manifest: Manifest) -> str:
     data = manifest.SerializeToString(deterministic=True)
     if len(data) > MAX_MANIFEST_BYTES:
         raise InvalidArgument("cannot store the manifest: it is larger than 4 MiB")
-    named = _named_blobs(manifest)
-    for blob, size in zip(named, await blobs.sizes([blob.digest for blob in named]), strict=True):
-        if size is None:
-            raise WrongState(f"cannot store the manifest: the repository lacks its blob {blob.digest}")
-        if size != blob.size:
-            raise WrongState(
-                f"cannot store the manifest: blob {blob.digest} has {size} bytes, not {blob.size}"
-            )
     digest = _digest(data)
+    await _protect(blobs, digest, manifest, "the manifest")
     await backend.put(layout.manifest_key(digest), data)
     return digest
 
@@ -47,7 +41,26 @@ async def get(backend: Backend, digest: str) -> Manifest:
     return manifest
 
 
-def _named_blobs(manifest: Manifest) -> list[Blob]:
+async def protect(backend: Backend, blobs: Blobs, digest: str, subject: str) -> None:
+    """Makes sure that a manifest is whole, and stays so until a ref can name it."""
+    with contextlib.suppress(NotFound):
+        await _protect(blobs, digest, await get(backend, digest), subject)
+        if await backend.size(layout.manifest_key(digest)) is not None:
+            return
+    raise WrongState(f"cannot store {subject}: the repository lacks its manifest {digest}")
+
+
+async def _protect(blobs: Blobs, digest: str, manifest: Manifest, subject: str) -> None:
+    named = named_blobs(manifest)
+    await blobs.rounds.protect([digest, *(blob.digest for blob in named)])
+    for blob, size in zip(named, await blobs.sizes([blob.digest for blob in named]), strict=True):
+        if size is None:
+            raise WrongState(f"cannot store {subject}: the repository lacks its blob {blob.digest}")
+        if size != blob.size:
+            raise WrongState(f"cannot store {subject}: blob {blob.digest} has {size} bytes, not {blob.size}")
+
+
+def named_blobs(manifest: Manifest) -> list[Blob]:
     machine = manifest.machine
     layers = [*manifest.disk.layers, *machine.memory.layers]
     for layer in layers:

@@ -2,23 +2,23 @@
 
 from google.protobuf import json_format
 
-from aenv_core.errors import AlreadyExists, InvalidArgument, NotFound, WrongState
+from aenv_core.errors import AlreadyExists, InvalidArgument, NotFound
 from aenv_core.v1.store_pb2 import ListRefsResponse, Ref
-from aenv_store import layout
+from aenv_store import layout, manifests
 from aenv_store.backends.interface import Backend
 from aenv_store.batches import map_in_batches
+from aenv_store.blobs import Blobs
 
 MAX_LABEL_BYTES = 64 << 10
 MAX_PAGE = 1000
 
 
-async def put(backend: Backend, given: Ref, if_absent: bool) -> Ref:
+async def put(backend: Backend, blobs: Blobs, given: Ref, if_absent: bool) -> Ref:
     key = layout.ref_key(given.name)
     ref = Ref(name=given.name, manifest=given.manifest, labels=given.labels)
     if Ref(labels=ref.labels).ByteSize() > MAX_LABEL_BYTES:
         raise InvalidArgument(f"cannot store ref {ref.name}: its labels take more than 64 KiB")
-    if await backend.size(layout.manifest_key(ref.manifest)) is None:
-        raise WrongState(f"cannot store ref {ref.name}: the repository lacks its manifest {ref.manifest}")
+    await manifests.protect(backend, blobs, ref.manifest, f"ref {ref.name}")
     ref.created_at.GetCurrentTime()
     body = json_format.MessageToJson(ref, sort_keys=True).encode() + b"\n"
     if not await backend.put(key, layout.seal(key, body), if_absent=if_absent):
@@ -27,7 +27,7 @@ async def put(backend: Backend, given: Ref, if_absent: bool) -> Ref:
 
 
 async def get(backend: Backend, name: str) -> Ref:
-    if (ref := await _find(backend, name)) is None:
+    if (ref := await find(backend, name)) is None:
         raise NotFound(f"the repository has no ref {name}")
     return ref
 
@@ -49,12 +49,12 @@ async def page(backend: Backend, prefix: str, after: str, limit: int) -> ListRef
         keys = await backend.keys(folder, cursor, wanted + 1)
         more = len(keys) > wanted
         names = [name for key in keys[:wanted] if (name := layout.ref_name(key))]
-        refs += filter(None, await map_in_batches(lambda name: _find(backend, name), names))
+        refs += filter(None, await map_in_batches(lambda name: find(backend, name), names))
         cursor = keys[wanted - 1] if more else cursor
     return ListRefsResponse(refs=refs, more=more)
 
 
-async def _find(backend: Backend, name: str) -> Ref | None:
+async def find(backend: Backend, name: str) -> Ref | None:
     key = layout.ref_key(name)
     if (data := await backend.get(key)) is None:
         return None

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import structlog
 
 from aenv_core import rpc
@@ -12,16 +13,22 @@ from aenv_core.config import Settings
 from aenv_core.credentials import cluster_token
 from aenv_core.errors import AenvError
 from aenv_core.settings_types import Address
+from aenv_core.tasks import Tasks
+from aenv_core.v1.collection_pb2_grpc import add_CollectionServicer_to_server
 from aenv_core.v1.store_pb2_grpc import add_StoreServicer_to_server
 from aenv_store import layout
 from aenv_store.api import Store
 from aenv_store.backends.interface import Backend
 from aenv_store.backends.posix_fs import PosixFs
+from aenv_store.collection.collector import collect_forever
+from aenv_store.collection.inspection import Collection
+from aenv_store.collection.rounds import Rounds
 
 log = structlog.get_logger()
 
 # Enough that looking up a ref does not queue behind uploads that wait for the disk.
 _THREADS = 64
+_GRACE_SECONDS = 600
 _SWEEP_SECONDS = 3600
 _ABANDONED_SECONDS = 6 * 3600
 
@@ -43,13 +50,17 @@ async def serving(settings: Settings) -> AsyncIterator[Address]:
     async with contextlib.AsyncExitStack() as stack:
         backend = await stack.enter_async_context(open_backend(settings))
         await layout.claim(backend)
-        stack.callback(asyncio.create_task(_sweep(backend)).cancel)
+        rounds, chores = Rounds(backend, _GRACE_SECONDS), Tasks()
+        stack.push_async_callback(chores.cancel)
+        chores.spawn(_sweep(backend))
+        chores.spawn(collect_forever(rounds))
+
+        def register(server: grpc.aio.Server) -> None:
+            add_StoreServicer_to_server(Store(rounds), server)
+            add_CollectionServicer_to_server(Collection(rounds), server)
+
         yield await stack.enter_async_context(
-            rpc.serve(
-                settings.store.listen,
-                cluster_token(settings),
-                lambda server: add_StoreServicer_to_server(Store(backend), server),
-            )
+            rpc.serve(settings.store.listen, cluster_token(settings), register)
         )
 
 

@@ -21,6 +21,8 @@ log = structlog.get_logger()
 
 MAX_REMEMBERED = 4096
 RETRY_SECONDS = 5
+# Then the store is asked again: another node's may have won the ref, and what no ref names is collected.
+REMEMBER_SECONDS = 30
 
 
 class Templates:
@@ -52,6 +54,9 @@ class Templates:
     async def close(self) -> None:
         await self._tasks.cancel()
 
+    def _forget_soon(self, ref: str) -> None:
+        asyncio.get_running_loop().call_later(REMEMBER_SECONDS, self._warm.pop, ref, None)
+
     def _ref(self, digest: str, resources: Resources) -> str:
         runtime = self._host.runtime
         facts = (runtime.version, runtime.cpu, self._repository.tools.digest, self._boot_recipe)
@@ -61,6 +66,7 @@ class Templates:
 
     async def _find_or_make(self, ref: str, template: Manifest, resources: Resources) -> Manifest:
         if found := await self._repository.resolve(ref):
+            self._forget_soon(ref)
             return found
         source = Manifest()
         source.CopyFrom(template)
@@ -100,6 +106,7 @@ class Templates:
             while True:
                 try:
                     await self._repository.name(ref, await self._repository.publish(warm), if_absent=True)
+                    self._forget_soon(ref)
                     return
                 except AenvError as error:
                     log.warning("cannot publish a warm snapshot", ref=ref, error=str(error))

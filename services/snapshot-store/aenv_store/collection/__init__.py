@@ -1,0 +1,1 @@
+"""Deleting what nothing needs, and saying what the repository holds."""
