@@ -19,12 +19,19 @@ def message(response, status):
     return body["message"]
 
 
-async def test_only_health_and_the_description_need_no_key(client, scheduler):
+async def test_only_health_the_description_and_signed_uploads_need_no_key(client, scheduler):
     del client.headers["X-API-Key"]
     assert (await client.get("/health")).status_code == 204
     description = (await client.get("/openapi.json")).json()
+    keyless = [
+        (method, path)
+        for path, methods in description["paths"].items()
+        for method, entry in methods.items()
+        if entry.get("security") == []
+    ]
+    assert keyless == [("put", "/templates/{templateID}/files/{hash}"), ("get", "/health")]
     for path, methods in description["paths"].items():
-        for method in methods if path != "/health" else ():
+        for method in (method for method in methods if (method, path) not in keyless):
             url = re.sub(r"\{\w+\}", "x", path)
             assert "missing" in message(await client.request(method, url), 401)
             assert "wrong" in message(
@@ -102,7 +109,7 @@ async def test_what_is_not_offered_is_refused_by_name(client, scheduler):
         assert name in message(await client.post("/v2/sandboxes", json=BASE | option), 400)
     for name in ("rules", "egressProxy", "dnsServers"):
         assert name in message(await client.put("/sandboxes/x/network", json=options[name]["network"]), 400)
-    for path in ("/volumes", "/secrets", "/v3/templates", "/sandboxes-cold"):
+    for path in ("/volumes", "/secrets", "/sandboxes-cold"):
         response = await client.post(path, json={})
         assert message(response, 400).startswith("aenv ")
         assert response.json()["error_code"] == "unsupported"

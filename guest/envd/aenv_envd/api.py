@@ -53,7 +53,8 @@ class Api:
                 self._sandbox.check_token_or_signature(request, "write")
                 await upload(self._sandbox, request)
             case "GET", "/envs":
-                self._sandbox.check_token(request)
+                if not _is_from_root(request):
+                    self._sandbox.check_token(request)
                 await reply(request, 200, to_json(self._sandbox.env))
             case "GET", "/metrics":
                 self._sandbox.check_token(request)
@@ -70,3 +71,9 @@ class Api:
                 await rpc.serve_stream(request, self._streams[request.path])
         except Refusal as refusal:
             await rpc.refuse(request, refusal)
+
+
+def _is_from_root(request: Request) -> bool:
+    """A start command began before its sandbox had variables or a token. Only root can bind such a port."""
+    address, port = request.connection.socket.getpeername()[:2]
+    return bool(address == "127.0.0.1" and 0 < port < 1024)

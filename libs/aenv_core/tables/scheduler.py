@@ -15,3 +15,5 @@ class SchedulerSettings(Table):
     node_timeout_seconds: float = Field(30, gt=0)
     # How long a create or resume waits for room in a full cluster.
     queue_seconds: float = Field(10, ge=0, le=3600)
+    # How long a template's build may take.
+    build_seconds: int = Field(4 * 3600, ge=1, le=86400)

@@ -89,6 +89,11 @@ class NodeletStub:
                 request_serializer=aenv_dot_v1_dot_nodelet__pb2.ConvertImageRequest.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_nodelet__pb2.ConvertImageResponse.FromString,
                 _registered_method=True)
+        self.RunBuild = channel.unary_stream(
+                '/aenv.v1.Nodelet/RunBuild',
+                request_serializer=aenv_dot_v1_dot_nodelet__pb2.BuildOrder.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_nodelet__pb2.BuildProgress.FromString,
+                _registered_method=True)
         self.Shutdown = channel.unary_unary(
                 '/aenv.v1.Nodelet/Shutdown',
                 request_serializer=aenv_dot_v1_dot_nodelet__pb2.ShutdownRequest.SerializeToString,
@@ -171,6 +176,14 @@ class NodeletServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RunBuild(self, request, context):
+        """Builds a template's manifest, which the caller names. Hanging up stops it. RESOURCE_EXHAUSTED means
+        that the node is full; a stream that ends with no outcome, that the build may be tried again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Shutdown(self, request, context):
         """Pauses every sandbox, waits for the store to have them, gives back all that the node holds of its
         host, and exits. If a sandbox cannot be paused, the call fails and the node goes on.
@@ -231,6 +244,11 @@ def add_NodeletServicer_to_server(servicer, server):
                     servicer.ConvertImage,
                     request_deserializer=aenv_dot_v1_dot_nodelet__pb2.ConvertImageRequest.FromString,
                     response_serializer=aenv_dot_v1_dot_nodelet__pb2.ConvertImageResponse.SerializeToString,
+            ),
+            'RunBuild': grpc.unary_stream_rpc_method_handler(
+                    servicer.RunBuild,
+                    request_deserializer=aenv_dot_v1_dot_nodelet__pb2.BuildOrder.FromString,
+                    response_serializer=aenv_dot_v1_dot_nodelet__pb2.BuildProgress.SerializeToString,
             ),
             'Shutdown': grpc.unary_unary_rpc_method_handler(
                     servicer.Shutdown,
@@ -511,6 +529,33 @@ class Nodelet:
             '/aenv.v1.Nodelet/ConvertImage',
             aenv_dot_v1_dot_nodelet__pb2.ConvertImageRequest.SerializeToString,
             aenv_dot_v1_dot_nodelet__pb2.ConvertImageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RunBuild(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/aenv.v1.Nodelet/RunBuild',
+            aenv_dot_v1_dot_nodelet__pb2.BuildOrder.SerializeToString,
+            aenv_dot_v1_dot_nodelet__pb2.BuildProgress.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,10 @@ class NodeletStub:
     """Makes a template of an OCI image, and returns once the store has the manifest. The caller names it.
     Hanging up stops the work, and keeps the layers that are done.
     """
+    RunBuild: _aio.UnaryStreamMultiCallable[_nodelet_pb2.BuildOrder, _nodelet_pb2.BuildProgress]
+    """Builds a template's manifest, which the caller names. Hanging up stops it. RESOURCE_EXHAUSTED means
+    that the node is full; a stream that ends with no outcome, that the build may be tried again.
+    """
     Shutdown: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.ShutdownRequest, _empty_pb2.Empty]
     """Pauses every sandbox, waits for the store to have them, gives back all that the node holds of its
     host, and exits. If a sandbox cannot be paused, the call fails and the node goes on.
@@ -132,6 +136,16 @@ class NodeletServicer(metaclass=_abc_1.ABCMeta):
     ) -> _abc.Awaitable[_nodelet_pb2.ConvertImageResponse]:
         """Makes a template of an OCI image, and returns once the store has the manifest. The caller names it.
         Hanging up stops the work, and keeps the layers that are done.
+        """
+
+    @_abc_1.abstractmethod
+    def RunBuild(
+        self,
+        request: _nodelet_pb2.BuildOrder,
+        context: _aio.ServicerContext[_nodelet_pb2.BuildOrder, _abc.AsyncIterator[_nodelet_pb2.BuildProgress]],
+    ) -> _abc.AsyncIterator[_nodelet_pb2.BuildProgress]:
+        """Builds a template's manifest, which the caller names. Hanging up stops it. RESOURCE_EXHAUSTED means
+        that the node is full; a stream that ends with no outcome, that the build may be tried again.
         """
 
     @_abc_1.abstractmethod

@@ -17,6 +17,7 @@ from aenv_core.errors import InvalidArgument, Unavailable
 from aenv_core.settings_types import Address
 from aenv_core.tables.gateway import LOCAL_DOMAIN, GatewaySettings
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
+from aenv_core.v1.templates_pb2_grpc import TemplatesStub
 from aenv_gateway.api.app import rest_api
 from aenv_gateway.api.operations import Backend
 from aenv_gateway.connection import IDLE_SECONDS, ClientConnection
@@ -46,11 +47,13 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         address = Address(*listener.getsockname()[:2])
         domain = settings.gateway.domain or f"{LOCAL_DOMAIN}:{address.port}"
         async with rpc.Connection("the scheduler", settings.scheduler_address, token) as connection:
-            scheduler = connection.stub(SchedulerStub)
+            scheduler, templates = connection.stub(SchedulerStub), connection.stub(TemplatesStub)
             directory = Directory(scheduler, settings.deadline_scale)
             tunnels = Tunnels(directory, token, settings.deadline_scale)
             proxy = Proxy(directory, tunnels, settings.gateway, domain, api_key)
-            api = rest_api(Backend(scheduler, directory, tunnels, domain, api_key, settings.deadline_scale))
+            api = rest_api(
+                Backend(scheduler, templates, directory, tunnels, domain, api_key, settings.deadline_scale)
+            )
 
             async def app(scope: Scope, receive: Receive, send: Send) -> None:
                 # Sandbox traffic comes first, or the API's own /health would answer for a dead sandbox.

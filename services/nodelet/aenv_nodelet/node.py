@@ -24,6 +24,7 @@ from aenv_core.settings_types import Address
 from aenv_core.v1.nodelet_pb2 import NodeInfo
 from aenv_core.v1.nodelet_pb2_grpc import NodeRegistryStub, add_NodeletServicer_to_server
 from aenv_core.v1.store_pb2_grpc import StoreStub
+from aenv_nodelet.builds.builder import Builder, Means
 from aenv_nodelet.cells import Cells
 from aenv_nodelet.disks import BlockService
 from aenv_nodelet.folders import Folders
@@ -94,7 +95,10 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         for close in (host.close, repository.close, merger.close, templates.close, roster.detach):
             stack.push_async_callback(close)
 
-        service = NodeletService(roster, images, stop, scale)
+        stub, disk_mib = store.stub(StoreStub), settings.images.disk_size >> 20
+        builder = Builder(Means(host, templates, images, repository, cache, stub, roster.promises, disk_mib))
+        stack.push_async_callback(builder.close)
+        service = NodeletService(roster, images, builder, stop, scale)
         traffic = await stack.enter_async_context(serve_tunnel(settings.node.traffic_listen, token, roster))
         address = await stack.enter_async_context(
             rpc.serve(

@@ -1,6 +1,8 @@
 """The Nodelet service of nodelet.proto."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
@@ -11,6 +13,7 @@ from aenv_core.v1 import nodelet_pb2 as pb
 from aenv_core.v1 import sandbox_pb2
 from aenv_core.v1.nodelet_pb2_grpc import NodeletServicer
 from aenv_core.v1.sandbox_pb2 import SandboxStatus
+from aenv_nodelet.builds.builder import Builder
 from aenv_nodelet.images.service import Images
 from aenv_nodelet.sandboxes.roster import Roster
 from aenv_nodelet.sandboxes.sandbox import Sandbox
@@ -19,9 +22,12 @@ from aenv_nodelet.sandboxes.upkeep import pause_all
 
 
 class NodeletService(NodeletServicer):
-    def __init__(self, roster: Roster, images: Images, stop: asyncio.Event, deadline_scale: float) -> None:
+    def __init__(
+        self, roster: Roster, images: Images, builder: Builder, stop: asyncio.Event, deadline_scale: float
+    ) -> None:
         self._roster = roster
         self._images = images
+        self._builder = builder
         self._stop = stop
         self._scale = deadline_scale
         # A call that spans more than one turn still runs to its end.
@@ -80,6 +86,11 @@ class NodeletService(NodeletServicer):
         except AenvError as error:
             return pb.ConvertImageResponse(failure=to_failure(error))
         return pb.ConvertImageResponse(manifest=digest)
+
+    async def RunBuild(self, request: pb.BuildOrder, context: Any) -> AsyncIterator[pb.BuildProgress]:
+        async with contextlib.aclosing(self._builder.build(request)) as replies:
+            async for progress in replies:
+                yield progress
 
     async def Shutdown(self, request: pb.ShutdownRequest, context: Any) -> Empty:
         async def shut_down() -> None:

@@ -2,16 +2,19 @@
 
 import re
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from aenv_core.errors import InvalidArgument
 from aenv_core.ids import new_id
 
 DEFAULT_TAG = "default"
+MAX_TAGS = 64
 
 _WORD = r"[A-Za-z0-9_-][A-Za-z0-9._-]"
 _NAME = re.compile(rf"((?:{_WORD}{{0,63}}/)?{_WORD}{{0,127}})(?::({_WORD}{{0,63}}))?")
 _SNAPSHOT_ID = re.compile(r"snap[0-9a-f]{13}[a-z2-7]{20}")
+_BUILD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Name(NamedTuple):
@@ -41,6 +44,20 @@ def parse(text: str) -> Name:
     return Name(match[1], match[2] or "")
 
 
+def parse_tags(name: str, texts: Sequence[str]) -> list[str]:
+    """Each may also be given as "name:tag"."""
+    if not 1 <= len(texts) <= MAX_TAGS:
+        raise InvalidArgument(f"expected 1 to {MAX_TAGS} tags, and got {len(texts)}")
+    tags = dict.fromkeys(text.removeprefix(f"{name}:") for text in texts)
+    for tag in tags:
+        if not re.fullmatch(f"{_WORD}{{0,63}}", tag):
+            raise InvalidArgument(
+                f"{tag[:80]!r} is not a tag of {name}: expected 1 to 64 of [A-Za-z0-9._-], "
+                "not starting with a dot"
+            )
+    return list(tags)
+
+
 def spellings(template: str) -> set[str]:
     """The filters that find a sandbox which was created from `template`."""
     name = parse(template)
@@ -49,6 +66,10 @@ def spellings(template: str) -> set[str]:
 
 def is_snapshot_id(text: str) -> bool:
     return bool(_SNAPSHOT_ID.fullmatch(text))
+
+
+def is_build_id(text: str) -> bool:
+    return bool(_BUILD_ID.fullmatch(text))
 
 
 def new_snapshot_id() -> str:

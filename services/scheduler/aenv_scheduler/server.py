@@ -18,16 +18,19 @@ from aenv_core.tasks import Tasks
 from aenv_core.v1.nodelet_pb2_grpc import add_NodeRegistryServicer_to_server
 from aenv_core.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
 from aenv_core.v1.store_pb2_grpc import StoreStub
+from aenv_core.v1.templates_pb2_grpc import add_TemplatesServicer_to_server
 from aenv_scheduler import upkeep
 from aenv_scheduler.api import Scheduler
-from aenv_scheduler.db import events
+from aenv_scheduler.builds.api import TemplatesService
+from aenv_scheduler.builds.runs import Runs
+from aenv_scheduler.db import builds, events
 from aenv_scheduler.db.database import Database
 from aenv_scheduler.parts import Parts
 from aenv_scheduler.registry import Registry
 
 log = structlog.get_logger()
 
-_SERVICES = ("aenv.v1.Scheduler", "aenv.v1.NodeRegistry")
+_SERVICES = ("aenv.v1.Scheduler", "aenv.v1.Templates", "aenv.v1.NodeRegistry")
 
 
 @contextlib.asynccontextmanager
@@ -46,12 +49,17 @@ async def serving(settings: Settings) -> AsyncIterator[tuple[Address, Parts]]:
         stack.push_async_callback(chores.cancel)
         stack.push_async_callback(_wind_down, operations, parts.timing.report)
         upkeep.start(parts, chores)
+        runs = Runs(parts, chores)
+        chores.spawn(upkeep.repeat(runs.take_over_abandoned, parts.timing.tick))
+        chores.spawn(upkeep.repeat(lambda: database.write(builds.forget_old), 600 * parts.timing.tick))
+        templates = TemplatesService(parts, runs, operations, settings.scheduler.build_seconds)
         vitals = health.aio.HealthServicer()
         await _check_health(parts, vitals)
         chores.spawn(upkeep.repeat(lambda: _check_health(parts, vitals), parts.timing.tick))
 
         def register(server: grpc.aio.Server) -> None:
             add_SchedulerServicer_to_server(Scheduler(parts, operations), server)
+            add_TemplatesServicer_to_server(templates, server)
             add_NodeRegistryServicer_to_server(Registry(parts, operations), server)
             health_pb2_grpc.add_HealthServicer_to_server(vitals, server)
             reflection.enable_server_reflection(

@@ -1,11 +1,13 @@
 """From the name of a template or snapshot to what a sandbox starts from."""
 
+import uuid
 from collections import OrderedDict
+from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from aenv_core.errors import InvalidArgument, NotFound
 from aenv_core.v1.sandbox_pb2 import Resources
-from aenv_core.v1.store_pb2 import Digest, RefName
+from aenv_core.v1.store_pb2 import Digest, ListRefsRequest, Ref, RefName
 from aenv_scheduler import names
 from aenv_scheduler.fleet import runtime_of
 from aenv_scheduler.placement import Runtime
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 DEFAULT_CPU_COUNT = 1
 DEFAULT_MEMORY_MIB = 512
 _CACHED_MANIFESTS = 16384
+_FIRST_PAGE = 4
 
 
 class Shape(NamedTuple):
@@ -52,6 +55,11 @@ class Template(NamedTuple):
     shape: Shape
 
 
+def build_id(ref: Ref) -> str:
+    """`base` was not built here, and has an id made from its manifest."""
+    return ref.labels.get("build_id") or str(uuid.uuid5(uuid.NAMESPACE_OID, ref.manifest))
+
+
 class Templates:
     def __init__(self, store: "StoreStub", timing: Timing) -> None:
         self._store = store
@@ -61,13 +69,45 @@ class Templates:
     async def resolve(self, text: str) -> Template:
         """Names move, so the store is asked each time. Manifests never change, so they are remembered."""
         name = names.parse(text)
-        try:
-            ref = await self._store.GetRef(RefName(name=name.ref), timeout=self._timeout)
-        except NotFound:
-            raise NotFound(f"the template or snapshot {text} was not found") from None
+        if (ref := await self.ref(name)) is None:
+            raise NotFound(f"the template or snapshot {text} was not found")
         return Template(
             ref.labels.get("template_id", name.name), ref.manifest, await self.shape(ref.manifest)
         )
+
+    async def ref(self, name: names.Name) -> Ref | None:
+        """A build's id works as a tag."""
+        ref = await self.find(name.ref)
+        if ref is None and names.is_build_id(name.tag):
+            ref = await self.find(f"builds/{name.tagged}")
+            return ref or next(
+                (one for one in await self.tagged(name.name) if build_id(one) == name.tag), None
+            )
+        return ref
+
+    async def find(self, place: str) -> Ref | None:
+        try:
+            return await self._store.GetRef(RefName(name=place), timeout=self._timeout)
+        except NotFound:
+            return None
+
+    async def tagged(self, name: str) -> list[Ref]:
+        """The ref of each tag that a name has."""
+        return [ref async for ref in self.walk("templates/", f"{name}:")]
+
+    async def walk(self, folder: str, stem: str = "", after: str = "") -> AsyncIterator[Ref]:
+        """A folder's refs that begin with `stem`. The store reads all that it lists, so pages start small."""
+        start = after or stem
+        request = ListRefsRequest(prefix=folder, after=start and folder + start, limit=_FIRST_PAGE)
+        while True:
+            listed = await self._store.ListRefs(request, timeout=self._timeout)
+            for ref in listed.refs:
+                if not ref.name.startswith(folder + stem):
+                    return
+                yield ref
+            if not listed.more:
+                return
+            request.after, request.limit = listed.refs[-1].name, min(4 * request.limit, 256)
 
     async def shape(self, digest: str) -> Shape:
         if digest not in self._shapes:

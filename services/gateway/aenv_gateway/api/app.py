@@ -17,13 +17,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from aenv_core.errors import AenvError, InvalidArgument, Unauthenticated, Unsupported
 from aenv_core.ids import same_token
 from aenv_gateway.answers import HttpError, bind_request_id
-from aenv_gateway.api import lifecycle, monitoring, sandboxes, snapshots
+from aenv_gateway.api import lifecycle, monitoring, sandboxes, snapshots, templates
 from aenv_gateway.api.openapi import describe
 from aenv_gateway.api.operations import Backend, Call, Operation
 
 log = structlog.get_logger()
 
-OPERATIONS = [*monitoring.api, *sandboxes.api, *lifecycle.api, *snapshots.api]
+OPERATIONS = [*monitoring.api, *sandboxes.api, *lifecycle.api, *snapshots.api, *templates.api]
 MAX_BODY_BYTES = 4 << 20
 BODY_SECONDS = 60
 # By the first part of the path, after any version.
@@ -31,7 +31,6 @@ _NOT_OFFERED = {
     "volumes": "aenv has no volumes: use a snapshot to share files between sandboxes",
     "volumecontent": "aenv has no volumes: use a snapshot to share files between sandboxes",
     "secrets": "aenv has no secret store: pass secrets in a sandbox's or a command's variables",
-    "templates": "aenv does not build or list templates: prepare a sandbox and take a snapshot of it",
     "sandboxes-cold": "aenv does not start sandboxes from images: start from a template or a snapshot",
     "teams": "aenv has no teams or logins: set E2B_API_KEY",
 }
@@ -53,15 +52,17 @@ def rest_api(backend: Backend) -> ASGIApp:
     routes = [(Route(each.path, each.handler, methods=[each.method]), each) for each in OPERATIONS]
 
     async def answer(request: Request) -> Response:
-        _check_key(request, backend.api_key)
         allowed = []
         for route, operation in routes:
             match, found = route.matches(request.scope)
             if match is Match.FULL:
+                if not operation.keyless:
+                    _check_key(request, backend.api_key)
                 request.scope["path_params"] = found["path_params"]
                 return await _perform(operation, Call(backend, request, operation.statuses[0]))
             if match is Match.PARTIAL:
                 allowed.append(operation.method)
+        _check_key(request, backend.api_key)
         raise _no_route(request.method, request.scope["path"], allowed)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -107,6 +108,8 @@ def _no_route(method: str, path: str, allowed: list[str]) -> Exception:
     subject = path.removeprefix("/v2").removeprefix("/v3").lstrip("/").partition("/")[0]
     if subject in _NOT_OFFERED:
         return Unsupported(_NOT_OFFERED[subject])
+    if (method, subject) == ("PATCH", "templates"):
+        return Unsupported("aenv does not publish templates: everyone with the API key sees all of them")
     if allowed:
         methods = ", ".join(allowed)
         return HttpError(405, f"{path[:200]} takes {methods}, not {method}", headers={"allow": methods})

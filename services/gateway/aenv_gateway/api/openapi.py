@@ -44,6 +44,8 @@ def describe(operations: list[Operation]) -> Json:
         }
         if operation.body:
             entry["requestBody"] = {"content": content[index, "body"]}
+        if operation.keyless:
+            entry["security"] = []
         paths.setdefault(operation.path, {})[operation.method.lower()] = entry
     paths["/health"] = {"get": {"security": [], "responses": {"204": {"description": "The gateway runs"}}}}
 

@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from aenv_core.errors import TimedOut, Unavailable
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
+from aenv_core.v1.templates_pb2_grpc import TemplatesStub
 from aenv_gateway.answers import HttpError
 from aenv_gateway.proxy.directory import Directory
 from aenv_gateway.proxy.target import plain_id
@@ -33,6 +34,7 @@ _NEVER_SENT = re.compile(r"cannot reach the scheduler at \S+ failed to connect t
 @dataclass(frozen=True)
 class Backend:
     scheduler: SchedulerStub
+    templates: TemplatesStub
     directory: Directory
     tunnels: Tunnels
     domain: str
@@ -105,17 +107,21 @@ class Operation:
     body: TypeAdapter[Any] | None
     query: TypeAdapter[Any] | None
     reply: TypeAdapter[Any] | None
+    # It needs no API key, as its handler checks another credential.
+    keyless: bool
 
 
 class Operations(list[Operation]):
-    def route(self, method: str, path: str, *statuses: int) -> Callable[[Handler], Handler]:
+    def route(
+        self, method: str, path: str, *statuses: int, keyless: bool = False
+    ) -> Callable[[Handler], Handler]:
         def declare(handler: Handler) -> Handler:
             hints = get_type_hints(handler)
             body, query, reply = (
                 None if hints.get(name, type(None)) is type(None) else TypeAdapter(hints[name])
                 for name in ("body", "query", "return")
             )
-            self.append(Operation(method, path, statuses, handler, body, query, reply))
+            self.append(Operation(method, path, statuses, handler, body, query, reply, keyless))
             return handler
 
         return declare

@@ -35,11 +35,3 @@ async def get(call: Call) -> replies.Snapshot:
     """A snapshot, by id or name."""
     request = scheduler_pb2.SnapshotName(name=call.path("snapshotID"))
     return replies.Snapshot.of(await call.scheduler.GetSnapshot(request, timeout=call.seconds))
-
-
-@api.route("DELETE", "/templates/{snapshotID}", 204)
-async def delete(call: Call) -> None:
-    """Deletes a snapshot, by id or name. Sandboxes that started from it are not affected."""
-    await call.scheduler.DeleteSnapshot(
-        scheduler_pb2.SnapshotName(name=call.path("snapshotID")), timeout=call.seconds
-    )

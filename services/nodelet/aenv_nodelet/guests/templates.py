@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from collections.abc import Callable
 
 import structlog
 
@@ -13,6 +14,7 @@ from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.guests import rehearsal
 from aenv_nodelet.guests.envd import Identity
 from aenv_nodelet.guests.host import Host
+from aenv_nodelet.guests.startup import start_up
 from aenv_nodelet.runtimes.interface import LazyMachine
 from aenv_nodelet.storage.cache import Cache, Lease
 from aenv_nodelet.storage.repository import Repository
@@ -36,14 +38,19 @@ class Templates:
         # By ref, least lately used first.
         self._warm: dict[str, asyncio.Task[Manifest]] = {}
 
-    async def startable(self, digest: str, resources: Resources) -> Manifest:
-        """The manifest itself if it holds a machine, or else its warm snapshot. The result is shared."""
+    async def startable(
+        self, digest: str, resources: Resources, say: Callable[[str], object] = lambda _: None
+    ) -> Manifest:
+        """The manifest itself if it holds a machine, or else its warm snapshot. The result is shared.
+
+        `say` is given the start command's output, if this call makes the snapshot.
+        """
         manifest = await self._repository.manifest(digest)
         if not manifest.HasField("machine"):
             ref = self._ref(digest, resources)
             task = self._warm.pop(ref, None)
             if task is None or (task.done() and task.exception()):
-                task = self._tasks.start(self._find_or_make(ref, manifest, resources))
+                task = self._tasks.start(self._find_or_make(ref, manifest, resources, say))
             self._warm[ref] = task
             if len(self._warm) > MAX_REMEMBERED:
                 del self._warm[next(iter(self._warm))]
@@ -64,7 +71,9 @@ class Templates:
         size = f"{resources.cpu_count}-{resources.memory_mib}"
         return f"warm/{digest.removeprefix('sha256:')}/{runtime.name}-{size}-{key}"
 
-    async def _find_or_make(self, ref: str, template: Manifest, resources: Resources) -> Manifest:
+    async def _find_or_make(
+        self, ref: str, template: Manifest, resources: Resources, say: Callable[[str], object]
+    ) -> Manifest:
         if found := await self._repository.resolve(ref):
             self._forget_soon(ref)
             return found
@@ -72,9 +81,12 @@ class Templates:
         source.CopyFrom(template)
         source.disk.template_layers = source.disk.template_layers or len(source.disk.layers)
         nobody = Identity(sandbox_id="", template_id="", access_token=new_token())
-        guest = await self._host.start(source, resources, nobody, EgressPolicy(deny_all=True))
+        # A start command reaches what a build's steps do.
+        egress = EgressPolicy(deny_all=not source.recipe.HasField("startup"))
+        guest = await self._host.start(source, resources, nobody, egress)
         lazy = isinstance(guest.machine, LazyMachine)
         try:
+            await start_up(guest, nobody.access_token, say)
             if lazy:
                 await rehearsal.rehearse(guest, nobody.access_token, rehearsal.WITHOUT_EFFECTS)
             warm, lease = await guest.capture(disk_only=False, commit=lambda _: None)

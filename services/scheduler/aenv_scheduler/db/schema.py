@@ -120,3 +120,45 @@ replicas = Table(
     Column("seen", Double, nullable=False),
     Column("claims", Text, nullable=False),
 )
+
+# A `Build` as it was created, and once it is started, the run that makes it.
+builds = Table(
+    "builds",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("template", Text, nullable=False),
+    Column("created", BigInteger, nullable=False),
+    Column("build", LargeBinary, nullable=False),
+    Column("run_id", Text),
+    Column("fingerprint", LargeBinary),
+    Index("builds_by_template", "template", "created"),
+    Index("builds_by_age", "created"),
+    Index("builds_by_run", "run_id"),
+)
+
+build_runs = Table(
+    "build_runs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    # Of its order, for as long as other builds may join it.
+    Column("fingerprint", LargeBinary),
+    # Its `BuildOrder`, until it has ended.
+    Column("work", LargeBinary, nullable=False),
+    # The fields of `Build` that its builds share.
+    Column("progress", LargeBinary, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    Column("claim", Text, nullable=False),
+    # When its claim is first in doubt. Null once it has ended.
+    Column("due", Double),
+    Index("build_runs_by_fingerprint", "fingerprint", unique=True),
+    Index("build_runs_by_due", "due"),
+)
+
+build_logs = Table(
+    "build_logs",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("level", Text, nullable=False),
+    Column("entry", LargeBinary, nullable=False),
+)

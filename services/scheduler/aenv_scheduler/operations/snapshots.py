@@ -43,7 +43,7 @@ async def create(parts: Parts, request: pb.CreateSnapshotRequest, hung_up: async
 
     async def work(receipt: Receipt) -> pb.Snapshot:
         # An attempt whose scheduler was killed may have got this far.
-        ref = await _find(parts, f"snapshots/{receipt.subject}") if receipt.key else None
+        ref = await parts.templates.find(f"snapshots/{receipt.subject}") if receipt.key else None
         ref = ref or await while_running(
             parts, request.sandbox_id, "snapshot", lambda entry: capture(entry, receipt.subject)
         )
@@ -98,28 +98,20 @@ async def page(parts: Parts, request: pb.ListSnapshotsRequest) -> pb.ListSnapsho
 
 async def _named(parts: Parts, name: names.Name) -> list[Ref]:
     if name.tag or name.is_snapshot_id:
-        found = [ref] if (ref := await _find(parts, name.ref)) else []
+        found = [ref] if (ref := await parts.templates.find(name.ref)) else []
         return [ref for ref in found if _is_snapshot(ref)]
-    found = []
-    after = stem = f"templates/{name.name}:"
-    while after.startswith(stem):
-        request = ListRefsRequest(prefix="templates/", after=after, limit=limits.DEFAULT_PAGE)
-        listed = await parts.store.ListRefs(request, timeout=parts.timing.call)
-        found += [ref for ref in listed.refs if ref.name.startswith(stem) and _is_snapshot(ref)]
-        after = listed.refs[-1].name if listed.more else ""
-    return found
+    return list(filter(_is_snapshot, await parts.templates.tagged(name.name)))
 
 
 async def _check_not_a_template(parts: Parts, name: names.Name) -> None:
-    for place in {name.ref, names.Name(name.name, "").ref}:
-        if (ref := await _find(parts, place)) and not _is_snapshot(ref):
-            raise AlreadyExists(f"cannot name a snapshot {name.name}: a template has that name")
+    if not all(map(_is_snapshot, await parts.templates.tagged(name.name))):
+        raise AlreadyExists(f"cannot name a snapshot {name.name}: a template has that name")
 
 
 async def _resolve(parts: Parts, text: str) -> Ref:
-    ref = await _find(parts, names.parse(text).ref)
+    ref = await parts.templates.find(names.parse(text).ref)
     if ref and _is_snapshot(ref) and not ref.name.startswith("snapshots/"):
-        ref = await _find(parts, f"snapshots/{_id(ref)}")
+        ref = await parts.templates.find(f"snapshots/{_id(ref)}")
     if ref is None or not _is_snapshot(ref):
         raise NotFound(f"the snapshot {text} was not found")
     return ref
@@ -141,15 +133,8 @@ async def _remove(parts: Parts, ref: Ref) -> bool:
 async def _has_its_name(parts: Parts, ref: Ref) -> bool:
     if not ref.labels["name"]:
         return False
-    holder = await _find(parts, f"templates/{ref.labels['name']}")
+    holder = await parts.templates.find(f"templates/{ref.labels['name']}")
     return holder is not None and _id(holder) == _id(ref)
-
-
-async def _find(parts: Parts, place: str) -> Ref | None:
-    try:
-        return await parts.store.GetRef(RefName(name=place), timeout=parts.timing.lookup)
-    except NotFound:
-        return None
 
 
 async def _put(parts: Parts, ref: Ref, place: str) -> Ref:

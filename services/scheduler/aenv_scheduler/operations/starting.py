@@ -24,6 +24,7 @@ from aenv_core.v1.sandbox_pb2 import (
 )
 from aenv_scheduler import limits
 from aenv_scheduler.admission import Shortage
+from aenv_scheduler.builds import catalog
 from aenv_scheduler.db.transaction import Transaction
 from aenv_scheduler.entry import ENDED, PLATFORM_FAULTS, STARTING, Entry, Notice
 from aenv_scheduler.operations.running import while_running
@@ -39,7 +40,7 @@ async def create(parts: Parts, request: pb.CreateSandboxRequest, hung_up: asynci
     seconds = limits.timeout(request.timeout_seconds, request.HasField("timeout_seconds"))
 
     async def work(receipt: Receipt) -> Sandbox:
-        template = await parts.templates.resolve(request.spec.template)
+        template = await catalog.resolve_when_built(parts, request.spec.template, hung_up)
         sandbox = _new_sandbox(request.spec, template.id)
         structlog.contextvars.bind_contextvars(sandbox_id=sandbox.id)
         spec = sandbox.spec

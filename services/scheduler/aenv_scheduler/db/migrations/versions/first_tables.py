@@ -94,4 +94,35 @@ def upgrade() -> None:
         Column("seen", Double, nullable=False),
         Column("claims", Text, nullable=False),
     )
+    op.create_table(
+        "builds",
+        Column("id", Text, primary_key=True),
+        Column("template", Text, nullable=False),
+        Column("created", BigInteger, nullable=False),
+        Column("build", LargeBinary, nullable=False),
+        Column("run_id", Text),
+        Column("fingerprint", LargeBinary),
+        Index("builds_by_template", "template", "created"),
+        Index("builds_by_age", "created"),
+        Index("builds_by_run", "run_id"),
+    )
+    op.create_table(
+        "build_runs",
+        Column("id", Text, primary_key=True),
+        Column("fingerprint", LargeBinary),
+        Column("work", LargeBinary, nullable=False),
+        Column("progress", LargeBinary, nullable=False),
+        Column("attempts", Integer, nullable=False),
+        Column("claim", Text, nullable=False),
+        Column("due", Double),
+        Index("build_runs_by_fingerprint", "fingerprint", unique=True),
+        Index("build_runs_by_due", "due"),
+    )
+    op.create_table(
+        "build_logs",
+        Column("run_id", Text, primary_key=True),
+        Column("position", Integer, primary_key=True),
+        Column("level", Text, nullable=False),
+        Column("entry", LargeBinary, nullable=False),
+    )
     op.bulk_insert(stream, [{"position": 0}])

@@ -1,0 +1,269 @@
+"""What clients send and are sent about templates, under the rules of `requests` and `replies`."""
+
+import re
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, StrictBool
+
+from aenv_core.errors import InvalidArgument, Unsupported
+from aenv_core.guest import ENVD_VERSION
+from aenv_core.settings_types import Commas
+from aenv_core.v1 import build_pb2, templates_pb2
+from aenv_gateway.api import replies, requests
+from aenv_gateway.api.replies import Omitted
+
+Status = Literal["waiting", "building", "ready", "error"]
+STATES: dict[Status, templates_pb2.BuildState.ValueType] = {
+    "waiting": templates_pb2.BUILD_STATE_WAITING,
+    "building": templates_pb2.BUILD_STATE_BUILDING,
+    "ready": templates_pb2.BUILD_STATE_READY,
+    "error": templates_pb2.BUILD_STATE_FAILED,
+}
+_STATUS = {state: status for status, state in STATES.items()}
+
+
+class NewBuild(requests.Size):
+    name: str | None = Field(None, description="With an optional `:tag`.")
+    alias: str | None = Field(None, description="The name, as older SDKs send it.")
+    tags: list[str] | None = None
+    min_free_disk_mb: requests.Number | None = None
+
+
+class Step(requests.Model):
+    type: str = Field(description="RUN, COPY, ENV, WORKDIR or USER.")
+    args: list[str] | None = None
+    force: StrictBool | None = Field(None, description="Do not use the cache from here on.")
+    files_hash: str | None = None
+
+    def step(self, number: int) -> build_pb2.BuildStep:
+        step = build_pb2.BuildStep(force=bool(self.force))
+        match self.type.upper(), self.args or []:
+            case "RUN", [command, *user] if len(user) < 2:
+                step.run.command, step.run.user = command, "".join(user)
+            case "COPY" | "ADD", [source, destination, *options] if len(options) < 3:
+                owner, mode, *_ = *options, "", ""
+                step.copy.hash, step.copy.source = self.files_hash or "", source
+                step.copy.destination, step.copy.owner = destination, owner
+                if not re.fullmatch("[0-7]{0,5}", mode):
+                    raise InvalidArgument(f"step {number} is wrong: its mode {mode[:20]!r} is not octal")
+                if mode:
+                    step.copy.mode = int(mode, 8)
+            case "ENV" | "ARG", pairs if pairs and len(pairs) % 2 == 0:
+                step.env.variables.update(zip(pairs[::2], pairs[1::2], strict=True))
+            case "WORKDIR", [folder]:
+                step.workdir = folder
+            case "USER", [name]:
+                step.user = name
+            case kind, arguments:
+                raise InvalidArgument(
+                    f"step {number} is {kind[:20]!r} with {len(arguments)} arguments: expected "
+                    "RUN command [user], COPY source destination [owner [mode]], "
+                    "ENV name value..., WORKDIR folder or USER name"
+                )
+        return step
+
+
+class Login(requests.Model):
+    type: Literal["registry", "gcp", "aws"] = Field(description="`aws` is refused.")
+    username: str = ""
+    password: str = ""
+    service_account_json: str = ""
+
+    def login(self) -> build_pb2.RegistryLogin:
+        if self.type == "aws":
+            raise Unsupported(
+                "aenv does not log in to AWS: give the user name AWS, and as the password what "
+                "`aws ecr get-login-password` prints"
+            )
+        if self.type == "gcp":
+            return build_pb2.RegistryLogin(username="_json_key", password=self.service_account_json)
+        return build_pb2.RegistryLogin(username=self.username, password=self.password)
+
+
+class Blueprint(requests.Model):
+    from_image: str | None = Field(None, description="Or `archive:<hash>`, for an uploaded image.")
+    from_template: str | None = None
+    from_image_registry: Login | None = None
+    force: StrictBool | None = Field(None, description="Do not use the cache.")
+    steps: list[Step] | None = None
+    start_cmd: str | None = None
+    ready_cmd: str | None = None
+
+    def blueprint(self) -> build_pb2.Blueprint:
+        if self.from_image and self.from_template:
+            raise InvalidArgument("a build starts from fromImage or from fromTemplate, not both")
+        blueprint = build_pb2.Blueprint(
+            login=self.from_image_registry.login() if self.from_image_registry else None,
+            steps=[step.step(number) for number, step in enumerate(self.steps or [], 1)],
+            start_command=self.start_cmd or "",
+            ready_command=self.ready_cmd or "",
+        )
+        if self.from_template:
+            blueprint.template = self.from_template
+        else:
+            blueprint.image = self.from_image or ""
+        if self.force and blueprint.steps:
+            blueprint.steps[0].force = True
+        return blueprint
+
+
+class Signature(requests.Model):
+    expires: requests.UnixSeconds
+    signature: str
+
+
+class LogFilter(requests.Model):
+    logs_offset: int = Field(0, ge=0, lt=1 << 31)
+    limit: int = Field(100, ge=0, le=1000)
+    level: Literal["debug", "info", "warn", "error"] = Field("info", description="The least.")
+
+
+class BuildFilter(requests.Page):
+    statuses: Annotated[list[Status], Commas] = []
+    tags: Annotated[list[str], Commas] = []
+
+
+class TagsToAssign(requests.Model):
+    target: str = Field(description="`name:tag`.")
+    tags: list[str]
+
+
+class TagsToRemove(requests.Model):
+    name: str
+    tags: list[str]
+
+
+class Alias(replies.Model):
+    template_id: str = Field(description="Its name.")
+    public: bool = False
+
+
+class CreatedBuild(Alias):
+    build_id: str
+    names: list[str]
+    aliases: list[str]
+    tags: list[str]
+
+
+class Upload(replies.Model):
+    present: bool
+    url: str = Field(description="Takes a PUT of the archive, with no API key.")
+
+
+class BuildLogEntry(replies.Model):
+    timestamp: datetime
+    level: str
+    step: str
+    message: str
+
+
+class Reason(replies.Model):
+    step: str = Field(description="`base`, a step's number from 1, or `finalize`.")
+    message: str
+
+
+class BuildStatus(replies.Model):
+    template_id: str
+    build_id: str
+    status: Status
+    logs: list[str]
+    log_entries: list[BuildLogEntry]
+    reason: Omitted[Reason]
+
+    @classmethod
+    def of(cls, response: templates_pb2.GetBuildResponse) -> Self:
+        build, failure = response.build, response.build.failure
+        return cls(
+            template_id=build.template,
+            build_id=build.id,
+            status=_STATUS[build.state],
+            logs=[entry.message for entry in response.log],
+            log_entries=[
+                BuildLogEntry(timestamp=e.time.ToDatetime(UTC), level=e.level, step=e.step, message=e.message)
+                for e in response.log
+            ],
+            reason=Reason(step=failure.step, message=failure.message) if build.HasField("failure") else None,
+        )
+
+
+class Built(replies.Model):
+    build_id: str
+    cpu_count: int
+    memory_mb: int
+    disk_size_mb: int
+    envd_version: str
+    created_at: datetime
+    updated_at: datetime
+
+
+def _built(build: templates_pb2.Build) -> dict[str, Any]:
+    return {
+        "build_id": build.id,
+        "cpu_count": build.resources.cpu_count,
+        "memory_mb": build.resources.memory_mib,
+        "disk_size_mb": build.resources.disk_mib,
+        "envd_version": ENVD_VERSION,
+        "created_at": build.created_at.ToDatetime(UTC),
+        "updated_at": (build.finished_at if build.HasField("finished_at") else build.created_at).ToDatetime(
+            UTC
+        ),
+    }
+
+
+class Build(Built):
+    status: Status
+    tags: list[str]
+    finished_at: Omitted[datetime]
+
+    @classmethod
+    def of(cls, build: templates_pb2.Build) -> Self:
+        finished = build.finished_at.ToDatetime(UTC) if build.HasField("finished_at") else None
+        return cls(**_built(build), status=_STATUS[build.state], tags=list(build.tags), finished_at=finished)
+
+
+class Template(Alias, Built):
+    """Its build and size are those of the tag `default`, or else of the tag that was assigned last."""
+
+    names: list[str]
+    aliases: list[str]
+    tags: list[str]
+    build_count: int
+    build_status: Status = Field(description="Of its newest build.")
+    default_build: Omitted[Build]
+    is_default: bool
+    # E2B's clients require these.
+    created_by: None = None
+    last_spawned_at: None = None
+    spawn_count: int = Field(0, description="Not counted.")
+
+    @classmethod
+    def of(cls, template: templates_pb2.Template) -> Self:
+        tags = sorted(template.tags, key=lambda tag: tag.assigned_at.ToNanoseconds())
+        default = next((tag for tag in tags if tag.name == "default"), None)
+        times = {
+            "created_at": min(tag.build.created_at.ToDatetime(UTC) for tag in tags),
+            "updated_at": tags[-1].assigned_at.ToDatetime(UTC),
+        }
+        return cls(
+            **_built((default or tags[-1]).build) | times,
+            template_id=template.name,
+            names=[template.name],
+            aliases=[template.name],
+            tags=sorted(tag.name for tag in tags),
+            build_count=template.build_count,
+            build_status=_STATUS[template.latest_state],
+            default_build=Build.of(default.build) if default else None,
+            is_default=template.name == "base",
+        )
+
+
+class Tag(replies.Model):
+    tag: str
+    build_id: str
+    created_at: datetime
+
+
+class AssignedTags(replies.Model):
+    build_id: str
+    tags: list[str]

@@ -1,0 +1,1 @@
+"""Building templates: each step runs in a guest, and the disk after it is kept in the repository."""

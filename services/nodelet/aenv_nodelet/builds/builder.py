@@ -1,0 +1,245 @@
+"""Taking a build from its base, through its steps, to a published manifest and a warm snapshot.
+
+Steps are cached in stages. A stage ends with a step that runs or copies, or with the last step, and its key
+covers those steps and the disk that they began with: so a stage that runs again invalidates all after it.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import math
+import os
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from aenv_core import blobs
+from aenv_core.errors import AenvError, NoCapacity, NotFound, Unavailable
+from aenv_core.ids import new_id, new_token
+from aenv_core.tables.images import ARCHIVE
+from aenv_core.tasks import Tasks
+from aenv_core.v1.build_pb2 import BuildFailure, BuildStep
+from aenv_core.v1.nodelet_pb2 import BuildOrder, BuildProgress
+from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources
+from aenv_core.v1.store_pb2 import Blob, BlobPiece, Manifest, ReadBlobRequest, Startup
+from aenv_core.v1.store_pb2_grpc import StoreStub
+from aenv_nodelet.builds import steps
+from aenv_nodelet.builds.log import BuildLog
+from aenv_nodelet.guests.commands import unless_it_ends
+from aenv_nodelet.guests.envd import Identity
+from aenv_nodelet.guests.guest import ENVD_SECONDS
+from aenv_nodelet.guests.host import Host
+from aenv_nodelet.guests.templates import Templates
+from aenv_nodelet.images.logins import Login
+from aenv_nodelet.images.service import Images
+from aenv_nodelet.sandboxes.capacity import Promises
+from aenv_nodelet.storage.cache import Cache
+from aenv_nodelet.storage.repository import FORMAT_VERSION, Repository
+
+# Raised when a step comes to mean something else, so that no older result is used.
+STEP_VERSION = 1
+GATHER_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Means:
+    """What all builds of a node share."""
+
+    host: Host
+    templates: Templates
+    images: Images
+    repository: Repository
+    cache: Cache
+    store: StoreStub
+    promises: Promises
+    usual_disk_mib: int
+
+
+class Builder:
+    def __init__(self, means: Means) -> None:
+        self._means = means
+        self._tasks = Tasks()
+        # Unlike most sandboxes, a build uses all the CPU that it gets.
+        self._turns = asyncio.Semaphore(max(8, 2 * len(os.sched_getaffinity(0))))
+
+    async def build(self, order: BuildOrder) -> AsyncGenerator[BuildProgress, None]:
+        build = _Build(self._means, order)
+        promises, holder = self._means.promises, f"build-{new_id()}"
+        promises.admit(holder, Resources(cpu_count=order.cpu_count, memory_mib=order.memory_mib))
+        task = self._tasks.start(self._run(build, order.timeout_seconds))
+        task.add_done_callback(lambda _: promises.release(holder))
+        task.add_done_callback(lambda _: build.log.news.set())
+        try:
+            yield BuildProgress()
+            while not task.done():
+                await build.log.news.wait()
+                await asyncio.wait([task], timeout=GATHER_SECONDS)
+                yield BuildProgress(log=build.log.take())
+            yield BuildProgress(log=build.log.take())
+            if not task.cancelled():
+                yield task.result()
+        finally:
+            task.cancel()
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+
+    async def _run(self, build: "_Build", seconds: int) -> BuildProgress:
+        if self._turns.locked():
+            build.log.note("Waiting for other builds on this node")
+        try:
+            async with self._turns, asyncio.timeout(seconds):
+                return BuildProgress(manifest=await build.run())
+        except (Unavailable, NoCapacity) as error:
+            raise Unavailable(str(error)) from None
+        except TimeoutError:
+            cause = f"the build took more than {seconds} s (scheduler.build_seconds)"
+        except (AenvError, OSError) as error:
+            cause = str(error)
+        message = f"{build.doing} failed: {cause}" if build.doing else cause
+        return BuildProgress(failure=BuildFailure(step=build.log.step, message=message))
+
+
+class _Build:
+    def __init__(self, means: Means, order: BuildOrder) -> None:
+        self._means = means
+        self._order = order
+        self._steps = order.blueprint.steps
+        self._workshop: steps.Workshop | None = None
+        self.log = BuildLog()
+        # The step under way, for an error to name.
+        self.doing = ""
+
+    async def run(self) -> str:
+        base = await self._base()
+        disk = Manifest(format_version=FORMAT_VERSION, recipe=base.recipe, disk=base.disk)
+        disk.recipe.ClearField("startup")
+        disk.disk.template_layers = len(disk.disk.layers)
+        size = Resources(
+            cpu_count=self._order.cpu_count, memory_mib=self._order.memory_mib, disk_mib=disk.disk.size >> 20
+        )
+        async with contextlib.AsyncExitStack() as stack:
+            first = 0
+            for end, step in enumerate(self._steps, 1):
+                if step.HasField("run") or step.HasField("copy") or end == len(self._steps):
+                    disk = await self._stage(disk, range(first, end), size, stack)
+                    first = end
+            self.log.step, self.doing = "finalize", ""
+            if self._order.min_free_disk_mib:
+                await self._check_room(await self._open(disk, size, stack))
+        return await self._finalize(disk, size, base.recipe.startup)
+
+    async def _base(self) -> Manifest:
+        blueprint = self._order.blueprint
+        self.log.note(f"FROM {blueprint.image or blueprint.template}")
+        return await self._means.repository.manifest(self._order.base_manifest or await self._convert())
+
+    async def _convert(self) -> str:
+        means, blueprint = self._means, self._order.blueprint
+        login = (
+            Login(blueprint.login.username, blueprint.login.password) if blueprint.HasField("login") else None
+        )
+        # In whole multiples, as only disks of one size share their layers.
+        usual, spare = means.usual_disk_mib, self._order.min_free_disk_mib
+        disk_mib = spare and usual * (1 + math.ceil(spare / usual))
+        with means.cache.lease() as lease:
+            archive = None
+            if blueprint.image.startswith(ARCHIVE):
+                archive = lease.add(means.cache.draft())
+                await blobs.download(
+                    means.store, await self._upload(blueprint.image.removeprefix(ARCHIVE)), archive
+                )
+            try:
+                return await means.images.convert(
+                    blueprint.image, login=login, disk_mib=disk_mib, log=self.log.output, archive=archive
+                )
+            except AenvError as error:
+                # A registry that is down is no reason to try another node.
+                raise AenvError(str(error)) from None
+
+    async def _stage(
+        self, disk: Manifest, indexes: range, size: Resources, stack: contextlib.AsyncExitStack
+    ) -> Manifest:
+        repository, stage = self._means.repository, [self._steps[index] for index in indexes]
+        ref = f"steps/{_key(disk, stage)}"
+        # Once a guest runs, the disk is a new one, from which nothing can have been built.
+        usable = self._workshop is None and not any(step.force for step in stage)
+        if usable and (found := await repository.resolve(ref)):
+            for index in indexes:
+                self._begin(index, " (cached)")
+            result = Manifest()
+            result.CopyFrom(found)
+        else:
+            for index in indexes:
+                self._begin(index)
+                workshop = await self._open(disk, size, stack)
+                await unless_it_ends(workshop.guest, workshop.perform(self._steps[index]))
+            result, lease = await workshop.guest.capture(disk_only=True)
+            stack.enter_context(lease)
+            self._means.cache.keep(lease.parts)
+        # After a hit too, which keeps it from being collected.
+        await repository.name(ref, await repository.publish(result))
+        return result
+
+    def _begin(self, index: int, remark: str = "") -> None:
+        text = steps.describe(self._steps[index])
+        self.log.step, self.doing = str(index + 1), f"step {index + 1} ({text})"
+        self.log.note(f"[{index + 1}/{len(self._steps)}] {text}{remark}")
+
+    async def _open(
+        self, disk: Manifest, size: Resources, stack: contextlib.AsyncExitStack
+    ) -> steps.Workshop:
+        """Boots the build's one guest, when a step first needs it."""
+        if self._workshop is None:
+            host, nobody = self._means.host, Identity(sandbox_id="", template_id="", access_token=new_token())
+            guest = await host.start(disk, size, nobody, EgressPolicy())
+            stack.push_async_callback(host.stop, guest)
+            self._workshop = steps.Workshop(guest, nobody, self.log, self._read_upload)
+        return self._workshop
+
+    async def _check_room(self, workshop: steps.Workshop) -> None:
+        async with workshop.guest.deadline(ENVD_SECONDS, "envd did not answer"):
+            usage = await workshop.guest.envd.metric()
+        free = usage.disk_total_bytes - usage.disk_used_bytes >> 20
+        if free < self._order.min_free_disk_mib:
+            raise AenvError(
+                f"the steps leave {free} MiB of the disk free, and minFreeDiskMb asks for "
+                f"{self._order.min_free_disk_mib}"
+            )
+
+    async def _finalize(self, template: Manifest, size: Resources, inherited: Startup) -> str:
+        blueprint, recipe = self._order.blueprint, template.recipe
+        template.resources.CopyFrom(size)
+        template.disk.template_layers = len(template.disk.layers)
+        if blueprint.start_command or blueprint.ready_command:
+            recipe.startup.command = blueprint.start_command
+            recipe.startup.ready_command = blueprint.ready_command
+            recipe.startup.user, recipe.startup.workdir = recipe.user or "root", recipe.workdir or "~"
+        elif inherited.ByteSize():
+            recipe.startup.CopyFrom(inherited)
+        digest = await self._means.repository.publish(template)
+        self.log.note("Starting the template")
+        await self._means.templates.startable(digest, size, self.log.output)
+        return digest
+
+    async def _upload(self, files_hash: str) -> Blob:
+        if (manifest := await self._means.repository.resolve(f"uploads/{files_hash}")) is None:
+            raise NotFound(f"no files were uploaded under the hash {files_hash}")
+        return manifest.archive
+
+    async def _read_upload(self, files_hash: str) -> AsyncGenerator[bytes, None]:
+        stream = self._means.store.ReadBlob(ReadBlobRequest(digest=(await self._upload(files_hash)).digest))
+        async with contextlib.aclosing(cast(AsyncGenerator[BlobPiece, None], stream)) as pieces:
+            async for piece in pieces:
+                yield piece.data
+
+
+def _key(disk: Manifest, stage: Sequence[BuildStep]) -> str:
+    facts = [STEP_VERSION, disk.disk.size, [layer.id for layer in disk.disk.layers]]
+    facts.append(disk.recipe.SerializeToString(deterministic=True))
+    for step in stage:
+        unforced = BuildStep()
+        unforced.CopyFrom(step)
+        unforced.force = False
+        facts.append(unforced.SerializeToString(deterministic=True))
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

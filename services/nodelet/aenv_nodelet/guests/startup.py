@@ -1,0 +1,76 @@
+"""Running a template's start command in a guest that has just booted, and waiting until it is ready."""
+
+import asyncio
+import re
+import shlex
+import time
+from collections.abc import Callable
+
+from aenv_core.errors import AenvError, TimedOut
+from aenv_nodelet.guests import commands
+from aenv_nodelet.guests.guest import Guest
+from aenv_nodelet.guests.transcript import Transcript
+
+READY_SECONDS = 300
+# The SDK's ready checks, by the program that each needs. The groups are its stand-in's arguments.
+_SDK_CHECKS = {
+    "ss": re.compile(r'\[ -n "\$\(ss -Htuln sport = :(\d+)\)" \]|ss -tuln \| grep :(\d+)'),
+    "curl": re.compile(r'curl -s -o /dev/null -w "%\{http_code\}" (\S+) \| grep -q "(\d+)"'),
+    "pgrep": re.compile(r"pgrep (\S+|'[^']*') > /dev/null"),
+}
+
+
+async def start_up(guest: Guest, token: str, say: Callable[[str], object] = lambda _: None) -> None:
+    """Leaves the start command running. It may also end, unless it fails before the guest is ready."""
+    if not guest.record.below.recipe.HasField("startup"):
+        return
+    startup = guest.record.below.recipe.startup
+    started, checked = Transcript(say), Transcript(lambda _: None)
+    running = asyncio.Event()
+
+    async def start() -> None:
+        command = commands.in_login_shell(startup.command, startup.user, startup.workdir)
+        try:
+            failure = await commands.run(guest, token, command, started.write, running.set)
+        finally:
+            running.set()
+        if failure:
+            raise AenvError(started.explain(f"the start command failed: {failure}"))
+
+    async def check() -> None:
+        command = commands.in_login_shell(
+            _for_any_image(startup.ready_command), startup.user, startup.workdir
+        )
+        await running.wait()
+        began = time.monotonic()
+        while await commands.run(guest, token, command, checked.write):
+            await asyncio.sleep(min(0.05 + (time.monotonic() - began) / 10, 2))
+
+    async def both() -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                starting = group.create_task(start())
+                await group.create_task(check())
+                starting.cancel()
+        except* AenvError as errors:
+            raise errors.exceptions[0] from None
+
+    try:
+        async with guest.deadline(READY_SECONDS, "the ready command did not succeed"):
+            await commands.unless_it_ends(guest, both())
+    except TimedOut as error:
+        raise AenvError(checked.explain(str(error))) from None
+    finally:
+        started.finish()
+
+
+def _for_any_image(script: str) -> str:
+    """E2B installs the programs that its SDK's checks use in every template. We change no image that much."""
+    for program, pattern in _SDK_CHECKS.items():
+        if match := pattern.fullmatch(script):
+            variables = " ".join(f"{name}={value}" for name, value in commands.TOOLS_ENV.items())
+            stand_in = shlex.join([*commands.TOOLS_PYTHON, "aenv_envd.building.ready", program])
+            arguments = " ".join(filter(None, match.groups()))
+            otherwise = f"{variables} {stand_in} {arguments}"
+            return f"if command -v {program} >/dev/null; then {script}; else {otherwise}; fi"
+    return script

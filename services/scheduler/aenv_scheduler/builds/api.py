@@ -1,0 +1,106 @@
+"""The Templates service of templates.proto."""
+
+import uuid
+from collections.abc import AsyncIterator
+from functools import partial
+
+from google.protobuf.empty_pb2 import Empty
+
+from aenv_core.errors import InvalidArgument, NotFound
+from aenv_core.tasks import Tasks
+from aenv_core.v1 import templates_pb2 as pb
+from aenv_core.v1.nodelet_pb2 import BuildOrder
+from aenv_core.v1.sandbox_pb2 import Resources, SandboxSpec
+from aenv_core.v1.templates_pb2_grpc import TemplatesServicer
+from aenv_scheduler import limits, names
+from aenv_scheduler.builds import blueprints, catalog, uploads
+from aenv_scheduler.builds.runs import Runs
+from aenv_scheduler.db import builds
+from aenv_scheduler.parts import Parts
+from aenv_scheduler.templates import DEFAULT_CPU_COUNT, DEFAULT_MEMORY_MIB
+
+
+class TemplatesService(TemplatesServicer):
+    def __init__(self, parts: Parts, runs: Runs, tasks: Tasks, build_seconds: int) -> None:
+        self._parts = parts
+        self._runs = runs
+        self._finish = tasks.finish
+        self._build_seconds = build_seconds
+
+    async def CreateBuild(self, request: pb.CreateBuildRequest, context: object) -> pb.Build:
+        name = names.parse(request.name)
+        tags = [name.tag, *request.tags] if name.tag else request.tags or [names.DEFAULT_TAG]
+        build = pb.Build(
+            id=str(uuid.uuid4()),
+            template=name.name,
+            tags=names.parse_tags(name.name, tags),
+            resources=Resources(cpu_count=request.cpu_count, memory_mib=request.memory_mib),
+            min_free_disk_mib=request.min_free_disk_mib,
+            state=pb.BUILD_STATE_WAITING,
+        )
+        build.created_at.GetCurrentTime()
+        limits.check_spec(SandboxSpec(resources=build.resources))
+        await catalog.check_free(self._parts, name)
+        await self._parts.database.write(partial(builds.add, build=build))
+        return build
+
+    async def FindFiles(self, request: pb.FilesHash, context: object) -> Empty:
+        await uploads.renew(self._parts, request.hash)
+        return Empty()
+
+    async def PutFiles(self, request_iterator: AsyncIterator[pb.FilesPiece], context: object) -> Empty:
+        await uploads.put(self._parts, request_iterator)
+        return Empty()
+
+    async def StartBuild(self, request: pb.StartBuildRequest, context: object) -> Empty:
+        parts, blueprint = self._parts, request.blueprint
+        blueprints.check(blueprint)
+        build = await parts.database.read(partial(builds.get, build_id=_checked(request.build_id)))
+        for files_hash in blueprints.uploads(blueprint):
+            await uploads.renew(parts, files_hash)
+        base = await parts.templates.resolve(blueprint.template) if blueprint.template else None
+        order = BuildOrder(
+            blueprint=blueprint,
+            base_manifest=base.manifest if base else "",
+            cpu_count=build.resources.cpu_count or (base.shape.cpu_count if base else DEFAULT_CPU_COUNT),
+            memory_mib=build.resources.memory_mib or (base.shape.memory_mib if base else DEFAULT_MEMORY_MIB),
+            min_free_disk_mib=build.min_free_disk_mib,
+            timeout_seconds=self._build_seconds,
+        )
+        await self._finish(self._runs.start(build.id, order))
+        return Empty()
+
+    async def GetBuild(self, request: pb.GetBuildRequest, context: object) -> pb.GetBuildResponse:
+        _checked(request.build_id)
+        limits.page_size(request.log_limit)
+        if not set(request.log_levels) <= {"info", "warn", "error"}:
+            raise InvalidArgument("a build's log has only the levels info, warn and error")
+        return await self._parts.database.read(partial(builds.with_log, request=request))
+
+    async def ListBuilds(self, request: pb.ListBuildsRequest, context: object) -> pb.ListBuildsResponse:
+        return await catalog.builds_page(self._parts, request)
+
+    async def GetTemplate(self, request: pb.TemplateName, context: object) -> pb.Template:
+        return await catalog.get(self._parts, request.name)
+
+    async def ListTemplates(
+        self, request: pb.ListTemplatesRequest, context: object
+    ) -> pb.ListTemplatesResponse:
+        return await catalog.page(self._parts, request)
+
+    async def DeleteTemplate(self, request: pb.TemplateName, context: object) -> Empty:
+        await self._finish(catalog.delete(self._parts, request.name))
+        return Empty()
+
+    async def AssignTags(self, request: pb.TagsRequest, context: object) -> pb.Build:
+        return await self._finish(catalog.assign_tags(self._parts, request.name, request.tags))
+
+    async def RemoveTags(self, request: pb.TagsRequest, context: object) -> Empty:
+        await self._finish(catalog.remove_tags(self._parts, request.name, request.tags))
+        return Empty()
+
+
+def _checked(build_id: str) -> str:
+    if not names.is_build_id(build_id):
+        raise NotFound(f"the build {build_id[:64]!r} was not found: a build's id is a UUID")
+    return build_id
