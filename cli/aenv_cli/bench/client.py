@@ -1,17 +1,15 @@
 """As much of the E2B API as the benchmark times, with none of an SDK's own cost."""
 
 import json
-import ssl
-import struct
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
 
+from aenv_cli.client.envd import FRAME_HEAD, frames
+from aenv_cli.client.login import Login
 from aenv_core.errors import AenvError, Unavailable
 from aenv_core.guest import ENVD_PORT
-
-FRAME_HEAD = struct.Struct(">BI")
 
 
 @dataclass(frozen=True)
@@ -25,13 +23,13 @@ class Sandbox:
 
 
 class Client:
-    def __init__(self, url: str, api_key: str, ca_file: str | None) -> None:
-        self._key = {"X-API-Key": api_key}
+    def __init__(self, login: Login) -> None:
+        self._key = {"X-API-Key": login.key}
         self._http = httpx.AsyncClient(
-            base_url=url,
+            base_url=login.url,
             timeout=600,
             limits=httpx.Limits(max_connections=None, keepalive_expiry=300),
-            verify=ssl.create_default_context(cafile=ca_file),
+            verify=login.tls(),
             trust_env=False,
         )
 
@@ -53,9 +51,7 @@ class Client:
         }
         content = FRAME_HEAD.pack(0, len(request)) + request.encode()
         data = (await self._send("POST", "/process.Process/Start", headers=headers, content=content)).content
-        while data:
-            _, size = FRAME_HEAD.unpack_from(data)
-            message, data = json.loads(data[FRAME_HEAD.size :][:size]), data[FRAME_HEAD.size + size :]
+        for message in frames([data]):
             if (end := message.get("event", {}).get("end")) is not None and not end.get("exitCode"):
                 return
         raise AenvError(f"the command {command!r} failed in sandbox {sandbox.id}")

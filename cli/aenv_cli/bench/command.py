@@ -1,13 +1,11 @@
 """The command `aenv bench`."""
 
 import json
-import os
 from typing import Annotated
 
 import typer
 
 from aenv_cli.doctor import Output
-from aenv_core.errors import InvalidArgument
 
 RANKS = (50, 95, 99)
 
@@ -17,17 +15,15 @@ def bench(
     template: Annotated[str, typer.Option(help="What the sandboxes start from.")] = "base",
     output: Annotated[Output, typer.Option(help="How to print the times.")] = Output.TEXT,
 ) -> None:
-    """Time create, commands, pause, resume, snapshot and fork, in milliseconds.
-
-    Measures the cluster that E2B_API_URL and E2B_API_KEY name, or else the local one.
-    """
+    """Time create, commands, pause, resume, snapshot and fork, in milliseconds."""
     import asyncio
 
     from aenv_cli.bench.client import Client
     from aenv_cli.bench.rounds import Benchmark, percentile
+    from aenv_cli.client import login
 
     async def measure() -> Benchmark:
-        client = Client(*_cluster())
+        client = Client(login.find())
         try:
             await Benchmark(client, template).round()  # the first use of a template boots it
             benchmark = Benchmark(client, template)
@@ -49,18 +45,3 @@ def bench(
     typer.echo(" " * 14 + "".join(f"{f'p{rank}':>10}" for rank in RANKS))
     for step, times in steps.items():
         typer.echo(f"{step:14}" + "".join(f"{value:10.1f}" for value in times.values()))
-
-
-def _cluster() -> tuple[str, str, str | None]:
-    """Its URL, its key, and a file of certificates to trust."""
-    if url := os.environ.get("E2B_API_URL"):
-        if not (key := os.environ.get("E2B_API_KEY")):
-            raise InvalidArgument("E2B_API_URL is set, but E2B_API_KEY is not")
-        return url, key, None
-    from aenv_cli.cluster.state import State
-    from aenv_core import credentials
-    from aenv_core.config import load_settings
-
-    settings = load_settings()
-    state = State.running(settings.home)
-    return state.url, credentials.api_key(settings), state.trust.get("SSL_CERT_FILE")

@@ -1,0 +1,1 @@
+"""Talking to a cluster through its gateway. Nothing here needs Linux or root."""

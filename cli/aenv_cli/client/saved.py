@@ -1,0 +1,31 @@
+"""`login.json` under the home: what `aenv auth` keeps."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from aenv_core.errors import Corrupt
+from aenv_core.files import write_atomically
+
+NAME = "login.json"
+
+
+class Saved(BaseModel):
+    format_version: Literal[1] = 1
+    url: str
+    api_key: str
+    authorities: str = ""
+
+    def save(self, home: Path) -> None:
+        home.mkdir(parents=True, exist_ok=True, mode=0o700)
+        write_atomically(home / NAME, self.model_dump_json(indent=2).encode())
+
+    @classmethod
+    def load(cls, home: Path) -> "Saved | None":
+        try:
+            return cls.model_validate_json((home / NAME).read_bytes().removeprefix(b"\xef\xbb\xbf"))
+        except FileNotFoundError:
+            return None
+        except ValidationError:
+            raise Corrupt(f"{home / NAME} is damaged, or from a newer aenv: run `aenv auth` again") from None

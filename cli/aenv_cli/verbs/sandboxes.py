@@ -1,0 +1,198 @@
+"""The verbs that start, list, stop and copy sandboxes."""
+
+from collections.abc import Callable
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from aenv_cli.client import output
+from aenv_cli.verbs import arguments as takes
+from aenv_cli.verbs.arguments import gateway
+from aenv_core.errors import AenvError, NotFound, Unauthenticated, Unavailable, WrongState
+
+DEFAULT_SECONDS = 300
+LOG_PAGE = 1000
+FOLLOW_SECONDS = 1
+
+Metadata = Annotated[
+    list[str] | None, typer.Option("--metadata", "-m", metavar="KEY=VALUE", help="A label; may be repeated.")
+]
+
+
+class State(StrEnum):
+    RUNNING = "running"
+    PAUSED = "paused"
+
+
+def start(
+    template: Annotated[
+        str, typer.Argument(help="A template, snapshot or image.", autocompletion=takes.template_names)
+    ] = "base",
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Print its id, and open no shell.")] = False,
+    cold: Annotated[bool, typer.Option("--cold", help="Boot an image afresh, with no template.")] = False,
+    timeout: takes.Timeout = DEFAULT_SECONDS,
+    cpu_count: takes.Cpus = None,
+    memory_mb: takes.Memory = None,
+    env: takes.Variables = None,
+    metadata: Metadata = None,
+) -> None:
+    """Start a sandbox, and open a shell in it."""
+    from aenv_cli.verbs.inside import open_shell
+
+    order = {
+        "image" if cold else "templateID": template,
+        "timeout": timeout,
+        "secure": True,
+        "cpuCount": cpu_count,
+        "memoryMB": memory_mb,
+        "envVars": takes.pairs(env, "--env"),
+        "metadata": takes.pairs(metadata, "--metadata"),
+    }
+    api = gateway()
+    try:
+        with output.waiting(f"Starting {template}"):
+            sandbox_id = api.call("POST", "/sandboxes-cold" if cold else "/v2/sandboxes", order)["sandboxID"]
+    except NotFound as error:
+        raise NotFound(f"{error}: see `aenv template list`") from None
+    if detach:
+        print(sandbox_id)
+        return
+    output.note(f"started {sandbox_id}; it outlives this shell, until `aenv delete`")
+    open_shell(api, sandbox_id, user="")
+
+
+def list_(
+    state: Annotated[State | None, typer.Option(help="Only those in this state.")] = None,
+    metadata: Metadata = None,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only ids, one a line.")] = False,
+    format_: takes.Listing = None,
+) -> None:
+    """List sandboxes, newest first. Also `ls`."""
+    from urllib.parse import quote, urlencode
+
+    labels = takes.pairs(metadata, "--metadata").items()
+    form = urlencode({quote(key, errors="replace"): quote(value, errors="replace") for key, value in labels})
+    rows = gateway().pages("/v2/sandboxes", metadata=form, state=state or ",".join(State))
+    if quiet:
+        for row in rows:
+            print(row["sandboxID"])
+        return
+    columns: output.Columns = {
+        "ID": "sandboxID",
+        "TEMPLATE": "alias",
+        "STATE": "state",
+        "CPUS": "cpuCount",
+        "MIB": "memoryMB",
+        "STARTED": lambda row: output.local_time(row["startedAt"]),
+        "EXPIRES": lambda row: output.local_time(row["expiresAt" if row["state"] == "paused" else "endAt"]),
+        "METADATA": lambda row: " ".join(map("=".join, sorted(row["metadata"].items())))[:80],
+    }
+    output.show(rows, columns, format_)
+
+
+def pause(ids: takes.SandboxIds, disk_only: takes.DiskOnly = False) -> None:
+    """Pause sandboxes, keeping their memory and files."""
+    from aenv_cli.client.api import route
+
+    api = gateway()
+
+    def one(sandbox_id: str) -> None:
+        try:
+            api.call("POST", route("/sandboxes/{}/pause", sandbox_id), {"memory": not disk_only})
+        except WrongState:
+            if api.call("GET", route("/sandboxes/{}", sandbox_id))["state"] != State.PAUSED:
+                raise
+
+    each(ids, one)
+
+
+def resume(ids: takes.SandboxIds, timeout: takes.Timeout = DEFAULT_SECONDS) -> None:
+    """Resume paused sandboxes."""
+    from aenv_cli.client.api import route
+
+    api = gateway()
+    each(ids, lambda id_: api.call("POST", route("/v2/sandboxes/{}/connect", id_), {"timeout": timeout}))
+
+
+def timeout(
+    sandbox_id: takes.SandboxId,
+    seconds: Annotated[int, typer.Argument(min=0, max=takes.MAX_SECONDS, help="From now.")],
+) -> None:
+    """Set when a running sandbox expires."""
+    from aenv_cli.client.api import route
+
+    gateway().call("POST", route("/sandboxes/{}/timeout", sandbox_id), {"timeout": seconds})
+
+
+def delete(ids: takes.SandboxIds) -> None:
+    """End sandboxes for good, running or paused. Also `rm`."""
+    from aenv_cli.client.api import route
+
+    api = gateway()
+    each(ids, lambda id_: api.call("DELETE", route("/sandboxes/{}", id_)))
+
+
+def fork(
+    sandbox_id: takes.SandboxId,
+    count: Annotated[int, typer.Option("--count", "-n", min=1, metavar="N", help="How many copies.")] = 1,
+    timeout: takes.Timeout = DEFAULT_SECONDS,
+) -> None:
+    """Copy a running sandbox with its memory, and print the new ids."""
+    from aenv_cli.client.api import route
+
+    order = {"count": count, "timeout": timeout}
+    results = gateway().call("POST", route("/sandboxes/{}/fork", sandbox_id), order)
+    for result in results:
+        if "sandbox" in result:
+            print(result["sandbox"]["sandboxID"])
+    if failures := [result["error"]["message"] for result in results if "error" in result]:
+        raise AenvError(f"{len(failures)} of {count} copies did not start: {failures[0]}")
+
+
+def logs(
+    sandbox_id: takes.SandboxId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the sandbox ends.")] = False,
+    format_: takes.Listing = None,
+) -> None:
+    """Show a sandbox's changes of state and its commands. As JSON, one entry a line."""
+    import json
+    import time
+    from datetime import datetime
+
+    from aenv_cli.client.api import route
+
+    api, path = gateway(), route("/sandboxes/{}/logs", sandbox_id)
+    # A page begins at a whole millisecond, so it repeats the end of the one before.
+    since, last = 0, list[dict[str, str]]()
+    while True:
+        try:
+            page = api.call("GET", path, start=since, limit=LOG_PAGE)["logEntries"]
+        except NotFound:
+            if last:
+                return
+            raise
+        news = [entry for entry in page if entry not in last]
+        for entry in news:
+            line = f"{output.local_time(entry['timestamp'])}  {entry['level']:5}  {entry['message']}"
+            print(json.dumps(entry) if output.wants_json(format_) else output.plain(line), flush=True)
+        if news:
+            since, last = int(datetime.fromisoformat(page[-1]["timestamp"]).timestamp() * 1000), page
+        if not news or len(page) < LOG_PAGE:
+            if not follow:
+                return
+            time.sleep(FOLLOW_SECONDS)
+
+
+def each(names: list[str], act: Callable[[str], object]) -> None:
+    """One that fails does not hold back the rest, unless the cluster is the cause."""
+    failed = False
+    for name in names:
+        try:
+            act(name)
+        except (Unavailable, Unauthenticated):
+            raise
+        except AenvError as error:
+            output.note(str(error))
+            failed = True
+    raise typer.Exit(int(failed))
