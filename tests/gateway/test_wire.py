@@ -239,3 +239,11 @@ async def test_envd_gets_its_own_token_and_no_other(client, node, sandbox):
         secret for secret in (KEY, sandbox.access_token, sandbox.traffic_token) if secret.encode() in heads[0]
     ]
     assert found == [sandbox.access_token]
+
+
+async def test_a_guest_gets_header_names_in_their_usual_case(client, node, sandbox):
+    heads = []
+    node.guests[sandbox.id] = answering(b"HTTP/1.1 204 No Content\r\n\r\n", heads=heads)
+    await client.get("/", headers=to(sandbox, 80) | {"x-my-HEADER": "a-B"})
+    assert b"\r\nHost: " in heads[0]
+    assert b"\r\nX-My-Header: a-B\r\n" in heads[0]

@@ -24,15 +24,16 @@ def request_head(
         if name == b"host":
             host = value
         if name not in _NOT_FOR_GUESTS and not is_our_credential(name, value, api_key, route, target.port):
-            lines.append(b"%s: %s" % (name, value))
+            # ASGI has lowered the names. E2B's proxy sends them so, and simple servers count on it.
+            lines.append(b"%s: %s" % (name.title(), value))
     if route.request_host:
-        lines.append(b"x-forwarded-host: " + host)
+        lines.append(b"X-Forwarded-Host: " + host)
         host = route.request_host.replace(b"${PORT}", b"%d" % target.port)
-    lines.insert(1, b"host: " + host)
+    lines.insert(1, b"Host: " + host)
     if chunked:
-        lines.append(b"transfer-encoding: chunked")
+        lines.append(b"Transfer-Encoding: chunked")
     if websocket:
-        lines += [b"connection: Upgrade", b"upgrade: websocket"]
+        lines += [b"Connection: Upgrade", b"Upgrade: websocket"]
     return b"\r\n".join([*lines, b"\r\n"])
 
 
