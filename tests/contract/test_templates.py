@@ -45,3 +45,11 @@ def test_a_failing_step_fails_every_time_and_leaves_only_the_steps_before_it(clu
     assert [line[:5] for line in log if line.endswith("(cached)")] == ["[1/3]", "[2/3]"]
     assert not Template.exists(name)
     until(lambda: not leaks.guests(cluster), "the build's guest is gone")
+
+
+def test_a_dockerfile_builds_on_an_image_that_lacks_its_user_and_folders(cluster, registry, tmp_path):
+    (tmp_path / "note").write_text("copied")
+    dockerfile = f"FROM {registry.tiny}\nENV PATH=/opt/x:$PATH\nWORKDIR /app\nCOPY note .\nRUN id -u >uid"
+    sandbox = create(build(Template(file_context_path=tmp_path).from_dockerfile(dockerfile)))
+    assert sh(sandbox, "whoami; pwd; cat uid note").split() == ["user", "/app", "0", "copied"]
+    assert sh(sandbox, "echo $PATH").startswith("/opt/x:/usr/local/sbin:")

@@ -1,0 +1,29 @@
+"""A service that dies in the middle of a build."""
+
+import signal
+
+import pytest
+from e2b import Template
+
+from tests.framework import leaks
+from tests.framework.builds import STAMP, ending, from_base, messages, new_name, until_logged
+from tests.framework.sandboxes import create, sh
+from tests.framework.waiting import until
+
+
+@pytest.mark.parametrize(
+    ("service", "signal_number"),
+    [("node-1", signal.SIGKILL), ("node-1", signal.SIGTERM), ("scheduler", signal.SIGKILL)],
+)
+def test_a_build_starts_again_from_its_cache(cluster, service, signal_number):
+    name, template = new_name(), from_base().run_cmd(f"{STAMP} stamp; echo first $(cat stamp)")
+    started = Template.build_in_background(template.run_cmd("echo working; sleep 3; echo whole >end"), name)
+    until_logged(started, "working")
+    cluster.restart(service, signal_number)
+    sandbox = until(lambda: cluster.api.get("/nodes").is_success, "the scheduler is back") and create(name)
+    assert ending(started).status == "ready"
+    log = messages(started)
+    assert sum(line.startswith("Starting again, because") for line in log) == 1
+    assert [line for line in log if line.startswith("first")] == [sh(sandbox, "echo first $(cat stamp)")]
+    assert sh(sandbox, "cat end") == "whole"
+    until(lambda: len(leaks.guests(cluster)) == 1, "only the sandbox runs")
