@@ -119,20 +119,28 @@ def test_up_in_the_foreground_stops_the_cluster_on_ctrl_c(stopped):
     assert not [pid for pid in pids if leaks.is_alive(pid)]
 
 
-def test_two_nodes_share_the_work_and_down_copes_with_a_killed_supervisor(own_cluster):
+def test_two_nodes_share_the_work_and_down_copes_with_a_killed_supervisor_and_a_broken_nodelet(own_cluster):
     cluster = own_cluster(nodes=2, AENV_NODE_MAX_SANDBOXES="1")
     sandboxes = [create(), create()]
     assert {cluster.detail(sandbox.sandbox_id)["nodeID"] for sandbox in sandboxes} == {"node-1", "node-2"}
-    sh(sandboxes[0], "echo kept >/dev/shm/note")
+    for sandbox in sandboxes:
+        sh(sandbox, "echo kept >/dev/shm/note")
     supervisor = json.loads((cluster.home / "cluster.json").read_text())["supervisor"]["pid"]
     os.kill(supervisor, signal.SIGKILL)
     until(lambda: not leaks.is_alive(supervisor), "the supervisor is dead")
+
+    (record := cluster.home / "nodes/node-2/sandboxes/newer").write_bytes(b"\x08\x63")  # of format 99
+    refused = cluster.aenv("down", check=False)
+    assert refused.returncode == 1
+    assert f"node-2 cannot start: {record} has format 99" in refused.stderr
+    assert "its running sandboxes (1)" in refused.stderr
+    record.unlink()
 
     cluster.down()
 
     assert not leaks.traces(cluster, leaks.tag(cluster))
     cluster.up()
-    assert sh(resume(sandboxes[0]), "cat /dev/shm/note") == "kept"
+    assert [sh(resume(sandbox), "cat /dev/shm/note") for sandbox in sandboxes] == ["kept"] * 2
 
 
 def test_bench_times_each_step_and_cleans_up(cluster):

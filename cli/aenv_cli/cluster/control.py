@@ -21,6 +21,7 @@ from aenv_core import credentials
 from aenv_core.assets import Assets
 from aenv_core.config import Settings
 from aenv_core.errors import AenvError, NoCapacity, TimedOut, Unavailable, WrongState
+from aenv_core.folders import node_folders
 from aenv_core.rpc import Connection
 from aenv_core.settings_types import Address
 from aenv_core.v1 import scheduler_pb2 as pb
@@ -50,7 +51,7 @@ def claim(settings: Settings) -> int:
 
 def launch(settings: Settings, state: State, held: int) -> State:
     """Hands the lock to a new supervisor, and returns once that has started every service."""
-    state.supervisor = None
+    state.supervisor, state.stranded = None, []
     for service in state.services:
         service.process = None
     state.save(settings.home)
@@ -139,9 +140,24 @@ def stop(settings: Settings, *, force: bool) -> bool:
         if (now := State.load(settings.home)) and now.refusals > state.refusals:
             raise WrongState(f"{now.refusal}. Kill that sandbox, or end it with `aenv down --force`")
         time.sleep(POLL_SECONDS)
-    if State.load(settings.home):
+    if (left := State.load(settings.home)) and left.stranded:
+        raise AenvError(
+            "; ".join(_what_is_left(settings.home, name) for name in left.stranded)
+            + ". The other services have stopped. Mend the cause and run `aenv down` again, which pauses "
+            "the sandboxes and clears the rest. Restarting the host clears it too, and loses them"
+        )
+    if left:
         raise AenvError(f"the supervisor failed: {_last_words(settings.home, 'supervisor')}")
     return True
+
+
+def _what_is_left(home: Path, node_id: str) -> str:
+    run = node_folders(home, node_id)[1]
+    return (
+        f"{node_id} cannot start: {_last_words(home, node_id)}. It has left on this host its running "
+        f"sandboxes ({len(list(run.glob('guests/[!.]*')))}), block servers, links and firewall table, "
+        f"the mounts under {run} and the cgroups with {run.name} in their name"
+    )
 
 
 def _knock(address: str) -> None:

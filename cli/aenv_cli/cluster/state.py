@@ -46,6 +46,8 @@ class State(BaseModel):
     # Why the last request to stop was refused, and how many have been.
     refusal: str = ""
     refusals: int = 0
+    # The nodes that could not be started to give back what they hold, when the cluster last stopped.
+    stranded: list[str] = []
 
     def service(self, name: str) -> Service:
         return next(service for service in self.services if service.name == name)

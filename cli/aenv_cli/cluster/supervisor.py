@@ -20,6 +20,7 @@ from aenv_cli.cluster.state import Process, Service, State
 from aenv_core import credentials, logs
 from aenv_core.config import Settings, load_settings
 from aenv_core.errors import AenvError, Unavailable
+from aenv_core.folders import node_folders
 from aenv_core.rpc import Connection
 from aenv_core.v1.nodelet_pb2 import ShutdownRequest
 from aenv_core.v1.nodelet_pb2_grpc import NodeletStub
@@ -115,7 +116,13 @@ async def supervise(settings: Settings, state: State) -> None:
 
     await asyncio.gather(*(child.stop() for child in {*children, *nodelets}))
     forwarding.undo(settings)
-    State.delete(settings.home)
+    state.stranded = [
+        node.name for node in state.nodelets if os.path.ismount(node_folders(settings.home, node.name)[1])
+    ]
+    if state.stranded:
+        state.save(settings.home)  # for the next `aenv down` to try again
+    else:
+        State.delete(settings.home)
 
 
 async def _shut_down(settings: Settings, child: Child, force: bool) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import hashlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,9 +10,8 @@ from pathlib import Path
 from aenv_core.config import Settings
 from aenv_core.errors import WrongState
 from aenv_core.files import write_atomically
+from aenv_core.folders import RUN_ROOT, node_folders
 from aenv_nodelet.linux import mounts
-
-RUN_ROOT = Path("/run/aenv")
 
 
 @dataclass(frozen=True)
@@ -25,9 +23,8 @@ class Folders:
 
     @classmethod
     def of(cls, settings: Settings) -> "Folders":
-        data = (settings.home / "nodes" / settings.node.id).resolve()
-        tag = hashlib.sha256(bytes(data)).hexdigest()[:10]
-        return cls(tag, data, RUN_ROOT / tag)
+        data, run = node_folders(settings.home, settings.node.id)
+        return cls(run.name, data, run)
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[bool]:
