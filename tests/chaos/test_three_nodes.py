@@ -29,7 +29,7 @@ from tests.framework.waiting import eventually, until
 
 LIFECYCLES = int(os.environ.get("AENV_TEST_LIFECYCLES", "0"))
 SEED = int(os.environ.get("AENV_TEST_SEED", "1"))
-FAULTS = ["gateway", "scheduler", "store", "nodelet", "partition", "node lost"]
+FAULTS = ["gateway", "scheduler", "store", "nodelet", "partition", "node lost", "drain"]
 if os.environ.get("AENV_TEST_FAULTS") == "0":
     FAULTS = ["none"]
 STEPS = 4
@@ -63,7 +63,8 @@ class Trial:
                 until(lambda: node.id not in self.ready(), "the node is lost", seconds=60)
             node.heal()
         elif fault == "drain":
-            self.cluster.api.post(f"/nodes/{node.id}/drain", timeout=None).raise_for_status()
+            drained = self.cluster.api.post(f"/nodes/{node.id}/drain", timeout=None)
+            assert drained.is_success, drained.text
             self.cluster.api.delete(f"/nodes/{node.id}/drain").raise_for_status()
         elif fault != "none":
             self.cluster.restart(fault)

@@ -57,6 +57,8 @@ class FakeNodelet(NodeletServicer):
         # What it really has room for, whatever it tells the scheduler.
         self.room = sandboxes
         self.reporting = True
+        # Whether it makes paused sandboxes durable without being told.
+        self.publishing = False
         self._unreported, self._complete = set(), True
         self._one_report = asyncio.Lock()
 
@@ -240,6 +242,10 @@ class FakeNodelet(NodeletServicer):
             await asyncio.sleep(0.05)
             if self.reporting:
                 with contextlib.suppress(AenvError):
+                    for key in list(self.copies) if self.publishing else []:
+                        copy = self.copies.get(key)
+                        if copy and copy.status.state == PAUSED and not copy.status.durable_manifest:
+                            await self.publish(key)
                     await self.report()
 
 

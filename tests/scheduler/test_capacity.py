@@ -101,3 +101,12 @@ async def test_saved_memory_needs_its_runtime_and_the_error_names_both(plane, sc
     assert plane.data((await scheduler.resume(sandbox, reboot=True)).sandbox) == "work"
     old = await plane.node()
     assert (await scheduler.create(snapshot.id)).node_id == old.id
+
+
+@pytest.mark.parametrize("supply", ["memory_used_percent", "disk_used_percent"])
+async def test_a_node_that_is_really_short_is_passed_over_whatever_it_has_promised(plane, scheduler, supply):
+    strained, other = await plane.node(), await plane.node()
+    assert (await scheduler.create()).node_id == strained.id
+    setattr(strained.info, supply, 90)
+    await strained.report()
+    assert {(await scheduler.create()).node_id for _ in range(10)} == {other.id}

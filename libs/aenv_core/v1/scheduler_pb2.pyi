@@ -676,11 +676,14 @@ class Node(_message.Message):
     STARTING_COUNT_FIELD_NUMBER: _builtins.int
     RUNNING_COUNT_FIELD_NUMBER: _builtins.int
     PAUSED_COUNT_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     alive: _builtins.bool
     """It has reported lately."""
     starting_count: _builtins.int
     running_count: _builtins.int
     paused_count: _builtins.int
+    draining: _builtins.bool
+    """From DrainNode until UndrainNode, through restarts of its nodelet."""
     @_builtins.property
     def info(self) -> _nodelet_pb2.NodeInfo: ...
     @_builtins.property
@@ -696,14 +699,34 @@ class Node(_message.Message):
         starting_count: _builtins.int = ...,
         running_count: _builtins.int = ...,
         paused_count: _builtins.int = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "promised", b"promised"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alive", b"alive", "info", b"info", "paused_count", b"paused_count", "promised", b"promised", "running_count", b"running_count", "starting_count", b"starting_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alive", b"alive", "draining", b"draining", "info", b"info", "paused_count", b"paused_count", "promised", b"promised", "running_count", b"running_count", "starting_count", b"starting_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Node: _TypeAlias = Node  # noqa: Y015
+
+@_typing.final
+class NodeId(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_ID_FIELD_NUMBER: _builtins.int
+    node_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        node_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node_id", b"node_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeId: _TypeAlias = NodeId  # noqa: Y015
 
 @_typing.final
 class ListNodesResponse(_message.Message):

@@ -131,6 +131,16 @@ class SchedulerStub:
                 request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_scheduler__pb2.ListNodesResponse.FromString,
                 _registered_method=True)
+        self.DrainNode = channel.unary_unary(
+                '/aenv.v1.Scheduler/DrainNode',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.NodeId.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_scheduler__pb2.Node.FromString,
+                _registered_method=True)
+        self.UndrainNode = channel.unary_unary(
+                '/aenv.v1.Scheduler/UndrainNode',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.NodeId.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_scheduler__pb2.Node.FromString,
+                _registered_method=True)
 
 
 class SchedulerServicer:
@@ -262,6 +272,22 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DrainNode(self, request, context):
+        """Places nothing more on a node, and moves its running sandboxes to others under the same ids. Returns
+        once no sandbox depends on it. FAILED_PRECONDITION if some cannot move; they go on running. It goes on
+        if the caller hangs up, and is safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UndrainNode(self, request, context):
+        """Lets a drained node take sandboxes again, and calls off a drain that is under way.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SchedulerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -359,6 +385,16 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.ListNodes,
                     request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                     response_serializer=aenv_dot_v1_dot_scheduler__pb2.ListNodesResponse.SerializeToString,
+            ),
+            'DrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainNode,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.NodeId.FromString,
+                    response_serializer=aenv_dot_v1_dot_scheduler__pb2.Node.SerializeToString,
+            ),
+            'UndrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.UndrainNode,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.NodeId.FromString,
+                    response_serializer=aenv_dot_v1_dot_scheduler__pb2.Node.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -874,6 +910,60 @@ class Scheduler:
             '/aenv.v1.Scheduler/ListNodes',
             google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             aenv_dot_v1_dot_scheduler__pb2.ListNodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/DrainNode',
+            aenv_dot_v1_dot_scheduler__pb2.NodeId.SerializeToString,
+            aenv_dot_v1_dot_scheduler__pb2.Node.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UndrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/UndrainNode',
+            aenv_dot_v1_dot_scheduler__pb2.NodeId.SerializeToString,
+            aenv_dot_v1_dot_scheduler__pb2.Node.FromString,
             options,
             channel_credentials,
             insecure,

@@ -57,6 +57,13 @@ class SchedulerStub:
     DeleteSnapshot: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SnapshotName, _empty_pb2.Empty]
     """Sandboxes that started from it are not affected."""
     ListNodes: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _scheduler_pb2.ListNodesResponse]
+    DrainNode: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.NodeId, _scheduler_pb2.Node]
+    """Places nothing more on a node, and moves its running sandboxes to others under the same ids. Returns
+    once no sandbox depends on it. FAILED_PRECONDITION if some cannot move; they go on running. It goes on
+    if the caller hangs up, and is safe to repeat.
+    """
+    UndrainNode: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.NodeId, _scheduler_pb2.Node]
+    """Lets a drained node take sandboxes again, and calls off a drain that is under way."""
 
 class SchedulerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -203,5 +210,24 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
         request: _empty_pb2.Empty,
         context: _aio.ServicerContext[_empty_pb2.Empty, _abc.Awaitable[_scheduler_pb2.ListNodesResponse]],
     ) -> _abc.Awaitable[_scheduler_pb2.ListNodesResponse]: ...
+
+    @_abc_1.abstractmethod
+    def DrainNode(
+        self,
+        request: _scheduler_pb2.NodeId,
+        context: _aio.ServicerContext[_scheduler_pb2.NodeId, _abc.Awaitable[_scheduler_pb2.Node]],
+    ) -> _abc.Awaitable[_scheduler_pb2.Node]:
+        """Places nothing more on a node, and moves its running sandboxes to others under the same ids. Returns
+        once no sandbox depends on it. FAILED_PRECONDITION if some cannot move; they go on running. It goes on
+        if the caller hangs up, and is safe to repeat.
+        """
+
+    @_abc_1.abstractmethod
+    def UndrainNode(
+        self,
+        request: _scheduler_pb2.NodeId,
+        context: _aio.ServicerContext[_scheduler_pb2.NodeId, _abc.Awaitable[_scheduler_pb2.Node]],
+    ) -> _abc.Awaitable[_scheduler_pb2.Node]:
+        """Lets a drained node take sandboxes again, and calls off a drain that is under way."""
 
 def add_SchedulerServicer_to_server(servicer: SchedulerServicer, server: _aio.Server) -> None: ...

@@ -24,6 +24,10 @@ async def report_forever(registry: NodeRegistryStub, roster: Roster, node: NodeI
     complete, failing = True, False
     while True:
         roster.news.clear()
+        with contextlib.suppress(OSError):  # as when it is out of descriptors
+            roster.promises.measure(roster.services.records.folder)
+        node.memory_used_percent = roster.promises.memory.used_percent
+        node.disk_used_percent = roster.promises.disk.used_percent
         node.stopping = roster.stopping
         ids = list(roster.sandboxes if complete else roster.unreported)
         statuses = [roster.sandboxes[sandbox_id].status for sandbox_id in ids]

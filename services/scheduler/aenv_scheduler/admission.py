@@ -9,7 +9,7 @@ import contextlib
 import random
 import time
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -132,9 +132,9 @@ class Admission:
         group = [] if need.pinned else self._fleet.groups.get(need.runtime, [])
         holders = self._holders.get(need.template) or deque(maxlen=_SAMPLE)
         few = {need.home, *holders, *self._roomy, *random.sample(group, min(len(group), _SAMPLE))}
-        choice = placement.choose(need, self._candidates(filter(self._open, few), holders))
+        choice = placement.choose(need, self._candidates(self._open(few, need), holders))
         if (choice is None or choice.suspect) and len(group) > _SAMPLE:
-            choice = placement.choose(need, self._candidates(filter(self._open, group), holders))
+            choice = placement.choose(need, self._candidates(self._open(group, need), holders))
         if choice is None:
             return None
         if need.template:
@@ -147,11 +147,11 @@ class Admission:
                 self._holders.popitem(last=False)
         return Reservation(self, self._fleet.nodes[choice.id], need)
 
-    def _open(self, node_id: str) -> bool:
-        node = self._fleet.nodes.get(node_id)
-        if node is None or not node.alive or node.info.stopping:
-            return False
-        return time.monotonic() - node.refused_at > (_WARY_SECONDS if node.starts else _REST_SECONDS)
+    def _open(self, node_ids: Iterable[str], need: Need) -> Iterator[str]:
+        for node in filter(None, map(self._fleet.nodes.get, node_ids)):
+            rest = _WARY_SECONDS if node.starts else _REST_SECONDS
+            if _serves(node, need) and time.monotonic() - node.refused_at > rest:
+                yield node.row.id
 
     def _candidates(self, node_ids: Iterable[str], holders: Iterable[str] = ()) -> list[Candidate]:
         found = []
@@ -165,6 +165,8 @@ class Admission:
                     node.row.usage.plus(node.reserved) if node.starts else node.row.usage,
                     has_template=node.row.id in holders,
                     suspect=node.unreachable or node.silence > self._timing.late,
+                    memory_used_percent=node.info.memory_used_percent,
+                    disk_used_percent=node.info.disk_used_percent,
                 )
             )
         return found
@@ -191,17 +193,21 @@ class Admission:
 
     def _explain(self, need: Need, action: str) -> NoCapacity | Unavailable:
         nodes = self._fleet.nodes
-        serving = self._candidates(
-            key for key, node in nodes.items() if node.alive and not node.info.stopping
-        )
+        serving = self._candidates(key for key, node in nodes.items() if _serves(node, need))
         if not (suiting := [node for node in serving if placement.suits(need, node)]):
             if need.pinned:
                 return Unavailable(
                     f"cannot {action}: only node {need.home} can, and it takes no sandboxes now"
                 )
+            but = " that is not draining" * any(node.row.draining for node in nodes.values())
             return Unavailable(
-                f"cannot {action}: no node {f'with {need.runtime} ' * bool(need.runtime)}is up"
+                f"cannot {action}: no node {f'with {need.runtime} ' * bool(need.runtime)}is up{but}"
             )
         refusals = [nodes[node.id].refusal for node in suiting if not placement.exceeded(need, node)]
         causes = filter(None, [placement.name_limits(need, suiting), *refusals[:3]])
         return NoCapacity(f"cannot {action}: the cluster is full, so try again later: {'; '.join(causes)}")
+
+
+def _serves(node: Node, need: Need) -> bool:
+    """A node that is draining still resumes what no other can."""
+    return node.alive and not node.info.stopping and (need.pinned or not node.row.draining)

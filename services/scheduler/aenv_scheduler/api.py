@@ -17,7 +17,7 @@ from aenv_core.v1.scheduler_pb2_grpc import SchedulerServicer
 from aenv_scheduler import limits, upkeep
 from aenv_scheduler.db import events, listing
 from aenv_scheduler.entry import PAUSED, STARTING, Entry, existing
-from aenv_scheduler.operations import resuming, running, snapshots, starting
+from aenv_scheduler.operations import draining, resuming, running, snapshots, starting
 from aenv_scheduler.parts import Parts
 
 T = TypeVar("T")
@@ -154,6 +154,12 @@ class Scheduler(SchedulerServicer):
         fleet = self._parts.fleet
         await fleet.refresh()
         return pb.ListNodesResponse(nodes=[node.describe() for _, node in sorted(fleet.nodes.items())])
+
+    async def DrainNode(self, request: pb.NodeId, context: object) -> pb.Node:
+        return await self._tasks.finish(draining.drain(self._parts, request.node_id))
+
+    async def UndrainNode(self, request: pb.NodeId, context: object) -> pb.Node:
+        return (await draining.set_draining(self._parts, request.node_id, False)).describe()
 
     async def _changed(self, work: Coroutine[Any, Any, Entry]) -> Sandbox:
         return await self._parts.directory.addressed((await self._tasks.finish(work)).sandbox)

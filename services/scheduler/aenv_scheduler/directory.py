@@ -9,11 +9,13 @@ from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection
 
+from aenv_core.errors import TimedOut
 from aenv_core.v1.sandbox_pb2 import Sandbox
 from aenv_scheduler.db.database import Database
 from aenv_scheduler.db.transaction import Transaction, find
 from aenv_scheduler.entry import Entry, existing
 from aenv_scheduler.fleet import Fleet
+from aenv_scheduler.timing import Timing
 
 T = TypeVar("T")
 
@@ -22,7 +24,8 @@ _LAST_POLL_SECONDS = 0.25
 
 
 class Directory:
-    def __init__(self, database: Database, fleet: Fleet) -> None:
+    def __init__(self, database: Database, fleet: Fleet, timing: Timing) -> None:
+        self._patience = timing.transfer
         self._database = database
         self._fleet = fleet
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
@@ -30,9 +33,15 @@ class Directory:
     async def find(self, sandbox_id: str) -> Entry | None:
         return await self._database.read(lambda connection: find(connection, sandbox_id))
 
-    async def get(self, sandbox_id: str) -> Entry:
+    async def peek(self, sandbox_id: str) -> Entry:
         """A running or paused sandbox's entry."""
         return existing(await self.find(sandbox_id), sandbox_id)
+
+    async def get(self, sandbox_id: str) -> Entry:
+        """The same, once no drain is moving it."""
+        if entry := await self.wait(sandbox_id, lambda now: not now.mover, self._patience):
+            return entry
+        raise TimedOut(f"sandbox {sandbox_id} is still being moved to another node")
 
     async def write(self, work: Callable[[Transaction], T]) -> T:
         def run(connection: Connection) -> tuple[T, Transaction]:
@@ -67,7 +76,7 @@ class Directory:
         pause = _FIRST_POLL_SECONDS
         while True:
             change = self._changes.setdefault(sandbox_id, asyncio.Event())
-            if done(entry := await self.get(sandbox_id)):
+            if done(entry := await self.peek(sandbox_id)):
                 return entry
             if time.monotonic() >= deadline:
                 return None

@@ -55,6 +55,9 @@ class Entry:
     # While it is paused: that state's manifest if the store has it, and the epoch of its capture.
     manifest: str = ""
     paused_epoch: int = 0
+    # The claim of the drain that is moving it, and when to check on that.
+    mover: str = ""
+    move_due: float = 0
 
     # What its changes call for. The directory writes these in the same transaction.
     events: list[Event] = field(default_factory=list)
@@ -227,7 +230,7 @@ class Entry:
 
     def _close(self) -> None:
         self.pending, self.claim, self.holder, self.manifest = False, "", "", ""
-        self.status.durable_manifest = ""
+        self.status.durable_manifest = self.mover = ""
         # What is kept for the sake of its events holds no secret.
         self.sandbox.spec.ClearField("env")
         self.sandbox.ClearField("expires_at")

@@ -64,6 +64,7 @@ class Node:
             starting_count=usage.starting,
             running_count=usage.running,
             paused_count=usage.paused,
+            draining=self.row.draining,
         )
 
 
@@ -125,7 +126,8 @@ class Fleet:
                     node.link.abort()
                 if row.usage.running < before.usage.running or row.info != before.info:
                     node.refused_at = -math.inf
-                if row.usage.memory_mib < before.usage.memory_mib or row.info != before.info:
+                freed = row.usage.memory_mib < before.usage.memory_mib or row.draining < before.draining
+                if freed or row.info != before.info:
                     self.on_room(node)
             node.row = node.row._replace(beats=max(row.beats, before.beats))
             if row.beats > before.beats and not row.lost:

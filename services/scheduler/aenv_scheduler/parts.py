@@ -23,7 +23,7 @@ class Parts:
         self.store = store
         self.timing = Timing(settings)
         self.fleet = Fleet(database, token, self.timing)
-        self.directory = Directory(database, self.fleet)
+        self.directory = Directory(database, self.fleet, self.timing)
         self.admission = Admission(self.fleet, self.timing)
         self.claims = Claims(database, self.timing)
         self.receipts = Receipts(database, self.claims, self.timing)

@@ -11,6 +11,9 @@ from typing import NamedTuple
 TEMPLATE_HEAD_START = 6
 # As a share of the node, as moving a paused sandbox costs a download of what no other sandbox uses.
 HOME_HEAD_START = 0.25
+# Promises are overcommitted, so real use counts too: from these percentages on, up to a whole node's load.
+MEMORY_STRAIN = 50
+DISK_STRAIN = 80
 
 
 class Runtime(NamedTuple):
@@ -60,6 +63,8 @@ class Candidate(NamedTuple):
     has_template: bool = False
     # It is late with its reports or has just failed a call, so any other node is better.
     suspect: bool = False
+    memory_used_percent: int = 0
+    disk_used_percent: int = 0
 
 
 def suits(need: Need, node: Candidate) -> bool:
@@ -92,6 +97,8 @@ def _cost(need: Need, node: Candidate) -> float:
 
     used = node.usage
     load = share(used.cpu_count, used.memory_mib, used.starting + used.running)
+    for percent, start in ((node.memory_used_percent, MEMORY_STRAIN), (node.disk_used_percent, DISK_STRAIN)):
+        load += max(0, percent - start) / (100 - start)
     step = share(need.cpu_count, need.memory_mib, 1)
     # A start under way counts twice: it is what keeps a node busy.
     steps = 1 + used.starting - TEMPLATE_HEAD_START * node.has_template

@@ -72,10 +72,11 @@ class Registry(NodeRegistryServicer):
                     f"cannot register node {info.id} at {info.address}: the node at {node.info.address} "
                     "has that id; give each its own node.id"
                 )
+            if node is None or new or node.row.lost or node.info.stopping != info.stopping:
+                log.info("node registered", node_id=info.id, address=info.address, stopping=info.stopping)
             fleet.update(
                 [await self._parts.database.write(lambda c: nodes.register(c, info.id, encoded, new))]
             )
-            log.info("node registered", node_id=info.id, address=info.address, stopping=info.stopping)
         node = fleet.nodes[info.id]
         fleet.hear(node)
         return node

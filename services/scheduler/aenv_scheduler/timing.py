@@ -22,3 +22,5 @@ class Timing:
         self.lookup = 20 * scale
         self.call = 60 * scale
         self.transfer = 900 * scale
+        # For the store to take a paused state, in a drain.
+        self.upload = 100 * scale

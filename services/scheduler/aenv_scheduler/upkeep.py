@@ -19,6 +19,7 @@ from aenv_scheduler.db.schema import nodes as node_rows
 from aenv_scheduler.db.schema import prunings, sandboxes
 from aenv_scheduler.db.transaction import Transaction
 from aenv_scheduler.entry import ENDED, EVERY_EPOCH, Pruning
+from aenv_scheduler.operations.draining import finish_abandoned
 from aenv_scheduler.parts import Parts
 
 log = structlog.get_logger()
@@ -41,7 +42,13 @@ def start(parts: Parts, tasks: Tasks) -> None:
         await parts.database.flush()
 
     tick = parts.timing.tick
-    for job in (watch_nodes, parts.claims.renew, tidy, partial(prune, parts)):
+    for job in (
+        watch_nodes,
+        parts.claims.renew,
+        tidy,
+        partial(prune, parts),
+        partial(finish_abandoned, parts),
+    ):
         tasks.spawn(repeat(job, tick))
     tasks.spawn(repeat(lambda: forget(parts, time.time()), 10 * tick))
 

@@ -1,4 +1,4 @@
-"""Routes that show what sandboxes and nodes are doing."""
+"""Routes that show what sandboxes and nodes are doing, and that drain a node."""
 
 from google.protobuf.empty_pb2 import Empty
 
@@ -57,3 +57,16 @@ async def node(call: Call) -> replies.Node:
         if each.id == node_id:
             return each
     raise NotFound(f"there is no node {node_id[:64]!r}")
+
+
+@api.route("POST", "/nodes/{nodeID}/drain", 200)
+async def drain(call: Call) -> replies.Node:
+    """Places nothing more on a node, and moves its running sandboxes to others. Answers once none is left."""
+    return replies.Node.of(await call.scheduler.DrainNode(scheduler_pb2.NodeId(node_id=call.path("nodeID"))))
+
+
+@api.route("DELETE", "/nodes/{nodeID}/drain", 200)
+async def undrain(call: Call) -> replies.Node:
+    """Lets a drained node take sandboxes again."""
+    request = scheduler_pb2.NodeId(node_id=call.path("nodeID"))
+    return replies.Node.of(await call.scheduler.UndrainNode(request, timeout=call.seconds))

@@ -304,7 +304,7 @@ class Node(Model):
             id=info.id,
             service_instance_id=info.instance_id,
             version=info.version,
-            status=("draining" if info.stopping else "ready") if node.alive else "unhealthy",
+            status=("draining" if info.stopping or node.draining else "ready") if node.alive else "unhealthy",
             runtime=info.runtime.name,
             runtime_version=info.runtime.version,
             cpu=info.runtime.cpu,

@@ -89,7 +89,8 @@ class Directory:
     async def look_up(self, sandbox_id: str) -> Route:
         async def call() -> sandbox_pb2.Sandbox:
             request = scheduler_pb2.SandboxId(sandbox_id=sandbox_id)
-            return await self._scheduler.GetSandbox(request, timeout=_LOOKUP_SECONDS * self._scale)
+            # The answer waits while a drain is moving the sandbox.
+            return await self._scheduler.GetSandbox(request, timeout=_RESUME_SECONDS * self._scale)
 
         return await self._shared("look up", sandbox_id, call)
 

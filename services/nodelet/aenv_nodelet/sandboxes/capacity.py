@@ -1,11 +1,31 @@
 """What a node may promise, and whether one more sandbox fits."""
 
 import os
+import re
+from pathlib import Path
+from typing import NamedTuple
 
 from aenv_core.errors import NoCapacity
 from aenv_core.tables.node import NodeSettings
 from aenv_core.v1.nodelet_pb2 import Capacity
 from aenv_core.v1.sandbox_pb2 import Resources
+
+# A node starts nothing while less than this is free: the smaller of the two.
+FLOOR_MIB = 512
+FLOOR_SHARE = 0.03
+
+
+class Supply(NamedTuple):
+    free_mib: int = 0
+    total_mib: int = 0
+
+    @property
+    def used_percent(self) -> int:
+        return (self.total_mib - self.free_mib) * 20 // max(self.total_mib, 1) * 5
+
+    @property
+    def exhausted(self) -> bool:
+        return self.free_mib < min(FLOOR_MIB, self.total_mib * FLOOR_SHARE)
 
 
 class Promises:
@@ -19,6 +39,14 @@ class Promises:
         )
         self._held: dict[str, tuple[int, int]] = {}
         self._cpus = self._memory_mib = 0
+        self.memory = self.disk = Supply()
+
+    def measure(self, folder: Path) -> None:
+        """Notes what is really free, of the host's memory and of the folder's disk."""
+        available = re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[0]
+        self.memory = Supply(int(available) >> 10, self._host_memory_mib)
+        disk = os.statvfs(folder)
+        self.disk = Supply(disk.f_bavail * disk.f_frsize >> 20, disk.f_blocks * disk.f_frsize >> 20)
 
     def admit(self, sandbox_id: str, wanted: Resources) -> None:
         if len(self._held) >= self.capacity.sandboxes:
@@ -30,6 +58,10 @@ class Promises:
             limit += " (node.memory_overcommit)"
         elif wanted.memory_mib > self._host_memory_mib:
             limit = f"it has only {self._host_memory_mib} MiB of memory"
+        elif self.memory.exhausted:
+            limit = f"only {self.memory.free_mib} MiB of its host's memory are free"
+        elif self.disk.exhausted:
+            limit = f"only {self.disk.free_mib} MiB of its disk are free"
         else:
             self.hold(sandbox_id, wanted)
             return

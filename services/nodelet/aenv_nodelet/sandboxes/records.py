@@ -17,11 +17,11 @@ FORMAT_VERSION = 1
 class Records:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True, mode=0o700)
-        self._folder = folder
+        self.folder = folder
 
     def load(self) -> list[SandboxRecord]:
         records = []
-        for path in sorted(self._folder.iterdir()):
+        for path in sorted(self.folder.iterdir()):
             try:
                 record = SandboxRecord.FromString(path.read_bytes())
             except DecodeError:
@@ -38,8 +38,8 @@ class Records:
 
     def save(self, record: SandboxRecord) -> None:
         record.format_version = FORMAT_VERSION
-        write_atomically(self._folder / record.sandbox.id, record.SerializeToString())
+        write_atomically(self.folder / record.sandbox.id, record.SerializeToString())
 
     def delete(self, sandbox_id: str) -> None:
-        if (path := self._folder / sandbox_id).exists():
+        if (path := self.folder / sandbox_id).exists():
             path.unlink()

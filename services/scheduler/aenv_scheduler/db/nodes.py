@@ -20,12 +20,13 @@ class NodeRow(NamedTuple):
     beats: int
     lost: bool
     complete_at: float
+    draining: bool
     usage: Usage
 
 
 def _parse(row: Row[*tuple[Any, ...]]) -> NodeRow:
-    node_id, version, info, beats, lost_at, complete_at, *usage = row
-    return NodeRow(node_id, version, info, beats, lost_at is not None, complete_at, Usage(*usage))
+    node_id, version, info, beats, lost_at, complete_at, draining, *usage = row
+    return NodeRow(node_id, version, info, beats, lost_at is not None, complete_at, draining, Usage(*usage))
 
 
 _CHANGE = update(nodes).where(nodes.c.id == bindparam("node")).values(version=nodes.c.version + 1)
@@ -48,13 +49,18 @@ def register(connection: Connection, node_id: str, info: bytes, new_instance: bo
         values["complete_at"] = 0
     row = connection.execute(_CHANGE.values(values).returning(nodes), {"node": node_id}).first()
     first = insert(nodes).values(
-        id=node_id, version=1, info=info, beats=1, complete_at=0, **Usage()._asdict()
+        id=node_id, version=1, info=info, beats=1, complete_at=0, draining=False, **Usage()._asdict()
     )
     return _parse(row or connection.execute(first.returning(nodes)).one())
 
 
 def note_complete(connection: Connection, node_id: str, when: float) -> list[NodeRow]:
     change = _CHANGE.values(complete_at=when).returning(nodes)
+    return [_parse(row) for row in connection.execute(change, {"node": node_id})]
+
+
+def set_draining(connection: Connection, node_id: str, draining: bool) -> list[NodeRow]:
+    change = _CHANGE.values(draining=draining).returning(nodes)
     return [_parse(row) for row in connection.execute(change, {"node": node_id})]
 
 

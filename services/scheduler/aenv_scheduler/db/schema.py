@@ -22,12 +22,15 @@ sandboxes = Table(
     Column("seen_revision", BigInteger, nullable=False),
     Column("manifest", Text, nullable=False),
     Column("paused_epoch", BigInteger, nullable=False),
+    Column("mover", Text, nullable=False),
+    Column("move_due", Double),
     # Derived from the rest, to find rows by.
     Column("node_id", Text),
     Column("bound", Boolean, nullable=False),
     Column("due", Double),
     Index("sandboxes_by_node", "node_id", "bound"),
     Index("sandboxes_by_due", "due"),
+    Index("sandboxes_by_move_due", "move_due"),
 )
 
 # A row for each thing that a running or paused sandbox can be listed by, in the order of listing.
@@ -54,6 +57,7 @@ nodes = Table(
     Column("lost_at", Double),
     # When its present instance's last complete report was settled, or 0.
     Column("complete_at", Double, nullable=False),
+    Column("draining", Boolean, nullable=False),
     # Sums over its sandboxes, changed in the same transaction as they are.
     Column("cpu_count", BigInteger, nullable=False),
     Column("memory_mib", BigInteger, nullable=False),

@@ -94,9 +94,11 @@ class Transaction:
 def _entry(row: Row[*tuple[Any, ...]]) -> Entry:
     _, data, epoch, unborn, pending, claim, claim_due, holder, *seen, manifest, paused_epoch = row[:12]
     sandbox = Sandbox.FromString(data)
-    return Entry(
+    entry = Entry(
         sandbox, epoch, unborn, pending, claim, claim_due, holder, (seen[0], seen[1]), manifest, paused_epoch
     )
+    entry.mover, entry.move_due = row.mover, row.move_due or 0
+    return entry
 
 
 def _columns(entry: Entry) -> dict[str, object]:
@@ -112,6 +114,8 @@ def _columns(entry: Entry) -> dict[str, object]:
         "seen_revision": entry.seen[1],
         "manifest": entry.manifest,
         "paused_epoch": entry.paused_epoch,
+        "mover": entry.mover,
+        "move_due": entry.move_due if entry.mover else None,
         "node_id": None if entry.state == ENDED else entry.node_id,
         "bound": entry.bound,
         "due": entry.due,

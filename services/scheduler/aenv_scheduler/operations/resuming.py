@@ -40,7 +40,7 @@ async def resume(
             return ResumeSandboxResponse(sandbox=await parts.directory.addressed(entry.sandbox))
         if entry.claim:
             entry = await unclaimed(parts, entry)
-        elif resumed := await _attempt(parts, entry, request, seconds, deadline, hung_up):
+        elif resumed := await attempt(parts, entry, request, seconds, deadline, hung_up):
             return ResumeSandboxResponse(
                 sandbox=await parts.directory.addressed(resumed.sandbox), resumed=True
             )
@@ -49,32 +49,35 @@ async def resume(
     raise Unavailable(f"did not resume sandbox {entry.id}: the caller has hung up")
 
 
-async def _attempt(
+async def attempt(
     parts: Parts,
     seen: Entry,
     request: ResumeSandboxRequest,
     seconds: int,
     deadline: float,
     hung_up: asyncio.Event,
+    *,
+    at_home: bool = False,
 ) -> Entry | None:
     """One try on one node. None if it is worth looking at the entry again."""
     if seen.pending:  # its room is still counted on the node that was last tried
-        return await _start(parts, seen, request, seconds, deadline, None)
+        return await start(parts, seen, request, seconds, deadline, None)
     size = seen.sandbox.spec.resources
     runtime = None if request.reboot or seen.status.disk_only else runtime_of(seen.status.runtime)
-    need = Need(size.cpu_count, size.memory_mib, runtime, home=seen.node_id, pinned=not seen.manifest)
+    pinned = at_home or not seen.manifest
+    need = Need(size.cpu_count, size.memory_mib, runtime, home=seen.node_id, pinned=pinned)
     look = min(deadline, time.monotonic() + _LOOK_SECONDS)
     try:
         reservation = await parts.admission.reserve(need, f"resume sandbox {seen.id}", look, hung_up)
     except Shortage as shortage:
-        if look < deadline or (await parts.directory.get(seen.id)).epoch != seen.epoch:
+        if look < deadline or (await parts.directory.peek(seen.id)).epoch != seen.epoch:
             return None
         raise shortage.error from None
     with reservation:
-        return await _start(parts, seen, request, seconds, deadline, reservation)
+        return await start(parts, seen, request, seconds, deadline, reservation)
 
 
-async def _start(
+async def start(
     parts: Parts,
     seen: Entry,
     request: ResumeSandboxRequest,
@@ -112,7 +115,7 @@ async def _start(
             return None
         if reservation:
             reservation.counted()
-        start = StartRequest(
+        order = StartRequest(
             sandbox=entry.sandbox,
             manifest=entry.manifest,
             timeout_seconds=seconds,
@@ -121,7 +124,7 @@ async def _start(
         )
         try:
             async with parts.fleet.calling(node_id) as nodelet:
-                status = await nodelet.Start(start, timeout=parts.timing.transfer)
+                status = await nodelet.Start(order, timeout=parts.timing.transfer)
         except NoCapacity as error:
             await parts.directory.change(seen.id, give_up)
             if reservation:

@@ -40,7 +40,7 @@ async def caught_up(parts: Parts, entry: Entry, refusal: AenvError) -> Entry:
         return (now.state, now.status.epoch) != (entry.state, entry.status.epoch)
 
     if later := await parts.directory.wait(entry.id, differs, parts.timing.report):
-        return later
+        return await parts.directory.get(entry.id) if later.mover else later
     raise refusal
 
 
@@ -117,7 +117,7 @@ async def set_egress(parts: Parts, request: pb.SetEgressRequest) -> Entry:
 
 async def kill(parts: Parts, sandbox_id: str) -> None:
     """A running sandbox's node goes first, as it may know of an earlier ending, with another reason."""
-    entry = await parts.directory.get(sandbox_id)
+    entry = await parts.directory.peek(sandbox_id)
     if entry.state == RUNNING:
         try:
             async with parts.fleet.calling(entry.node_id) as nodelet:

@@ -23,11 +23,14 @@ def upgrade() -> None:
         Column("seen_revision", BigInteger, nullable=False),
         Column("manifest", Text, nullable=False),
         Column("paused_epoch", BigInteger, nullable=False),
+        Column("mover", Text, nullable=False),
+        Column("move_due", Double),
         Column("node_id", Text),
         Column("bound", Boolean, nullable=False),
         Column("due", Double),
         Index("sandboxes_by_node", "node_id", "bound"),
         Index("sandboxes_by_due", "due"),
+        Index("sandboxes_by_move_due", "move_due"),
     )
     op.create_table(
         "terms",
@@ -46,6 +49,7 @@ def upgrade() -> None:
         Column("beats", BigInteger, nullable=False),
         Column("lost_at", Double),
         Column("complete_at", Double, nullable=False),
+        Column("draining", Boolean, nullable=False),
         Column("cpu_count", BigInteger, nullable=False),
         Column("memory_mib", BigInteger, nullable=False),
         Column("starting", BigInteger, nullable=False),
