@@ -23,5 +23,7 @@ class NodeSettings(Table):
     block_servers: int = Field(2, ge=1, le=64)
     # How root disks reach the kernel. `auto` takes ublk where the host has the driver.
     disk_transport: Literal["auto", "ublk", "fuse"] = "auto"
-    # How much is kept on the node's disk of what the repository also has and no running sandbox uses.
+    # How much is kept on the node's disk of what the repository also has. See docs/cache.md.
     cache_size: ByteSize = ByteSize(20 << 30)
+    # Fetch blocks from other nodes before the store, and serve them, over iroh.
+    peers: bool = False

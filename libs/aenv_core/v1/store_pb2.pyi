@@ -320,6 +320,8 @@ class MachineState(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     ADMISSIONS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    ANCESTORS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The UUID that the runtime's files were saved under."""
     @_builtins.property
@@ -330,7 +332,7 @@ class MachineState(_message.Message):
 
     @_builtins.property
     def state(self) -> Global___Blob:
-        """A tar of the runtime's own files."""
+        """The runtime's own files, less the pages that are in `pages`. docs/cache.md has the format."""
 
     @_builtins.property
     def tools(self) -> Global___Blob:
@@ -339,6 +341,14 @@ class MachineState(_message.Message):
     @_builtins.property
     def admissions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """"name=address" for the allowed domains that the guest has looked up, and may remember."""
+
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Blob]:
+        """The `state` of earlier captures, which hold the rest of this one's pages."""
+
+    @_builtins.property
+    def ancestors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The `id` of the last captures that the guest came through, oldest first. They need not exist."""
 
     def __init__(
         self,
@@ -349,10 +359,12 @@ class MachineState(_message.Message):
         tools: Global___Blob | None = ...,
         id: _builtins.str = ...,
         admissions: _abc.Iterable[_builtins.str] | None = ...,
+        pages: _abc.Iterable[Global___Blob] | None = ...,
+        ancestors: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory", "runtime", b"runtime", "state", b"state", "tools", b"tools"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "id", b"id", "memory", b"memory", "runtime", b"runtime", "state", b"state", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "ancestors", b"ancestors", "id", b"id", "memory", b"memory", "pages", b"pages", "runtime", b"runtime", "state", b"state", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -33,6 +33,7 @@ from aenv_nodelet.guests.host import Host
 from aenv_nodelet.guests.memory import MemoryFiles
 from aenv_nodelet.guests.templates import Templates
 from aenv_nodelet.images.service import Images
+from aenv_nodelet.loader.link import LoaderLink
 from aenv_nodelet.network import Network
 from aenv_nodelet.reports import report_forever
 from aenv_nodelet.runtimes.choice import open_runtime
@@ -64,7 +65,11 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
     async with contextlib.AsyncExitStack() as stack:
         files_are_whole = stack.enter_context(folders.claim())
         store = await stack.enter_async_context(rpc.Connection("the store", settings.store_address, token))
-        cache = Cache(folders.data / "cache", settings.node.cache_size)
+        # Half is for whole parts, and half for the blocks of those that are loaded on demand.
+        cache = Cache(folders.data / "cache", settings.node.cache_size // 2)
+        # First up and last down: taking over a guest, or letting go of one, may need its disk.
+        loader = LoaderLink(settings, token, cache.layers, cache.limit)
+        await stack.enter_async_context(loader.serving())
         repository = Repository(store.stub(StoreStub), cache, assets, scale)
 
         # Until a guest runs there is nothing to keep, so a nodelet that cannot start leaves nothing behind.
@@ -116,6 +121,9 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         )
         scheduler = rpc.Connection("the scheduler", settings.scheduler_address, token)
         await stack.enter_async_context(scheduler)
+
+        if settings.node.peers:
+            loader.share(address)
 
         keep = True
         gc.freeze()

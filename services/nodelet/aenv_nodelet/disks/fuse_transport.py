@@ -7,6 +7,7 @@ is never used again, so no cached page can outlive its device under a name that 
 
 import asyncio
 import errno
+import functools
 import itertools
 import os
 import resource
@@ -15,14 +16,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from aenv_nodelet.disks.device import Device
+from aenv_nodelet.disks.remote import Missing
 from aenv_nodelet.linux import fuse, mounts
 
 MAX_REQUEST = 1 << 20
 BLOCK = 4096
 # How many requests are served before the control socket and ublk get their turn.
 BATCH = 32
-# Read-ahead of memory files that may wait at once, over all of them.
-MAX_BACKGROUND = 256
+# Reads of memory files that may wait at once, over all of them. Those that wait for the loader count, and
+# must not use up the others' room.
+MAX_BACKGROUND = 0xFFFF
 FOREVER = 1 << 32
 BODY = fuse.IN_HEADER.size
 
@@ -38,7 +41,7 @@ class FuseTransport:
         # From a random start, so that a path of a server that died names nothing of its successor's.
         self._nodes = itertools.count(fuse.ROOT_NODE + 1 + (int.from_bytes(os.urandom(4)) << 30))
         self._buffer = memoryview(bytearray(MAX_REQUEST + BLOCK))
-        self._handlers: dict[int, Callable[[int, Device], Reply]] = {
+        self._handlers: dict[int, Callable[[int, Device, memoryview], Reply]] = {
             fuse.READ: self._read,
             fuse.WRITE: self._write,
             fuse.FALLOCATE: self._fallocate,
@@ -68,24 +71,31 @@ class FuseTransport:
                 if error.errno in (errno.ENODEV, errno.ECONNABORTED):
                     self._unmounted()
                 return
-            _, opcode, request, node = fuse.IN_HEADER.unpack_from(self._buffer)
+            length, opcode, request, node = fuse.IN_HEADER.unpack_from(self._buffer)
             if opcode in (fuse.FORGET, fuse.BATCH_FORGET):
                 continue
-            reply = self._answer(opcode, node)
-            code, body = (-reply, b"") if isinstance(reply, int) else (0, reply)
             try:
-                os.writev(
-                    self._fd, (fuse.OUT_HEADER.pack(fuse.OUT_HEADER.size + len(body), code, request), body)
-                )
-            except FileNotFoundError:
-                continue  # whoever asked has been killed
+                self._reply(request, self._answer(opcode, node))
+            except Missing as missing:
+                device, message = self._devices[node], memoryview(bytes(self._buffer[:length]))
+                attempt = functools.partial(self._handlers[opcode], node, device, message)
+                device.put_off(missing, attempt, functools.partial(self._reply, request))
+
+    def _reply(self, request: int, reply: Reply | None) -> None:
+        code, body = (0, reply) if isinstance(reply, bytes) else (-(reply or errno.EIO), b"")
+        try:
+            os.writev(self._fd, (fuse.OUT_HEADER.pack(fuse.OUT_HEADER.size + len(body), code, request), body))
+        except FileNotFoundError:
+            return  # whoever asked has been killed
 
     def _answer(self, opcode: int, node: int) -> Reply:
         if (handler := self._handlers.get(opcode)) and node != fuse.ROOT_NODE:
             if not (device := self._devices.get(node)):
                 return errno.EIO
             try:
-                return handler(node, device)
+                return handler(node, device, self._buffer)
+            except Missing:
+                raise
             except Exception as error:
                 return device.failed(error)
         match opcode:
@@ -120,38 +130,38 @@ class FuseTransport:
         # The name holds for no time, so the first look-up after a close drops the file and its pages.
         return fuse.ENTRY_OUT.pack(int(name), 0, 0, FOREVER) + _attributes(int(name), device)
 
-    def _getattr(self, node: int, device: Device) -> Reply:
+    def _getattr(self, node: int, device: Device, message: memoryview) -> Reply:
         return fuse.ATTR_OUT.pack(FOREVER) + _attributes(node, device)
 
-    def _setattr(self, node: int, device: Device) -> Reply:
+    def _setattr(self, node: int, device: Device, message: memoryview) -> Reply:
         """Owners and modes mean nothing here, so changing them succeeds and does nothing."""
-        given, size = fuse.SETATTR_IN.unpack_from(self._buffer, BODY)
+        given, size = fuse.SETATTR_IN.unpack_from(message, BODY)
         if given & fuse.FATTR_SIZE and size != device.disk.size:
             return errno.EPERM
-        return self._getattr(node, device)
+        return self._getattr(node, device, message)
 
-    def _open(self, _: int, device: Device) -> Reply:
+    def _open(self, _: int, device: Device, message: memoryview) -> Reply:
         if device.writable:
             return fuse.OPEN_OUT.pack(fuse.FOPEN_DIRECT_IO)
-        if fuse.OPEN_IN.unpack_from(self._buffer, BODY)[0] & os.O_ACCMODE != os.O_RDONLY:
+        if fuse.OPEN_IN.unpack_from(message, BODY)[0] & os.O_ACCMODE != os.O_RDONLY:
             return errno.EROFS
         return fuse.OPEN_OUT.pack(fuse.FOPEN_KEEP_CACHE)
 
-    def _read(self, _: int, device: Device) -> Reply:
-        offset, length = fuse.IO_IN.unpack_from(self._buffer, BODY)
+    def _read(self, _: int, device: Device, message: memoryview) -> Reply:
+        offset, length = fuse.IO_IN.unpack_from(message, BODY)
         length = min(length, device.disk.size - offset)
         return device.disk.read(offset, length) if length > 0 else b""
 
-    def _write(self, _: int, device: Device) -> Reply:
-        offset, length = fuse.IO_IN.unpack_from(self._buffer, BODY)
+    def _write(self, _: int, device: Device, message: memoryview) -> Reply:
+        offset, length = fuse.IO_IN.unpack_from(message, BODY)
         if (length := min(length, device.disk.size - offset)) <= 0:
             return errno.ENOSPC
         start = BODY + fuse.IO_IN.size
-        device.disk.write(offset, self._buffer[start : start + length])
+        device.disk.write(offset, message[start : start + length])
         return fuse.WRITE_OUT.pack(length)
 
-    def _fallocate(self, _: int, device: Device) -> Reply:
-        offset, length, mode = fuse.FALLOCATE_IN.unpack_from(self._buffer, BODY)
+    def _fallocate(self, _: int, device: Device, message: memoryview) -> Reply:
+        offset, length, mode = fuse.FALLOCATE_IN.unpack_from(message, BODY)
         if offset + length > device.disk.size:
             return errno.ENOSPC
         if mode & (fuse.FALLOC_FL_PUNCH_HOLE | fuse.FALLOC_FL_ZERO_RANGE):

@@ -1,8 +1,11 @@
-"""What the nodelet says to block servers and packers: one JSON object a line."""
+"""What the nodelet, block servers, packers and the loader say to one another: one JSON object a line."""
 
+import contextlib
 import errno
 import json
 import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from aenv_core import errors
@@ -17,6 +20,16 @@ Message = dict[str, Any]
 
 def encode(message: Message) -> bytes:
     return json.dumps(message).encode() + b"\n"
+
+
+@contextlib.contextmanager
+def short_address(path: Path) -> Iterator[str]:
+    """A short name for a socket, as an address holds only 107 bytes."""
+    fd = os.open(path.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{fd}/{path.name}"
+    finally:
+        os.close(fd)
 
 
 def failure(error: Exception) -> Message:

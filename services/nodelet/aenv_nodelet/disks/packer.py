@@ -9,6 +9,7 @@ from pathlib import Path
 
 import overlaybd
 from aenv_nodelet.disks import messages
+from aenv_nodelet.disks.remote import WAIT_SECONDS, open_layer
 from overlaybd.packing import data_runs
 
 
@@ -21,7 +22,7 @@ def pack(_: Path, draft: Path, layer_id: str, source: str) -> bool:
 
 
 def merge(layers: Path, draft: Path, layer_id: str, stack: list[str], size: int, bottom: bool) -> bool:
-    opened = overlaybd.Stack.of(overlaybd.Layer.open(layers / name) for name in stack)
+    opened = overlaybd.Stack.of(open_layer(layers / name, WAIT_SECONDS) for name in stack)
     overlaybd.merge(opened, size, draft, layer_id, bottom=bottom)
     return True
 

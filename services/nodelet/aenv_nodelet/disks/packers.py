@@ -75,7 +75,7 @@ class Packers:
     def _spawn(self) -> Process:
         ours, theirs = socket.socketpair()
         with theirs:
-            process = spawn("packer", theirs, self._layers, output=STDERR)
+            process = spawn("disks.packer", [theirs], self._layers, output=STDERR)
         if self._niceness:
             os.setpriority(os.PRIO_PROCESS, process.pid, self._niceness)
         ours.setblocking(False)

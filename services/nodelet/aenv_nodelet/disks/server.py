@@ -22,6 +22,7 @@ from aenv_core.errors import AlreadyExists, InvalidArgument, NotFound
 from aenv_nodelet.disks import messages
 from aenv_nodelet.disks.device import Device, Transport
 from aenv_nodelet.disks.fuse_transport import FuseTransport
+from aenv_nodelet.disks.remote import Missing
 from aenv_nodelet.disks.stacks import MAX_LAYERS, Stacks
 from aenv_nodelet.disks.ublk_transport import UblkTransport
 from aenv_nodelet.linux.libc import libc
@@ -46,7 +47,7 @@ class BlockServer:
         self._turn = asyncio.Lock()
         # Each name's newest request that is not answered yet.
         self._latest: dict[str, asyncio.Task[None]] = {}
-        verbs = (self.hello, self.open, self.seal, self.stack, self.replace, self.close)
+        verbs = (self.hello, self.open, self.seal, self.stack, self.replace, self.abandon, self.close)
         self._verbs: dict[str, Callable[..., Awaitable[object]]] = {verb.__name__: verb for verb in verbs}
 
     async def converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -68,6 +69,9 @@ class BlockServer:
         number = request.pop("id")
         try:
             reply: messages.Message = {"result": await self._verbs[request.pop("verb")](**request)}
+        except Missing as missing:
+            # The nodelet does the waiting, which would hold up the device's other requests here.
+            reply = {"result": {"missing": missing.request}}
         except Exception as error:
             reply = messages.failure(error)
         self._tell({"id": number, **reply})
@@ -113,9 +117,13 @@ class BlockServer:
         device.disk = Disk(self._stacks.open(ids), device.disk.top)
         device.layer_ids = ids
 
+    async def abandon(self, name: str) -> None:
+        self._device(name).abandon()
+
     async def close(self, name: str) -> None:
         if name in self._devices:
             device, transport, path = self._devices.pop(name)
+            device.abandon()
             transport.withdraw(path)
             # Freeing a gigabyte of cached pages would hold up every other device.
             asyncio.get_running_loop().run_in_executor(None, device.disk.top.delete)

@@ -4,10 +4,8 @@ import asyncio
 import contextlib
 import itertools
 import json
-import os
 import shutil
 import socket
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -109,14 +107,14 @@ class ServerLink:
         self._tops.mkdir(parents=True, exist_ok=True)
         # We make the socket, so a server that is still starting can be found, and only a dead one refuses.
         with socket.socket(socket.AF_UNIX) as listener, (self._home / "log").open("wb") as output:
-            with self._address() as address:
+            with messages.short_address(self._home / "control") as address:
                 listener.bind(address)
             listener.listen()
             folders = (self._home, self._layers, self._tops)
-            self._process = spawn("server", listener, *folders, output=output.fileno())
+            self._process = spawn("disks.server", [listener], *folders, output=output.fileno())
 
     async def _connect(self) -> Any:
-        with self._address() as address:
+        with messages.short_address(self._home / "control") as address:
             reader, self._writer = await asyncio.open_unix_connection(address, limit=messages.MAX_BYTES)
         self._listening = asyncio.create_task(self._listen(reader))
         try:
@@ -141,12 +139,3 @@ class ServerLink:
         while self._waiting:
             if not (reply := self._waiting.popitem()[1]).done():
                 reply.set_result(DEAD)
-
-    @contextlib.contextmanager
-    def _address(self) -> Iterator[str]:
-        """A short name for the socket, as an address holds only 107 bytes."""
-        fd = os.open(self._home, os.O_PATH)
-        try:
-            yield f"/proc/self/fd/{fd}/control"
-        finally:
-            os.close(fd)

@@ -22,6 +22,7 @@ from aenv_core.errors import (
     Unavailable,
     Unsupported,
 )
+from aenv_nodelet.disks import remote
 from aenv_nodelet.disks.packers import Packers
 from aenv_nodelet.disks.server_link import ServerLink
 from aenv_nodelet.disks.stacks import MAX_LAYERS
@@ -36,7 +37,7 @@ RETRY_SECONDS = 1
 
 
 class BlockService:
-    """A sealed layer is the file `layers/<id>`, and a stack lists ids, lowest first.
+    """A sealed layer is the file `layers/<id>`, which may be a `Remote`. A stack lists ids, lowest first.
 
     Calls on one device take effect in the order that they were made, even those that are cancelled.
     """
@@ -99,6 +100,11 @@ class BlockService:
         """Swaps a run of a live device's layers for their merge."""
         _check_ids([new_id])
         await self._call(f"replace layers of {name}", "replace", name, old_ids=list(old_ids), new_id=new_id)
+
+    async def abandon(self, name: str) -> None:
+        """Fails the device's requests that wait for the loader, now and later. Harmless if it is not open."""
+        with contextlib.suppress(NotFound, Unavailable):
+            await self._call(f"abandon {name}", "abandon", name)
 
     async def close(self, name: str) -> None:
         """Drops the top. Harmless if the device is not open."""
@@ -218,14 +224,17 @@ class BlockService:
             "transport": transport,
         }
         try:
-            path = Path(await server.call(f"open {name}", "open", **request))
+            while isinstance(reply := await server.call(f"open {name}", "open", **request), dict):
+                await remote.load(self._layers, reply["missing"], remote.START_WAIT_SECONDS * self._scale)
+                if self._owners.get(name) is not server:
+                    break
         except AenvError:
             if name not in self._paths:
                 self._owners.pop(name, None)
             raise
         if self._owners.get(name) is not server:
             raise Unavailable(f"cannot open {name}: it was closed or lost meanwhile")
-        self._paths[name] = path
+        self._paths[name] = path = Path(reply)
         return path
 
     async def _call(self, action: str, verb: str, name: str, **arguments: object) -> Any:

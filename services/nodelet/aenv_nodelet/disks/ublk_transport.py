@@ -18,6 +18,7 @@ from pathlib import Path
 from aenv_core.errors import NoCapacity
 from aenv_core.files import write_atomically
 from aenv_nodelet.disks.device import Device
+from aenv_nodelet.disks.remote import Missing
 from aenv_nodelet.linux import ublk
 from aenv_nodelet.linux.io_uring import Ring
 
@@ -52,7 +53,7 @@ class Queue:
             raise
 
     def serve(self, tag: int) -> int:
-        """Carries out the tag's request, and returns the bytes moved or a negated errno."""
+        """Carries out the tag's request, or raises Missing. Returns the bytes moved, or -errno."""
         fields = ublk.IO_DESCRIPTOR.unpack_from(self._descriptors, tag * ublk.IO_DESCRIPTOR.size)
         operation, length, offset = fields[0], fields[1] * ublk.SECTOR, fields[2] * ublk.SECTOR
         data_at = ublk.DATA_OFFSET + (tag << ublk.TAG_SHIFT)
@@ -71,6 +72,8 @@ class Queue:
             if operation in (ublk.OP_DISCARD, ublk.OP_WRITE_ZEROES):
                 device.disk.discard(offset, length)
                 return 0
+        except Missing:
+            raise
         except Exception as error:
             return -device.failed(error)
         return 0 if operation == ublk.OP_FLUSH else -errno.EOPNOTSUPP
@@ -131,14 +134,25 @@ class UblkTransport:
             number, tag = divmod(key, DEPTH)
             queue = self._queues[number]
             if result == 0:
-                ring.queue(
-                    queue.fd, ublk.COMMIT_AND_FETCH_REQ, ublk.IO_COMMAND.pack(tag, queue.serve(tag)), key
-                )
+                try:
+                    self._commit(queue, tag, queue.serve(tag))
+                except Missing as missing:
+                    assert queue.device
+                    answer = functools.partial(self._commit_late, queue, tag)
+                    queue.device.put_off(missing, functools.partial(queue.serve, tag), answer)
                 continue
             queue.waiting_tags -= 1
             if not queue.waiting_tags:
                 queue.drained.set()
         ring.enter()
+
+    def _commit(self, queue: Queue, tag: int, result: int) -> None:
+        command = ublk.IO_COMMAND.pack(tag, result)
+        self._ring.queue(queue.fd, ublk.COMMIT_AND_FETCH_REQ, command, queue.number * DEPTH + tag)
+
+    def _commit_late(self, queue: Queue, tag: int, result: int | None) -> None:
+        self._commit(queue, tag, -errno.EIO if result is None else result)
+        self._ring.enter()
 
     async def _make(self, size: int) -> Queue:
         ring = self._ring

@@ -22,6 +22,7 @@ from aenv_nodelet.guests.memory import MemoryFiles, memory_name
 from aenv_nodelet.runtimes.interface import Cell, Hardware, Machine
 from aenv_nodelet.storage.cache import Cache, Lease, new_part_id
 from aenv_nodelet.storage.merging import Merger
+from aenv_nodelet.storage.states import descend
 
 log = structlog.get_logger()
 
@@ -105,6 +106,7 @@ class Guest:
             lease.parts.update(cache.parts(manifest))
             if commit:
                 commit(manifest)
+            descend(self.record.below.machine, state_id)
             return manifest, lease
         except BaseException as error:
             lease.release()

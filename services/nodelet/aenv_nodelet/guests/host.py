@@ -18,8 +18,11 @@ from aenv_nodelet.guests.guest import RECORD_VERSION, Guest, Surroundings
 from aenv_nodelet.guests.pool import Pool
 from aenv_nodelet.runtimes.interface import Runtime
 from aenv_nodelet.storage.repository import Repository
+from aenv_nodelet.storage.states import descend
 
 log = structlog.get_logger()
+
+STUCK_SECONDS = 0.5
 
 
 class Host:
@@ -65,8 +68,7 @@ class Host:
 
         with self._around.cache.lease(below), self.pool.starting():
             await self._repository.fetch(below)
-            below.machine.ClearField("id")
-            below.machine.ClearField("state")
+            descend(below.machine, source.machine.id)
             async with self._start_turns:
                 guest = Guest(self._around, *await self.pool.take(), record)
                 try:
@@ -78,10 +80,16 @@ class Host:
 
     async def stop(self, guest: Guest) -> None:
         """Returns once the guest's processes are gone. The rest is given back a moment later."""
+        blocks = self._around.blocks
+        # It cannot end while a read of its disk waits for the store.
+        impatience = asyncio.get_running_loop().call_later(
+            STUCK_SECONDS, lambda: self._clearing.spawn(blocks.abandon(guest.cell.id))
+        )
         try:
             await guest.disconnect()
             await guest.machine.stop()
         finally:
+            impatience.cancel()
             self._clearing.spawn(self._clear(guest.cell.id, guest))
 
     async def recover(self, wanted: Collection[str]) -> dict[str, Guest]:
@@ -103,6 +111,7 @@ class Host:
                 if name := record.memory_device:
                     await self._around.memory.adopt(name, devices[name], cell_id)
             else:
+                await blocks.abandon(cell_id)
                 if machine:
                     await machine.stop()
                 await self._clear(cell_id, None)

@@ -14,7 +14,7 @@ from typing import Any
 
 import structlog
 
-from aenv_core.errors import AenvError, StaleEpoch
+from aenv_core.errors import AenvError, NoCapacity, StaleEpoch
 from aenv_core.tasks import Tasks
 from aenv_core.v1 import sandbox_pb2 as pb
 from aenv_core.v1.record_pb2 import SandboxRecord
@@ -134,6 +134,10 @@ class Sandbox:
         self.journal.note("resumed" if resumed else "started")
 
     async def pause(self, *, disk_only: bool) -> None:
+        async with self._services.repository.backlog.room(f"pause sandbox {self.id}"):
+            await self.pause_now(disk_only=disk_only)
+
+    async def pause_now(self, *, disk_only: bool) -> None:
         def commit(manifest: Manifest) -> None:
             record = self._draft(Verb.PAUSE)
             record.paused.CopyFrom(manifest)
@@ -214,7 +218,9 @@ class Sandbox:
         else:
             try:
                 await self.pause(disk_only=expiry == pb.EXPIRY_PAUSE_DISK_ONLY)
-            except AenvError:
+            except AenvError as error:
+                if isinstance(error, NoCapacity):
+                    self.journal.note(str(error), "warn")
                 # Ending it, or dropping its memory, would lose what its owner asked to keep.
                 self._arm(min(2**attempt, MAX_RETRY_SECONDS), attempt + 1)
 
@@ -278,16 +284,17 @@ class Sandbox:
         repository, delay = self._services.repository, PUBLISH_DELAY_SECONDS
         manifest = Manifest()
         manifest.CopyFrom(record.paused)
-        while True:
-            await asyncio.sleep(delay)
-            try:
-                digest = await repository.publish(manifest)
-                await repository.name(f"paused/{self.id}/{record.sandbox.status.epoch}", digest)
-                await self.turns.take(functools.partial(self.make_durable, record, manifest, digest))
-                return
-            except (AenvError, OSError) as error:
-                log.warning("cannot publish the paused state yet", error=str(error))
-                delay = min(delay * 2, MAX_RETRY_SECONDS)
+        async with repository.backlog.counting(repository.unpublished(manifest)):
+            while True:
+                await asyncio.sleep(delay)
+                try:
+                    digest = await repository.publish(manifest)
+                    await repository.name(f"paused/{self.id}/{record.sandbox.status.epoch}", digest)
+                    await self.turns.take(functools.partial(self.make_durable, record, manifest, digest))
+                    return
+                except (AenvError, OSError) as error:
+                    log.warning("cannot publish the paused state yet", error=str(error))
+                    delay = min(delay * 2, MAX_RETRY_SECONDS)
 
     @contextlib.contextmanager
     def _naming_failure(self, verb: Verb) -> Iterator[None]:

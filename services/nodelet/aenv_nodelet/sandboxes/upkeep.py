@@ -40,7 +40,7 @@ async def pause_all(roster: Roster, scale: float, *, force: bool) -> None:
         async def turn() -> None:
             try:
                 if sandbox.status.state == RUNNING:
-                    await sandbox.pause(disk_only=False)
+                    await sandbox.pause_now(disk_only=False)
             except AenvError as error:
                 if force:
                     await sandbox.end(pb.END_REASON_NODE_FAULT, f"its node was stopped by force: {error}")

@@ -21,6 +21,7 @@ from aenv_core.v1.store_pb2 import Blob, Manifest
 log = structlog.get_logger()
 
 SWEEP_DELAY_SECONDS = 1
+FREE_BYTES = 1 << 30
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
@@ -65,7 +66,7 @@ class Cache:
         self._marks = folder / "kept"
         for path in (self.layers, self.states, self._tools, self._drafts, self._marks):
             path.mkdir(parents=True, exist_ok=True)
-        self._limit = limit
+        self.limit = limit
         self._last_used = {mark.name: mark.stat().st_mtime for mark in self._marks.iterdir()}
         self._sizes: dict[Path, int] = {}
         self.leases: set[Lease] = set()
@@ -127,7 +128,10 @@ class Cache:
             else:
                 wanted |= {part: max(lease.spare_since, wanted.get(part, 0)) for part in lease.parts}
 
-        room = self._limit
+        spare = sum(size for part, size in present.items() if part in wanted and part not in held)
+        # What the repository has gives way before the disk is full.
+        disk = shutil.disk_usage(self.layers)
+        room = min(self.limit, spare + disk.free - min(FREE_BYTES, disk.total // 20))
         doomed = []
         for part in sorted(present.keys() - held, key=lambda part: wanted.get(part, 0), reverse=True):
             if part in wanted:
@@ -152,7 +156,7 @@ class Cache:
     def _list(self) -> dict[Path, int]:
         layers = (path for path in self.layers.iterdir() if _UUID.fullmatch(path.name))
         found = [*layers, *self.states.iterdir(), *self._tools.iterdir(), *self._drafts.iterdir()]
-        return {part: self._sizes.get(part) or _size(part) for part in found}
+        return {part: self._sizes.get(part) or size_of(part) for part in found}
 
 
 def _checked(name: str, pattern: re.Pattern[str]) -> str:
@@ -161,7 +165,7 @@ def _checked(name: str, pattern: re.Pattern[str]) -> str:
     return name
 
 
-def _size(part: Path) -> int:
+def size_of(part: Path) -> int:
     try:
         return sum(path.lstat().st_blocks for path in (part, *part.rglob("*"))) * 512
     except FileNotFoundError:

@@ -14,6 +14,7 @@ from aenv_core.errors import AenvError
 from aenv_core.tasks import Tasks
 from aenv_core.v1.store_pb2 import Layer, LayerStack
 from aenv_nodelet.disks import BlockService
+from aenv_nodelet.disks.remote import stored_size
 from aenv_nodelet.storage.cache import Cache, Lease, new_part_id
 
 # Of a sandbox's own layers: above the first a merge begins, and above the second a capture waits for it.
@@ -76,7 +77,7 @@ class Merger:
     def _begin(self, stack: LayerStack, own: list[str]) -> Merge | None:
         if len(own) <= MERGE_ABOVE:
             return None
-        count = run_to_merge([self._cache.layer(layer_id).stat().st_size for layer_id in own])
+        count = run_to_merge([stored_size(self._cache.layer(layer_id)) for layer_id in own])
         old_ids, new_id = own[-count:], new_part_id()
         sources, result = self._cache.lease(), self._cache.lease()
         sources.parts.update(map(self._cache.layer, old_ids))

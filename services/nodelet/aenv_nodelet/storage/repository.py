@@ -1,12 +1,14 @@
 """Moving a manifest's parts between the node's cache and the snapshot store.
 
-A manifest made on this node names its parts by id. Publishing adds their digests.
+A manifest made on this node names its parts by id. Publishing adds their digests. A layer is never
+downloaded: a `Remote` stands in for it, and its blocks are loaded as they are read.
 """
 
 import asyncio
+import errno
+import functools
 import os
 import shutil
-import tarfile
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -15,15 +17,22 @@ from aenv_core import blobs
 from aenv_core.assets import Assets
 from aenv_core.errors import AenvError, AlreadyExists, Corrupt, NotFound, Unsupported
 from aenv_core.tasks import Tasks
-from aenv_core.v1.store_pb2 import Blob, Digest, Digests, Manifest, PutRefRequest, Ref, RefName
+from aenv_core.v1.store_pb2 import Blob, Digest, Digests, MachineState, Manifest, PutRefRequest, Ref, RefName
 from aenv_core.v1.store_pb2_grpc import StoreStub
-from aenv_nodelet.storage.cache import Cache
+from aenv_nodelet.disks import remote
+from aenv_nodelet.disks.remote import Remote
+from aenv_nodelet.storage.backlog import Backlog
+from aenv_nodelet.storage.cache import Cache, Lease
+from aenv_nodelet.storage.pages import BLOCK_BYTES
+from aenv_nodelet.storage.states import States
+from overlaybd import CorruptLayer, FileSource, Source, lsmt, zfile
 
 FORMAT_VERSION = 1
 CALL_SECONDS = 30
 MAX_MANIFESTS = 1024
 MAX_KNOWN_BLOBS = 65536
 TRANSFERS_AT_ONCE = 4
+END_BYTES = 128 << 10
 
 
 class Repository:
@@ -31,11 +40,15 @@ class Repository:
         self._store = store
         self._cache = cache
         self._timeout = CALL_SECONDS * deadline_scale
+        self._patience = remote.START_WAIT_SECONDS * deadline_scale
         # What `aenv setup` put on this host need not come from the store.
         self._installed = {assets.base.digest: assets.base.path, assets.tools.digest: assets.tools.path}
         self.tools = Blob(digest=assets.tools.digest, size=assets.tools.path.stat().st_size)
         self._manifests: OrderedDict[str, Manifest] = OrderedDict()
-        self._blobs: OrderedDict[Path, Blob] = OrderedDict()
+        # What each part was published as. A state has several blobs, of which the last is its own.
+        self._blobs: OrderedDict[Path, list[Blob]] = OrderedDict()
+        self._states = States(store, cache, self._timeout, deadline_scale)
+        self.backlog = Backlog(cache, deadline_scale)
         self._tasks = Tasks()
         self._downloads: dict[Path, asyncio.Task[None]] = {}
         self._uploads: dict[Path, asyncio.Task[None]] = {}
@@ -69,26 +82,32 @@ class Repository:
             return
 
     async def fetch(self, manifest: Manifest) -> None:
-        """Returns once the cache has every part. The caller holds a lease on them."""
+        """Returns once every part can be used. The caller holds a lease on them."""
+        self._states.note(manifest.machine)
         missing = [(part, blob) for part, blob in self._blobs_of(manifest) if not part.exists()]
-        await _all([self._once(self._downloads, part, blob, self._download) for part, blob in missing])
+        await self._each_once(self._downloads, missing, functools.partial(self._download, manifest.machine))
 
     async def publish(self, manifest: Manifest) -> str:
         """Fills in the manifest's blobs, and returns its digest once the store has it whole."""
+        machine = manifest.machine
         with self._cache.lease(manifest):
             parts = self._blobs_of(manifest)
-            for part, blob in parts:
-                if not blob.digest and part in self._blobs:
-                    blob.CopyFrom(self._blobs[part])
-            asked = Digests(digests=[blob.digest for _, blob in parts if blob.digest])
+            self._fill_in(machine, [(part, blob) for part, blob in parts if not blob.digest])
+            named = [*(blob for _, blob in parts), *machine.pages]
+            asked = Digests(digests=[blob.digest for blob in named if blob.digest])
             lacking = {"", *(await self._store.FindMissingBlobs(asked, timeout=self._timeout)).digests}
+            if any(blob.digest in lacking for blob in machine.pages):
+                lacking.add(machine.state.digest)
             unsent = [(part, blob) for part, blob in parts if blob.digest in lacking]
-            await _all([self._once(self._uploads, part, blob, self._upload) for part, blob in unsent])
-            for part, blob in unsent:
-                blob.CopyFrom(self._blobs[part])
+            await self._each_once(self._uploads, unsent, functools.partial(self._upload, machine))
+            self._fill_in(machine, unsent)
             digest: str = (await self._store.PutManifest(manifest, timeout=self._timeout)).digest
         self._remember(digest, manifest)
         return digest
+
+    def unpublished(self, manifest: Manifest) -> list[Path]:
+        """The parts that, for all this node knows, only it has."""
+        return [part for part, blob in self._blobs_of(manifest) if not (blob.digest or part in self._blobs)]
 
     async def close(self) -> None:
         await self._tasks.cancel()
@@ -106,63 +125,104 @@ class Repository:
         if len(self._manifests) > MAX_MANIFESTS:
             self._manifests.popitem(last=False)
 
-    def _once(
+    def _fill_in(self, machine: MachineState, parts: list[tuple[Path, Blob]]) -> None:
+        for part, blob in parts:
+            if part in self._blobs:
+                *earlier, own = self._blobs[part]
+                blob.CopyFrom(own)
+                if part.parent == self._cache.states:
+                    del machine.pages[:]
+                    machine.pages.extend(earlier)
+
+    async def _each_once(
         self,
         under_way: dict[Path, asyncio.Task[None]],
-        part: Path,
-        blob: Blob,
+        parts: list[tuple[Path, Blob]],
         transfer: Callable[[Path, Blob], Awaitable[None]],
-    ) -> Awaitable[None]:
-        """One transfer for all who want it, which goes on if they give up."""
-        if part not in under_way:
-            lease = self._cache.lease()
-            lease.add(part)
+    ) -> None:
+        """One transfer of a part for all who want it, which goes on if they give up."""
 
-            async def run() -> None:
-                with lease:
-                    try:
-                        await transfer(part, blob)
-                    finally:
-                        del under_way[part]
+        async def run(part: Path, blob: Blob, lease: Lease) -> None:
+            with lease:
+                try:
+                    await transfer(part, blob)
+                except OSError as error:
+                    raise AenvError(f"cannot use the node's cache: {error}") from None
+                except CorruptLayer as error:
+                    raise Corrupt(f"the part {part.name} is damaged: {error}") from None
+                finally:
+                    del under_way[part]
 
-            under_way[part] = self._tasks.start(run())
-        return asyncio.shield(under_way[part])
+        for part, blob in parts:
+            if part not in under_way:
+                lease = self._cache.lease()
+                under_way[part] = self._tasks.start(run(lease.add(part), blob, lease))
+        transfers = [asyncio.shield(under_way[part]) for part, _ in parts]
+        for result in await asyncio.gather(*transfers, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
 
-    async def _download(self, part: Path, blob: Blob) -> None:
+    async def _download(self, machine: MachineState, part: Path, blob: Blob) -> None:
         if not blob.digest:
             raise Corrupt(f"{part} is gone, and was never published")
-        async with self._download_turns:
-            with self._cache.lease() as lease:
-                draft = lease.add(self._cache.draft())
-                if blob.digest in self._installed:
-                    await asyncio.to_thread(_link_or_copy, self._installed[blob.digest], draft)
-                else:
-                    await blobs.download(self._store, blob, draft)
-                if part.parent == self._cache.states:
-                    archive, draft = draft, lease.add(self._cache.draft())
-                    await asyncio.to_thread(_unpack, archive, draft)
-                draft.rename(part)
-                self._cache.keep([part])
+        with self._cache.lease() as lease:
+            draft = lease.add(self._cache.draft())
+            if blob.digest in self._installed:
+                await asyncio.to_thread(_link_or_copy, self._installed[blob.digest], draft)
+            elif part.parent == self._cache.layers:
+                await self._stand_in(Remote(blob.digest, blob.size), draft)
+            else:
+                async with self._download_turns:
+                    if part.parent == self._cache.states:
+                        await asyncio.to_thread(self._states.unpack, machine, draft)
+                    else:
+                        await asyncio.to_thread(_copy, self._states.source(blob), draft)
+            draft.rename(part)
+            self._cache.keep([part])
 
-    async def _upload(self, part: Path, _: Blob) -> None:
+    async def _stand_in(self, layer: Remote, path: Path) -> None:
+        """Opening a stack reads both ends of each layer, one after another. Here all are loaded at once."""
+        length = min(layer.size, END_BYTES)
+        ends = (layer.request(offset, length) for offset in {0, layer.size - length})
+        await asyncio.gather(*(remote.load(self._cache.layers, end, self._patience) for end in ends))
+        layer.save(path)
+
+    async def _upload(self, machine: MachineState, part: Path, blob: Blob) -> None:
         async with self._upload_turns:
-            with self._cache.lease() as lease:
-                source = part
-                if part.is_dir():
-                    source = lease.add(self._cache.draft())
-                    await asyncio.to_thread(_pack, part, source)
-                self._blobs[part] = await blobs.upload(self._store, source)
+            if part.parent == self._cache.states:
+                self._blobs[part] = await self._states.upload(machine)
+            elif part.parent == self._cache.layers and blob.digest not in self._installed:
+                with self._cache.lease() as lease:
+                    source = await asyncio.to_thread(_compressed, part, lease.add(self._cache.draft()))
+                    self._blobs[part] = [await blobs.upload(self._store, source)]
+            else:
+                self._blobs[part] = [await blobs.upload(self._store, part)]
         self._blobs.move_to_end(part)
         if len(self._blobs) > MAX_KNOWN_BLOBS:
             self._blobs.popitem(last=False)
 
 
-async def _all(work: list[Awaitable[None]]) -> None:
-    for result in await asyncio.gather(*work, return_exceptions=True):
-        if isinstance(result, OSError):
-            raise AenvError(f"cannot use the node's cache: {result}")
-        if isinstance(result, BaseException):
-            raise result
+def _compressed(layer: Path, draft: Path) -> Path:
+    """The file to send for a layer."""
+    file = FileSource(layer)
+    if found := Remote.read(file):
+        raise Corrupt(f"the repository has lost blob {found.digest}, and this node has no whole copy")
+    if file.pread(0, len(lsmt.MAGIC)) != lsmt.MAGIC:
+        return layer
+    try:
+        zfile.compress(file, draft, "lz4", BLOCK_BYTES)
+    except OSError as error:
+        # Publishing is how a full disk gets emptied.
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return layer
+        raise
+    return draft
+
+
+def _copy(source: Source, target: Path) -> None:
+    with target.open("xb") as file:
+        for offset in range(0, source.size, blobs.PIECE_BYTES):
+            file.write(source.pread(offset, min(blobs.PIECE_BYTES, source.size - offset)))
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
@@ -171,21 +231,3 @@ def _link_or_copy(source: Path, target: Path) -> None:
     except OSError:
         shutil.copyfile(source, target)
         target.chmod(0o644)
-
-
-def _pack(folder: Path, archive: Path) -> None:
-    with tarfile.open(archive, "w", copybufsize=1 << 20) as tar:  # type: ignore[call-overload]
-        for path in sorted(folder.iterdir()):
-            tar.add(path, path.name)
-
-
-def _unpack(archive: Path, folder: Path) -> None:
-    folder.mkdir()
-    with tarfile.open(archive, "r:") as tar:
-        for member in tar:
-            content = tar.extractfile(member) if member.isfile() else None
-            if content is None or "/" in member.name or member.name in (".", ".."):
-                raise Corrupt(f"a runtime's state holds {member.name[:80]!r}, which is no plain file")
-            with (folder / member.name).open("wb") as file:
-                shutil.copyfileobj(content, file, 1 << 20)
-            (folder / member.name).chmod(member.mode & 0o755)
