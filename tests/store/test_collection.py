@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import subprocess
 import time
 
@@ -216,6 +217,30 @@ async def test_a_collector_that_stood_still_gives_way_to_another(store, storage,
     await stalled
     assert (kept(storage), await damage(store)) == ({b"old"} if held == "put" else set(), {})
     assert (await gc.rounds.latest()) == (await other.rounds.latest())
+
+
+@on_files
+async def test_replicas_that_collect_during_a_random_mix_never_break_a_ref(stores, storage):
+    """Real collectors, at the shortest grace. Few contents, so that garbage is often named again."""
+    replicas = [await stores.start(storage, grace_seconds="1") for _ in range(2)]
+    contents = [b"%d" % number for number in range(24)]
+    collected = set()
+
+    async def work(seed):
+        dice, name = random.Random(seed), f"snapshots/{seed}"
+        while len(collected) < 5:
+            chosen = dice.sample(contents, 2)
+            await publish(dice.choice(replicas), name, *chosen)
+            await asyncio.sleep(dice.random())
+            for data in chosen:
+                assert await read(dice.choice(replicas), describe(data)) == data
+            await delete(dice.choice(replicas), name)
+            before, present[seed] = present.get(seed, set()), set(storage.keys())
+            collected.update(key for key in before - present[seed] if key.startswith("blobs/"))
+
+    present = {}
+    await asyncio.gather(*map(work, range(3)))
+    assert not await damage(replicas[0])
 
 
 async def test_check_names_each_damaged_object_and_damage_to_a_name_stops_collection(store, storage, gc):

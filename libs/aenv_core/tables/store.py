@@ -11,6 +11,8 @@ class StoreSettings(Table):
     listen: HostPort = Address("127.0.0.1", 9091)
     address: HostPort | None = None
     backend: Literal["posix_fs", "oss"] = "posix_fs"
+    # How long something is kept after the last ref or lease that reached it.
+    grace_seconds: float = Field(600, ge=1, le=86400)
     # For posix_fs. None: `repository` under the home.
     path: AbsolutePath | None = None
     # The rest is for oss, which is any service with S3's API.

@@ -21,6 +21,7 @@ from aenv_core.config import Settings
 from aenv_core.errors import AenvError
 from aenv_core.ids import new_id
 from aenv_core.settings_types import Address
+from aenv_core.v1.collection_pb2_grpc import CollectionStub
 from aenv_core.v1.nodelet_pb2 import NodeInfo
 from aenv_core.v1.nodelet_pb2_grpc import NodeRegistryStub, add_NodeletServicer_to_server
 from aenv_core.v1.store_pb2_grpc import StoreStub
@@ -37,7 +38,7 @@ from aenv_nodelet.loader.link import LoaderLink
 from aenv_nodelet.network import Network
 from aenv_nodelet.reports import report_forever
 from aenv_nodelet.runtimes.choice import open_runtime
-from aenv_nodelet.sandboxes import upkeep
+from aenv_nodelet.sandboxes import leases, upkeep
 from aenv_nodelet.sandboxes.capacity import Promises
 from aenv_nodelet.sandboxes.records import Records
 from aenv_nodelet.sandboxes.roster import Roster
@@ -131,6 +132,9 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         async with asyncio.TaskGroup() as group:
             loops = [
                 group.create_task(report_forever(scheduler.stub(NodeRegistryStub), roster, info, scale)),
+                group.create_task(
+                    leases.renew_forever(store.stub(CollectionStub), roster, around.records, settings)
+                ),
                 group.create_task(host.pool.fill_forever()),
                 group.create_task(cache.sweep_forever()),
                 group.create_task(upkeep.sample_forever(roster, scale)),

@@ -28,7 +28,6 @@ log = structlog.get_logger()
 
 # Enough that looking up a ref does not queue behind uploads that wait for the disk.
 _THREADS = 64
-_GRACE_SECONDS = 600
 _SWEEP_SECONDS = 3600
 _ABANDONED_SECONDS = 6 * 3600
 
@@ -50,7 +49,7 @@ async def serving(settings: Settings) -> AsyncIterator[Address]:
     async with contextlib.AsyncExitStack() as stack:
         backend = await stack.enter_async_context(open_backend(settings))
         await layout.claim(backend)
-        rounds, chores = Rounds(backend, _GRACE_SECONDS), Tasks()
+        rounds, chores = Rounds(backend, settings.store.grace_seconds), Tasks()
         stack.push_async_callback(chores.cancel)
         chores.spawn(_sweep(backend))
         chores.spawn(collect_forever(rounds))
