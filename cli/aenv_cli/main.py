@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from aenv_cli import store
 from aenv_cli.bench.command import bench
 from aenv_cli.client.output import note
 from aenv_cli.cluster import commands as cluster
@@ -52,6 +53,7 @@ app.command("rm", hidden=True)(sandboxes.delete)
 app.add_typer(snapshots.app, name="snapshot")
 app.add_typer(snapshots.app, name="snap", hidden=True)
 app.add_typer(nodes.app, name="node")
+app.add_typer(store.app, name="store")
 
 
 def main() -> None:
