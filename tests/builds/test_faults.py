@@ -1,5 +1,6 @@
 """A service that dies in the middle of a build."""
 
+import os
 import signal
 
 import pytest
@@ -27,3 +28,15 @@ def test_a_build_starts_again_from_its_cache(cluster, service, signal_number):
     assert [line for line in log if line.startswith("first")] == [sh(sandbox, "echo first $(cat stamp)")]
     assert sh(sandbox, "cat end") == "whole"
     until(lambda: len(leaks.guests(cluster)) == 1, "only the sandbox runs")
+
+
+def test_a_build_outlasts_a_store_that_dies_under_it(cluster):
+    name = new_name()
+    started = Template.build_in_background(
+        from_base().run_cmd("echo working; sleep 1; echo whole >end"), name
+    )
+    store = cluster.services()["store"]["pid"]
+    until_logged(started, "working")
+    os.kill(store, signal.SIGKILL)
+    assert ending(started).reason is None
+    assert sh(create(name), "cat end") == "whole"

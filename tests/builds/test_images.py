@@ -1,10 +1,11 @@
 """Builds that start from an image."""
 
 import pytest
-from e2b import Template, wait_for_port, wait_for_process, wait_for_url
+from e2b import BuildException, Template, wait_for_port, wait_for_process, wait_for_url
 
 from tests.framework import layers
 from tests.framework.builds import STAMP, build, ending, new_name
+from tests.framework.registry import Registry
 from tests.framework.sandboxes import create, sh
 
 
@@ -57,3 +58,17 @@ def test_the_sdks_ready_checks_wait_in_an_image_without_their_programs(cluster, 
     template = Template().from_image(registry.tiny).run_cmd("rm -f /bin/ss /bin/curl /bin/pgrep")
     sandbox = create(build(template.set_start_cmd("sleep 1; touch /late; httpd -f -p 8000", ready)))
     assert sandbox.files.exists("/late")
+
+
+def test_a_private_image_needs_the_builds_login_which_no_log_shows(cluster, registry, tmp_path):
+    # The password "open sesame", hashed with bcrypt.
+    (tmp_path / "users").write_text("builder:$2b$04$bd/loLha9C0U1nApuqBfHeIHbNur5Ht4OwedIa9z8r7dpDzhf.3pO\n")
+    private = Registry(registry.folder, auth={"htpasswd": {"realm": "test", "path": str(tmp_path / "users")}})
+    try:
+        image = registry.tiny.replace(registry.address, private.address)
+        build(Template().from_image(image, "builder", "open sesame"))
+        with pytest.raises(BuildException, match="refused the login of builder"):
+            build(Template().from_image(image, "builder", "close sesame"))
+    finally:
+        private.stop()
+    assert not [path for path in cluster.home.glob("logs/*") if "sesame" in path.read_text()]

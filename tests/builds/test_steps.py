@@ -6,7 +6,7 @@ import pytest
 from e2b import BuildException, Template, wait_for_port
 
 from tests.framework.builds import STAMP, build, ending, from_base, messages, new_name
-from tests.framework.sandboxes import create, sh
+from tests.framework.sandboxes import create, resume, sh
 
 
 def test_a_rebuild_runs_only_the_steps_from_the_first_change(cluster, tmp_path):
@@ -116,3 +116,12 @@ def test_a_flood_of_output_is_cut_and_the_build_goes_on(cluster):
     assert cluster.api.get(path, params={"level": "warn", "logsOffset": 1}).json()["logs"] == [
         tail[1].message
     ]
+
+
+def test_a_reboot_runs_the_start_command_again_and_goes_on_if_it_fails(cluster):
+    start = "[ ! -e broken ] && echo started >>starts && touch /dev/shm/up && sleep 9999"
+    sandbox = create(build(from_base().set_start_cmd(start, "test -e /dev/shm/up")))
+    for _ in range(2):
+        sandbox.pause(keep_memory=False)
+        assert sh(resume(sandbox), "cat starts; touch broken").split() == ["started"] * 2
+    assert "the start command failed" in cluster.api.get(f"/sandboxes/{sandbox.sandbox_id}/logs").text

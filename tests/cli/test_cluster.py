@@ -146,7 +146,16 @@ def test_two_nodes_share_the_work_and_down_copes_with_a_killed_supervisor_and_a_
 def test_bench_times_each_step_and_cleans_up(cluster):
     report = json.loads(cluster.aenv("bench", "--rounds", "1", "--output", "json").stdout)
 
-    steps = ["create", "first command", "later command", "pause", "resume", "snapshot", "fork of 16"]
+    steps = [
+        "create",
+        "first command",
+        "later command",
+        "pause",
+        "resume",
+        "snapshot",
+        "rollback",
+        "fork of 16",
+    ]
     assert list(report["milliseconds"]) == steps
     assert all(times["p50"] > 0 for times in report["milliseconds"].values())
     assert cluster.api.get("/v2/sandboxes").json() == []

@@ -3,12 +3,12 @@ import pytest
 from aenv_core.errors import NotFound, WrongState
 from aenv_nodelet.sandboxes.states import ENDED, PAUSED, RUNNING, STARTING, Verb, after
 
-VERBS = [Verb.START, Verb.PAUSE, Verb.END, Verb.CAPTURE, Verb.ADJUST, Verb.CONNECT]
+VERBS = [Verb.START, Verb.PAUSE, Verb.END, Verb.CAPTURE, Verb.ROLL_BACK, Verb.ADJUST, Verb.CONNECT]
 EXPECTED = {
-    STARTING: [RUNNING, WrongState, WrongState, WrongState, WrongState, WrongState],
-    RUNNING: [RUNNING, PAUSED, ENDED, RUNNING, RUNNING, RUNNING],
-    PAUSED: [RUNNING, WrongState, ENDED, WrongState, WrongState, WrongState],
-    ENDED: [NotFound] * 6,
+    STARTING: [RUNNING, WrongState, WrongState, WrongState, WrongState, WrongState, WrongState],
+    RUNNING: [RUNNING, PAUSED, ENDED, RUNNING, RUNNING, RUNNING, RUNNING],
+    PAUSED: [RUNNING, WrongState, ENDED, WrongState, WrongState, WrongState, WrongState],
+    ENDED: [NotFound] * 7,
 }
 
 

@@ -50,6 +50,8 @@ class Benchmark:
             stack.push_async_callback(
                 client.call, "DELETE", f"/templates/{quote(snapshot['snapshotID'], '')}"
             )
+            async with self._alone("rollback"):
+                await client.call("POST", f"{path}/rollback", {"snapshotID": snapshot["snapshotID"]})
             async with self._alone(f"fork of {FORKS}"):
                 results = await client.call("POST", f"{path}/fork", {"count": FORKS, "timeout": 3600})
             children = [own(result["sandbox"]) for result in results if result.get("sandbox")]

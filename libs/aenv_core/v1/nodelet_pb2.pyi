@@ -276,6 +276,29 @@ class NodeForkResponse(_message.Message):
 Global___NodeForkResponse: _TypeAlias = NodeForkResponse  # noqa: Y015
 
 @_typing.final
+class NodeRollbackRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TARGET_FIELD_NUMBER: _builtins.int
+    MANIFEST_FIELD_NUMBER: _builtins.int
+    manifest: _builtins.str
+    @_builtins.property
+    def target(self) -> Global___Target: ...
+    def __init__(
+        self,
+        *,
+        target: Global___Target | None = ...,
+        manifest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["target", b"target"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeRollbackRequest: _TypeAlias = NodeRollbackRequest  # noqa: Y015
+
+@_typing.final
 class ConvertImageRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

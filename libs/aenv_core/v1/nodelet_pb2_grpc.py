@@ -74,6 +74,11 @@ class NodeletStub:
                 request_serializer=aenv_dot_v1_dot_nodelet__pb2.NodeForkRequest.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodeForkResponse.FromString,
                 _registered_method=True)
+        self.Rollback = channel.unary_unary(
+                '/aenv.v1.Nodelet/Rollback',
+                request_serializer=aenv_dot_v1_dot_nodelet__pb2.NodeRollbackRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_sandbox__pb2.SandboxStatus.FromString,
+                _registered_method=True)
         self.GetMetrics = channel.unary_unary(
                 '/aenv.v1.Nodelet/GetMetrics',
                 request_serializer=aenv_dot_v1_dot_sandbox__pb2.GetMetricsRequest.SerializeToString,
@@ -156,6 +161,13 @@ class NodeletServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Rollback(self, request, context):
+        """Starts a guest from the manifest, and only then stops the one that a running sandbox has.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetMetrics(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -229,6 +241,11 @@ def add_NodeletServicer_to_server(servicer, server):
                     servicer.Fork,
                     request_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodeForkRequest.FromString,
                     response_serializer=aenv_dot_v1_dot_nodelet__pb2.NodeForkResponse.SerializeToString,
+            ),
+            'Rollback': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rollback,
+                    request_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodeRollbackRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_sandbox__pb2.SandboxStatus.SerializeToString,
             ),
             'GetMetrics': grpc.unary_unary_rpc_method_handler(
                     servicer.GetMetrics,
@@ -448,6 +465,33 @@ class Nodelet:
             '/aenv.v1.Nodelet/Fork',
             aenv_dot_v1_dot_nodelet__pb2.NodeForkRequest.SerializeToString,
             aenv_dot_v1_dot_nodelet__pb2.NodeForkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rollback(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Nodelet/Rollback',
+            aenv_dot_v1_dot_nodelet__pb2.NodeRollbackRequest.SerializeToString,
+            aenv_dot_v1_dot_sandbox__pb2.SandboxStatus.FromString,
             options,
             channel_credentials,
             insecure,

@@ -36,6 +36,8 @@ class NodeletStub:
     """Captures a running sandbox and returns once the store has the manifest. The caller names it."""
     Fork: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.NodeForkRequest, _nodelet_pb2.NodeForkResponse]
     """Captures a running sandbox once, and starts each child from that on this node."""
+    Rollback: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.NodeRollbackRequest, _sandbox_pb2.SandboxStatus]
+    """Starts a guest from the manifest, and only then stops the one that a running sandbox has."""
     GetMetrics: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetMetricsRequest, _sandbox_pb2.GetMetricsResponse]
     GetLogs: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetLogsRequest, _sandbox_pb2.GetLogsResponse]
     ConvertImage: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.ConvertImageRequest, _nodelet_pb2.ConvertImageResponse]
@@ -113,6 +115,14 @@ class NodeletServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_nodelet_pb2.NodeForkRequest, _abc.Awaitable[_nodelet_pb2.NodeForkResponse]],
     ) -> _abc.Awaitable[_nodelet_pb2.NodeForkResponse]:
         """Captures a running sandbox once, and starts each child from that on this node."""
+
+    @_abc_1.abstractmethod
+    def Rollback(
+        self,
+        request: _nodelet_pb2.NodeRollbackRequest,
+        context: _aio.ServicerContext[_nodelet_pb2.NodeRollbackRequest, _abc.Awaitable[_sandbox_pb2.SandboxStatus]],
+    ) -> _abc.Awaitable[_sandbox_pb2.SandboxStatus]:
+        """Starts a guest from the manifest, and only then stops the one that a running sandbox has."""
 
     @_abc_1.abstractmethod
     def GetMetrics(

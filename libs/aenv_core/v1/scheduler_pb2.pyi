@@ -45,6 +45,7 @@ class _EventTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventType.V
     EVENT_TYPE_RESUMED: _EventType.ValueType  # 3
     EVENT_TYPE_ENDED: _EventType.ValueType  # 4
     """Always a sandbox's last."""
+    EVENT_TYPE_ROLLED_BACK: _EventType.ValueType  # 5
 
 class EventType(_EventType, metaclass=_EventTypeEnumTypeWrapper): ...
 
@@ -55,6 +56,7 @@ EVENT_TYPE_PAUSED: EventType.ValueType  # 2
 EVENT_TYPE_RESUMED: EventType.ValueType  # 3
 EVENT_TYPE_ENDED: EventType.ValueType  # 4
 """Always a sandbox's last."""
+EVENT_TYPE_ROLLED_BACK: EventType.ValueType  # 5
 Global___EventType: _TypeAlias = EventType  # noqa: Y015
 
 @_typing.final
@@ -384,6 +386,29 @@ class ForkSandboxResponse(_message.Message):
 Global___ForkSandboxResponse: _TypeAlias = ForkSandboxResponse  # noqa: Y015
 
 @_typing.final
+class RollbackSandboxRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    snapshot: _builtins.str
+    """A name or id, as in `SandboxSpec.template`."""
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        snapshot: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id", "snapshot", b"snapshot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RollbackSandboxRequest: _TypeAlias = RollbackSandboxRequest  # noqa: Y015
+
+@_typing.final
 class SetEgressRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -448,11 +473,11 @@ class Event(_message.Message):
     sandbox_id: _builtins.str
     type: Global___EventType.ValueType
     reason: _sandbox_pb2.EndReason.ValueType
-    """Only for EVENT_TYPE_ENDED, as the next two are."""
+    """Only for EVENT_TYPE_ENDED, as the next one is."""
     platform_fault: _builtins.bool
     """The platform ended it, and not its user or its own workload: mask the sample, do not score it."""
     detail: _builtins.str
-    """The ending in a sentence."""
+    """The ending in a sentence, or the id of the snapshot that it was rolled back to."""
     node_id: _builtins.str
     position: _builtins.int
     """Only in WatchEvents: its place in the stream, counted from 1."""

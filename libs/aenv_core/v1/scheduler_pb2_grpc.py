@@ -76,6 +76,11 @@ class SchedulerStub:
                 request_serializer=aenv_dot_v1_dot_scheduler__pb2.ForkSandboxRequest.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_scheduler__pb2.ForkSandboxResponse.FromString,
                 _registered_method=True)
+        self.RollbackSandbox = channel.unary_unary(
+                '/aenv.v1.Scheduler/RollbackSandbox',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.RollbackSandboxRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+                _registered_method=True)
         self.SetEgress = channel.unary_unary(
                 '/aenv.v1.Scheduler/SetEgress',
                 request_serializer=aenv_dot_v1_dot_scheduler__pb2.SetEgressRequest.SerializeToString,
@@ -196,6 +201,14 @@ class SchedulerServicer:
 
     def ForkSandbox(self, request, context):
         """Copies a running sandbox, with its memory. Each child succeeds or fails on its own.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RollbackSandbox(self, request, context):
+        """Returns a running sandbox to a snapshot or template of its size. It keeps its id, tokens, spec and
+        deadline. If the new guest does not start, the old one runs on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -330,6 +343,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.ForkSandbox,
                     request_deserializer=aenv_dot_v1_dot_scheduler__pb2.ForkSandboxRequest.FromString,
                     response_serializer=aenv_dot_v1_dot_scheduler__pb2.ForkSandboxResponse.SerializeToString,
+            ),
+            'RollbackSandbox': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollbackSandbox,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.RollbackSandboxRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_sandbox__pb2.Sandbox.SerializeToString,
             ),
             'SetEgress': grpc.unary_unary_rpc_method_handler(
                     servicer.SetEgress,
@@ -613,6 +631,33 @@ class Scheduler:
             '/aenv.v1.Scheduler/ForkSandbox',
             aenv_dot_v1_dot_scheduler__pb2.ForkSandboxRequest.SerializeToString,
             aenv_dot_v1_dot_scheduler__pb2.ForkSandboxResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RollbackSandbox(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/RollbackSandbox',
+            aenv_dot_v1_dot_scheduler__pb2.RollbackSandboxRequest.SerializeToString,
+            aenv_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
             options,
             channel_credentials,
             insecure,

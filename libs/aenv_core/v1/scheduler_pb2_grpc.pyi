@@ -41,6 +41,10 @@ class SchedulerStub:
     """Makes sure that a sandbox runs: resumes it if it is paused, and otherwise extends its deadline."""
     ForkSandbox: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ForkSandboxRequest, _scheduler_pb2.ForkSandboxResponse]
     """Copies a running sandbox, with its memory. Each child succeeds or fails on its own."""
+    RollbackSandbox: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.RollbackSandboxRequest, _sandbox_pb2.Sandbox]
+    """Returns a running sandbox to a snapshot or template of its size. It keeps its id, tokens, spec and
+    deadline. If the new guest does not start, the old one runs on.
+    """
     SetEgress: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SetEgressRequest, _sandbox_pb2.Sandbox]
     SetRetention: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SetRetentionRequest, _sandbox_pb2.Sandbox]
     GetMetrics: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetMetricsRequest, _sandbox_pb2.GetMetricsResponse]
@@ -128,6 +132,16 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_scheduler_pb2.ForkSandboxRequest, _abc.Awaitable[_scheduler_pb2.ForkSandboxResponse]],
     ) -> _abc.Awaitable[_scheduler_pb2.ForkSandboxResponse]:
         """Copies a running sandbox, with its memory. Each child succeeds or fails on its own."""
+
+    @_abc_1.abstractmethod
+    def RollbackSandbox(
+        self,
+        request: _scheduler_pb2.RollbackSandboxRequest,
+        context: _aio.ServicerContext[_scheduler_pb2.RollbackSandboxRequest, _abc.Awaitable[_sandbox_pb2.Sandbox]],
+    ) -> _abc.Awaitable[_sandbox_pb2.Sandbox]:
+        """Returns a running sandbox to a snapshot or template of its size. It keeps its id, tokens, spec and
+        deadline. If the new guest does not start, the old one runs on.
+        """
 
     @_abc_1.abstractmethod
     def SetEgress(

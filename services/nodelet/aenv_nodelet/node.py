@@ -104,7 +104,7 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         stub, disk_mib = store.stub(StoreStub), settings.images.disk_size >> 20
         builder = Builder(Means(host, templates, images, repository, cache, stub, roster.promises, disk_mib))
         stack.push_async_callback(builder.close)
-        service = NodeletService(roster, images, builder, stop, scale)
+        service = NodeletService(roster, templates, images, builder, stop, scale)
         traffic = await stack.enter_async_context(serve_tunnel(settings.node.traffic_listen, token, roster))
         address = await stack.enter_async_context(
             rpc.serve(

@@ -14,6 +14,7 @@ from aenv_core.v1 import sandbox_pb2
 from aenv_core.v1.nodelet_pb2_grpc import NodeletServicer
 from aenv_core.v1.sandbox_pb2 import SandboxStatus
 from aenv_nodelet.builds.builder import Builder
+from aenv_nodelet.guests.templates import Templates
 from aenv_nodelet.images.service import Images
 from aenv_nodelet.sandboxes.roster import Roster
 from aenv_nodelet.sandboxes.sandbox import Sandbox
@@ -23,9 +24,16 @@ from aenv_nodelet.sandboxes.upkeep import pause_all
 
 class NodeletService(NodeletServicer):
     def __init__(
-        self, roster: Roster, images: Images, builder: Builder, stop: asyncio.Event, deadline_scale: float
+        self,
+        roster: Roster,
+        templates: Templates,
+        images: Images,
+        builder: Builder,
+        stop: asyncio.Event,
+        deadline_scale: float,
     ) -> None:
         self._roster = roster
+        self._templates = templates
         self._images = images
         self._builder = builder
         self._stop = stop
@@ -69,6 +77,18 @@ class NodeletService(NodeletServicer):
 
     async def Fork(self, request: pb.NodeForkRequest, context: Any) -> pb.NodeForkResponse:
         return await self._finish(self._fork(request))
+
+    async def Rollback(self, request: pb.NodeRollbackRequest, context: Any) -> SandboxStatus:
+        async def replace(sandbox: Sandbox) -> SandboxStatus:
+            await sandbox.roll_back(source)
+            return sandbox.status
+
+        size = self._roster.find(request.target.sandbox_id).record.sandbox.spec.resources
+        try:
+            source = await self._templates.startable(request.manifest, size)
+        except AenvError as error:
+            raise AenvError(f"cannot roll back sandbox {request.target.sandbox_id}: {error}") from None
+        return await self._roster.act(request.target, Verb.ROLL_BACK, replace)
 
     async def GetMetrics(
         self, request: sandbox_pb2.GetMetricsRequest, context: Any

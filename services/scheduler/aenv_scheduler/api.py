@@ -72,6 +72,9 @@ class Scheduler(SchedulerServicer):
     async def PauseSandbox(self, request: pb.PauseSandboxRequest, context: object) -> Sandbox:
         return await self._changed(running.pause(self._parts, request))
 
+    async def RollbackSandbox(self, request: pb.RollbackSandboxRequest, context: object) -> Sandbox:
+        return await self._changed(running.roll_back(self._parts, request))
+
     async def SetEgress(self, request: pb.SetEgressRequest, context: object) -> Sandbox:
         return await self._changed(running.set_egress(self._parts, request))
 

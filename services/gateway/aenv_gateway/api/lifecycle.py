@@ -1,4 +1,4 @@
-"""Routes that pause, resume and fork."""
+"""Routes that pause, resume, fork and roll back."""
 
 import asyncio
 
@@ -110,3 +110,10 @@ async def fork(call: Call, body: requests.Fork) -> list[replies.ForkResult]:
             error = HttpError.of(rpc.from_failure(child.failure))
             results.append(replies.ForkResult(error=replies.Error(code=error.status, message=str(error))))
     return results
+
+
+@api.route("POST", "/sandboxes/{sandboxID}/rollback", 204)
+async def roll_back(call: Call, body: requests.Rollback) -> None:
+    """Returns a running sandbox to a snapshot, under the same id and tokens."""
+    request = scheduler_pb2.RollbackSandboxRequest(sandbox_id=call.sandbox_id, snapshot=body.snapshot_id)
+    call.backend.directory.remember(await call.scheduler.RollbackSandbox(request, timeout=call.seconds))

@@ -67,6 +67,7 @@ class ListedSandbox(Identity):
     metadata: dict[str, str]
     paused_retention_seconds: int | None
     expires_at: datetime | None
+    parent_id: Omitted[str] = Field(description="The sandbox that it was forked from.")
 
     @classmethod
     def listing(cls, sandbox: sandbox_pb2.Sandbox) -> Self:
@@ -156,6 +157,7 @@ def _summary(sandbox: sandbox_pb2.Sandbox) -> dict[str, Any]:
         "metadata": dict(spec.metadata),
         "paused_retention_seconds": None if kept_forever else spec.retention_seconds,
         "expires_at": _time(sandbox.expires_at) if expires else None,
+        "parent_id": sandbox.parent_id or None,
     }
 
 
@@ -254,7 +256,7 @@ class Logs(Model):
 
 class Event(Model):
     time: datetime
-    type: str = Field(description="`created`, `paused`, `resumed` or `ended`.")
+    type: str = Field(description="`created`, `paused`, `resumed`, `rolled_back` or `ended`.")
     node_id: str
     reason: Omitted[str] = Field(description="Why it ended, such as `killed` or `node_lost`.")
     platform_fault: bool = Field(description="The platform ended it: mask the sample, do not score it.")

@@ -184,6 +184,10 @@ class Fork(Model):
     timeout: Number | None = Field(None, description="The children's, in seconds; 300 if absent.")
 
 
+class Rollback(Model):
+    snapshot_id: str = Field(alias="snapshotID", description="The name or id of a snapshot or template.")
+
+
 class NewSnapshot(Model):
     name: str | None = None
     memory: StrictBool | None = Field(None, description="False: keep only the disk.")

@@ -22,6 +22,7 @@ from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.guests.envd import Identity
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.guests.host import Host
+from aenv_nodelet.guests.startup import start_up
 from aenv_nodelet.sandboxes.journal import Journal
 from aenv_nodelet.sandboxes.records import Records
 from aenv_nodelet.sandboxes.states import PAUSED, RUNNING, Verb, after
@@ -103,8 +104,7 @@ class Sandbox:
 
     async def start(self, source: Manifest, timeout_seconds: int, *, reusable: bool) -> None:
         sandbox = self.record.sandbox
-        token = "" if sandbox.spec.open_envd else sandbox.access_token
-        identity = Identity(self.id, sandbox.template_id, token, dict(sandbox.spec.env))
+        identity = self._identity()
         host, resumed = self._services.host, self.status.state == PAUSED
         if self._watcher:
             self._watcher.cancel()
@@ -113,6 +113,8 @@ class Sandbox:
             guest = await host.start(
                 source, sandbox.spec.resources, identity, sandbox.spec.egress, reusable=reusable
             )
+            if not source.HasField("machine"):
+                await self._start_up(guest, identity.access_token)
             record = self._draft(Verb.START)
             record.cell_id = guest.cell.id
             record.ClearField("paused")
@@ -157,6 +159,22 @@ class Sandbox:
     async def capture(self, *, disk_only: bool) -> tuple[Manifest, Lease]:
         with self._naming_failure(Verb.CAPTURE):
             return await self.running_guest().capture(disk_only=disk_only)
+
+    async def roll_back(self, source: Manifest) -> None:
+        """The record names one guest or the other, and a crash clears the one that it does not name."""
+        host, spec, old = self._services.host, self.record.sandbox.spec, self.running_guest()
+        with self._naming_failure(Verb.ROLL_BACK):
+            guest = await host.start(source, spec.resources, self._identity(), spec.egress, reusable=True)
+            try:
+                record = self._draft(Verb.ROLL_BACK)
+                record.cell_id = guest.cell.id
+                self._commit(record)
+            except OSError as error:
+                await host.stop(guest)
+                raise AenvError(error.strerror) from None
+        self.carry_on(guest)
+        await host.stop(old)
+        self.journal.note("rolled back")
 
     async def end(self, reason: pb.EndReason.ValueType, detail: str) -> None:
         record = self._draft(Verb.END)
@@ -231,6 +249,18 @@ class Sandbox:
     def running_guest(self) -> Guest:
         assert self.guest is not None, "the caller has checked the state"
         return self.guest
+
+    def _identity(self) -> Identity:
+        sandbox = self.record.sandbox
+        token = "" if sandbox.spec.open_envd else sandbox.access_token
+        return Identity(self.id, sandbox.template_id, token, dict(sandbox.spec.env))
+
+    async def _start_up(self, guest: Guest, token: str) -> None:
+        """After a reboot. To refuse the resume would lock its owner out of the disk for good."""
+        try:
+            await start_up(guest, token)
+        except AenvError as error:
+            self.journal.note(str(error), "error")
 
     def _draft(self, verb: Verb | None = None) -> SandboxRecord:
         """The next record. `self.record` is replaced, never changed, so a failed save changes nothing."""

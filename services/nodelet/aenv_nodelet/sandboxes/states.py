@@ -17,6 +17,7 @@ class Verb(enum.Enum):
     PAUSE = "pause"
     END = "kill"
     CAPTURE = "capture"
+    ROLL_BACK = "roll back"
     ADJUST = "change"
     CONNECT = "connect to"
 
@@ -29,6 +30,7 @@ MOVES: dict[SandboxState.ValueType, dict[Verb, SandboxState.ValueType]] = {
         Verb.PAUSE: PAUSED,
         Verb.END: ENDED,
         Verb.CAPTURE: RUNNING,
+        Verb.ROLL_BACK: RUNNING,
         Verb.ADJUST: RUNNING,
         Verb.CONNECT: RUNNING,
     },

@@ -18,6 +18,7 @@ from aenv_core.errors import AenvError, NoCapacity, TimedOut, Unavailable
 from aenv_core.tasks import Tasks
 from aenv_core.v1.build_pb2 import BuildFailure, BuildLogEntry
 from aenv_core.v1.nodelet_pb2 import BuildOrder, BuildProgress
+from aenv_core.v1.store_pb2 import Digests
 from aenv_core.v1.templates_pb2 import BUILD_STATE_FAILED, BUILD_STATE_READY, Build
 from aenv_scheduler.admission import Shortage
 from aenv_scheduler.builds import catalog
@@ -109,6 +110,8 @@ class _Driver:
 
     async def _attempt(self) -> BuildProgress:
         parts, order = self._parts, self._run.order
+        # While the store is down, each attempt would be used up at once.
+        await parts.store.FindMissingBlobs(Digests(), timeout=parts.timing.lookup)
         need = Need(order.cpu_count, order.memory_mib, template=order.base_manifest or order.blueprint.image)
         deadline, told = time.monotonic() + order.timeout_seconds, False
         while True:

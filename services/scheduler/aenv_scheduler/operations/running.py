@@ -6,13 +6,23 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from aenv_core import egress
-from aenv_core.errors import AenvError, NotFound, StaleEpoch, TimedOut, Unavailable, WrongState
+from aenv_core.errors import (
+    AenvError,
+    InvalidArgument,
+    NotFound,
+    StaleEpoch,
+    TimedOut,
+    Unavailable,
+    WrongState,
+)
 from aenv_core.v1 import nodelet_pb2
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import END_REASON_KILLED, SandboxStatus
 from aenv_scheduler import limits
-from aenv_scheduler.entry import PAUSED, RUNNING, Entry, existing
+from aenv_scheduler.entry import ENDED, PAUSED, RUNNING, Entry, existing
+from aenv_scheduler.fleet import runtime_of
 from aenv_scheduler.parts import Parts
+from aenv_scheduler.templates import Shape
 
 T = TypeVar("T")
 
@@ -80,6 +90,40 @@ async def pause(parts: Parts, request: pb.PauseSandboxRequest) -> Entry:
         return existing(await record(parts, entry, status), entry.id)
 
     return await while_running(parts, request.sandbox_id, "pause", work)
+
+
+async def roll_back(parts: Parts, request: pb.RollbackSandboxRequest) -> Entry:
+    snapshot = await parts.templates.resolve(request.snapshot)
+
+    async def work(entry: Entry) -> Entry:
+        def note(now: Entry) -> None:
+            now.merge(entry.node_id, status)
+            if now.state != ENDED:
+                event = pb.Event(sandbox_id=now.id, type=pb.EVENT_TYPE_ROLLED_BACK, detail=snapshot.id)
+                event.node_id = entry.node_id
+                event.time.GetCurrentTime()
+                now.events.append(event)
+
+        _check_fit(entry, snapshot.shape, f"cannot roll back sandbox {entry.id} to {request.snapshot}")
+        order = nodelet_pb2.NodeRollbackRequest(target=entry.target, manifest=snapshot.manifest)
+        async with parts.fleet.calling(entry.node_id) as nodelet:
+            status = await nodelet.Rollback(order, timeout=parts.timing.transfer)
+        return existing(await parts.directory.change(entry.id, note), entry.id)
+
+    return await while_running(parts, request.sandbox_id, "roll back", work)
+
+
+def _check_fit(entry: Entry, shape: Shape, refusal: str) -> None:
+    size, runtime = entry.sandbox.spec.resources, runtime_of(entry.status.runtime)
+    if shape.disk_mib != size.disk_mib:
+        raise InvalidArgument(f"{refusal}: its disk has {size.disk_mib} MiB, and not {shape.disk_mib}")
+    if shape.runtime and (shape.cpu_count, shape.memory_mib) != (size.cpu_count, size.memory_mib):
+        raise InvalidArgument(
+            f"{refusal}: it has {size.cpu_count} CPUs and {size.memory_mib} MiB, "
+            f"and the snapshot's memory was saved with {shape.cpu_count} and {shape.memory_mib}"
+        )
+    if shape.runtime not in (None, runtime):
+        raise InvalidArgument(f"{refusal}: it runs on {runtime}, and the snapshot needs {shape.runtime}")
 
 
 async def set_egress(parts: Parts, request: pb.SetEgressRequest) -> Entry:
