@@ -1,11 +1,15 @@
 """The names of OCI images, read as Docker reads them."""
 
 import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from aenv_core.errors import InvalidArgument
 
 DOCKER_HUB = "docker.io"
+# Says that a name is an image's, where it could be a template's too.
+IMAGE_PREFIX = "docker://"
 MAX_LENGTH = 512
 DIGEST = r"sha256:[0-9a-f]{64}"
 
@@ -29,7 +33,7 @@ class Reference(NamedTuple):
     def parse(cls, text: str) -> "Reference":
         if len(text) > MAX_LENGTH:
             raise InvalidArgument(f"an image's name has at most {MAX_LENGTH} characters")
-        name = text.strip().removeprefix("docker://")
+        name = text.strip().removeprefix(IMAGE_PREFIX)
         registry, _, rest = name.partition("/") if names_registry(name) else (DOCKER_HUB, "", name)
         host, match = _HOST.fullmatch(registry := canonical_host(registry)), _REST.fullmatch(rest)
         if not host or not match or int(host[1] or 0) > 65535:
@@ -51,3 +55,14 @@ def names_registry(text: str) -> bool:
 def canonical_host(host: str) -> str:
     host = host.lower()
     return DOCKER_HUB if host in ("index.docker.io", "registry-1.docker.io") else host
+
+
+def listed(patterns: Iterable[str], registry: str, repository: str) -> bool:
+    """A pattern is a host, with or without a port, or a host and the first parts of a repository."""
+    names = (registry, re.sub(r":[0-9]+$", "", registry))
+    for pattern in patterns:
+        host, _, path = pattern.partition("/")
+        host_fits = any(name == host or fnmatchcase(name, host) for name in names)
+        if host_fits and (not path or fnmatchcase(f"{repository}/", f"{path}/*")):
+            return True
+    return False

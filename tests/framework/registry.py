@@ -117,7 +117,8 @@ class Registry:
     def downloads(self, data):
         """The size of each answer that it has given to a GET of this blob."""
         lines = [line.split() for line in self._log.read_text().splitlines() if '"GET ' in line]
-        return [int(words[9]) for words in lines if words[6].endswith(f"/blobs/{digest(data)}")]
+        path = f"/blobs/{digest(data)}"
+        return [int(words[9]) for words in lines if words[6].endswith(path)]
 
     def _name(self, name, media_type, document):
         path = name.replace(":", "/manifests/")

@@ -109,7 +109,7 @@ async def test_what_is_not_offered_is_refused_by_name(client, scheduler):
         assert name in message(await client.post("/v2/sandboxes", json=BASE | option), 400)
     for name in ("rules", "egressProxy", "dnsServers"):
         assert name in message(await client.put("/sandboxes/x/network", json=options[name]["network"]), 400)
-    for path in ("/volumes", "/secrets", "/sandboxes-cold"):
+    for path in ("/volumes", "/secrets"):
         response = await client.post(path, json={})
         assert message(response, 400).startswith("aenv ")
         assert response.json()["error_code"] == "unsupported"

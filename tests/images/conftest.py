@@ -1,6 +1,8 @@
 import pytest
 
+from tests.framework.cluster import Cluster
 from tests.images import trees
+from tests.images.front import Front
 
 
 @pytest.fixture(scope="package")
@@ -14,3 +16,35 @@ def services(shared_cluster):
 async def node(shared_cluster, services, tmp_path):
     async with trees.converter(services, shared_cluster.token, tmp_path) as converter:
         yield converter
+
+
+@pytest.fixture(scope="package")
+def tuned(tmp_path_factory, registry):
+    """A cluster of two nodes, to which `debian` is the file `archive`."""
+    archive = tmp_path_factory.mktemp("archive") / "saved image.tar"
+    cluster = Cluster(
+        nodes=2,
+        AENV_IMAGES_ALIASES=f"debian=archive:{archive},moved:1={registry.tiny},gone=template:gone",
+        AENV_IMAGES_METADATA_KEY="task/image",
+        AENV_IMAGES_REFRESH_SECONDS="0",
+    )
+    try:
+        cluster.up()
+        cluster.archive, cluster.found = archive, cluster.services()
+        yield cluster
+    finally:
+        cluster.destroy()
+
+
+@pytest.fixture
+def fronts(registry):
+    """Makes fakes that stand before the registry."""
+    made = []
+    yield lambda **options: made.append(Front(registry, **options)) or made[-1]
+    for front in made:
+        front.close()
+
+
+@pytest.fixture
+def front(fronts):
+    return fronts()

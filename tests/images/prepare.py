@@ -28,13 +28,17 @@ def fetch(package, name):
             subprocess.run(["apt-get", "-qq", "update"], check=True)
             subprocess.run(download, cwd=work, check=True)
         subprocess.run(["dpkg-deb", "--extract", *Path(work).glob("*.deb"), work], check=True)
-        next(path for path in Path(work).glob(f"**/bin/{name}") if not path.is_symlink()).rename(
+        next(path for path in Path(work).glob(f"**/*bin/{name}") if not path.is_symlink()).rename(
             folder() / name
         )
 
 
-if __name__ == "__main__":
+def fetch_missing(packages):
     folder().mkdir(parents=True, exist_ok=True)
-    for package, name in PACKAGES.items():
+    for package, name in packages.items():
         if not (folder() / name).exists():
             fetch(package, name)
+
+
+if __name__ == "__main__":
+    fetch_missing(PACKAGES)

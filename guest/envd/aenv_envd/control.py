@@ -5,7 +5,7 @@ from collections.abc import Callable
 from aenv_envd import journal
 from aenv_envd.errors import INVALID, NOT_FOUND, Refusal, attempt
 from aenv_envd.sandbox import Sandbox
-from aenv_envd.system import image, kernel
+from aenv_envd.system import drives, image, kernel
 from aenv_envd.system.usage import Usage
 from aenv_envd.web.connection import Connection, Request
 from aenv_envd.web.message import Message
@@ -52,6 +52,10 @@ class Control:
         workdir = message.text("workdir")
         now = message.number("timeNs", _LATEST_TIME)
         restored = message.flag("restored")
+        mounts = [
+            (drive.text("device"), drive.text("mountPath"), drive.text("subPath"), drive.flag("writable"))
+            for drive in message.children("drives")
+        ]
         env = message.variables("env") | {
             "E2B_SANDBOX": "true",
             "E2B_SANDBOX_ID": message.text("sandboxID"),
@@ -72,6 +76,8 @@ class Control:
         sandbox = self._sandbox
         first = sandbox.token is None
         if first:
+            for mount in mounts:
+                drives.mount(*mount)
             image.prepare()
         if first or (user, workdir) != (sandbox.default_user, sandbox.workdir):
             image.provide(user, workdir)

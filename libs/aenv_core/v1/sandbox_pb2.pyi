@@ -248,8 +248,11 @@ class SandboxSpec(_message.Message):
     PRIVATE_TRAFFIC_FIELD_NUMBER: _builtins.int
     OPEN_ENVD_FIELD_NUMBER: _builtins.int
     REQUEST_HOST_FIELD_NUMBER: _builtins.int
+    DRIVES_FIELD_NUMBER: _builtins.int
     template: _builtins.str
-    """The name or id of a template or snapshot, with an optional ":tag"."""
+    """The name or id of a template or snapshot, with an optional ":tag". Or an OCI image, whose name begins
+    with "docker://", or with its registry if no template has that name.
+    """
     on_expiry: Global___Expiry.ValueType
     auto_resume: _builtins.bool
     """Traffic to the paused sandbox resumes it."""
@@ -273,6 +276,10 @@ class SandboxSpec(_message.Message):
 
     @_builtins.property
     def egress(self) -> Global___EgressPolicy: ...
+    @_builtins.property
+    def drives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Drive]:
+        """At most 8, and only where `template` is an image."""
+
     def __init__(
         self,
         *,
@@ -287,16 +294,53 @@ class SandboxSpec(_message.Message):
         private_traffic: _builtins.bool = ...,
         open_envd: _builtins.bool = ...,
         request_host: _builtins.str = ...,
+        drives: _abc.Iterable[Global___Drive] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_retention_seconds", b"_retention_seconds", "egress", b"egress", "resources", b"resources", "retention_seconds", b"retention_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retention_seconds", b"_retention_seconds", "auto_resume", b"auto_resume", "egress", b"egress", "env", b"env", "metadata", b"metadata", "on_expiry", b"on_expiry", "open_envd", b"open_envd", "private_traffic", b"private_traffic", "request_host", b"request_host", "resources", b"resources", "retention_seconds", b"retention_seconds", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retention_seconds", b"_retention_seconds", "auto_resume", b"auto_resume", "drives", b"drives", "egress", b"egress", "env", b"env", "metadata", b"metadata", "on_expiry", b"on_expiry", "open_envd", b"open_envd", "private_traffic", b"private_traffic", "request_host", b"request_host", "resources", b"resources", "retention_seconds", b"retention_seconds", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__retention_seconds: _TypeAlias = _typing.Literal["retention_seconds"]  # noqa: Y015
     _WhichOneofArgType__retention_seconds: _TypeAlias = _typing.Literal["_retention_seconds", b"_retention_seconds"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__retention_seconds) -> _WhichOneofReturnType__retention_seconds | None: ...
 
 Global___SandboxSpec: _TypeAlias = SandboxSpec  # noqa: Y015
+
+@_typing.final
+class Drive(_message.Message):
+    """A further disk, which holds the files of an OCI image."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGE_FIELD_NUMBER: _builtins.int
+    MOUNT_PATH_FIELD_NUMBER: _builtins.int
+    SUB_PATH_FIELD_NUMBER: _builtins.int
+    WRITABLE_FIELD_NUMBER: _builtins.int
+    DISK_MIB_FIELD_NUMBER: _builtins.int
+    image: _builtins.str
+    mount_path: _builtins.str
+    """Where the guest sees it."""
+    sub_path: _builtins.str
+    """The folder of the image that shows there. Empty: its root."""
+    writable: _builtins.bool
+    disk_mib: _builtins.int
+    """0: the default for images."""
+    def __init__(
+        self,
+        *,
+        image: _builtins.str = ...,
+        mount_path: _builtins.str = ...,
+        sub_path: _builtins.str = ...,
+        writable: _builtins.bool = ...,
+        disk_mib: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_mib", b"disk_mib", "image", b"image", "mount_path", b"mount_path", "sub_path", b"sub_path", "writable", b"writable"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Drive: _TypeAlias = Drive  # noqa: Y015
 
 @_typing.final
 class SandboxStatus(_message.Message):

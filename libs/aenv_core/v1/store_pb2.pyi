@@ -67,17 +67,21 @@ class Blob(_message.Message):
 
     DIGEST_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     digest: _builtins.str
     size: _builtins.int
+    origin: _builtins.str
+    """Empty, but for a layer that the repository never has: the "registry/repository" where nodes read it."""
     def __init__(
         self,
         *,
         digest: _builtins.str = ...,
         size: _builtins.int = ...,
+        origin: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "origin", b"origin", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -221,6 +225,38 @@ class LayerStack(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LayerStack: _TypeAlias = LayerStack  # noqa: Y015
+
+@_typing.final
+class AttachedDrive(_message.Message):
+    """A further disk, and where the guest sees it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DISK_FIELD_NUMBER: _builtins.int
+    MOUNT_PATH_FIELD_NUMBER: _builtins.int
+    SUB_PATH_FIELD_NUMBER: _builtins.int
+    WRITABLE_FIELD_NUMBER: _builtins.int
+    mount_path: _builtins.str
+    sub_path: _builtins.str
+    """The folder that shows there. Empty: the root."""
+    writable: _builtins.bool
+    @_builtins.property
+    def disk(self) -> Global___LayerStack: ...
+    def __init__(
+        self,
+        *,
+        disk: Global___LayerStack | None = ...,
+        mount_path: _builtins.str = ...,
+        sub_path: _builtins.str = ...,
+        writable: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["disk", b"disk"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk", b"disk", "mount_path", b"mount_path", "sub_path", b"sub_path", "writable", b"writable"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AttachedDrive: _TypeAlias = AttachedDrive  # noqa: Y015
 
 @_typing.final
 class Recipe(_message.Message):
@@ -383,6 +419,7 @@ class Manifest(_message.Message):
     RECIPE_FIELD_NUMBER: _builtins.int
     DISK_FIELD_NUMBER: _builtins.int
     MACHINE_FIELD_NUMBER: _builtins.int
+    DRIVES_FIELD_NUMBER: _builtins.int
     ARCHIVE_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     """1."""
@@ -395,6 +432,8 @@ class Manifest(_message.Message):
     @_builtins.property
     def machine(self) -> Global___MachineState: ...
     @_builtins.property
+    def drives(self) -> _containers.RepeatedCompositeFieldContainer[Global___AttachedDrive]: ...
+    @_builtins.property
     def archive(self) -> Global___Blob:
         """Files that were uploaded for builds. A manifest with this has nothing else, and starts no sandbox."""
 
@@ -406,11 +445,12 @@ class Manifest(_message.Message):
         recipe: Global___Recipe | None = ...,
         disk: Global___LayerStack | None = ...,
         machine: Global___MachineState | None = ...,
+        drives: _abc.Iterable[Global___AttachedDrive] | None = ...,
         archive: Global___Blob | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "disk", b"disk", "machine", b"machine", "recipe", b"recipe", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "disk", b"disk", "format_version", b"format_version", "machine", b"machine", "recipe", b"recipe", "resources", b"resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "disk", b"disk", "drives", b"drives", "format_version", b"format_version", "machine", b"machine", "recipe", b"recipe", "resources", b"resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,11 +1,12 @@
 """What a request may hold. docs/scheduler.md lists these limits."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import permutations
 
 from aenv_core import egress
 from aenv_core.errors import InvalidArgument
-from aenv_core.v1.sandbox_pb2 import Expiry, Resources, SandboxSpec
+from aenv_core.v1.sandbox_pb2 import Drive, Expiry, Resources, SandboxSpec
 
 DEFAULT_TIMEOUT_SECONDS = 300
 MAX_TIMEOUT_SECONDS = 365 * 86400
@@ -19,6 +20,8 @@ MAX_ENV_BYTES = 512 << 10
 MAX_CPU_COUNT = 256
 MIN_MEMORY_MIB = 64
 MAX_MEMORY_MIB = 4 << 20
+MAX_DRIVES = 8
+MAX_PATH_BYTES = 1024
 MAX_FORKS = 128
 DEFAULT_PAGE = 100
 MAX_PAGE = 1000
@@ -31,6 +34,7 @@ def check_spec(spec: SandboxSpec) -> None:
     check_metadata(spec.metadata)
     _check_env(spec.env)
     _check_size(spec.resources)
+    _check_drives(spec.drives)
     check_expiry(spec.on_expiry)
     if spec.HasField("retention_seconds"):
         check_retention(spec.retention_seconds)
@@ -97,6 +101,32 @@ def _check_env(env: Mapping[str, str]) -> None:
             raise InvalidArgument(f"the variable {name[:40]!r} takes more than {MAX_VARIABLE_BYTES} bytes")
     if (size := _bytes(env)) > MAX_ENV_BYTES:
         raise InvalidArgument(f"the environment takes {size} bytes, and the most is {MAX_ENV_BYTES}")
+
+
+def parts_of(path: str) -> list[str]:
+    return [part for part in path.split("/") if part not in ("", ".")]
+
+
+def _check_drives(drives: Sequence[Drive]) -> None:
+    if len(drives) > MAX_DRIVES:
+        raise InvalidArgument(f"there are {len(drives)} drives, and the most is {MAX_DRIVES}")
+    for drive in drives:
+        for what, path in (("mount path", drive.mount_path), ("sub path", drive.sub_path)):
+            # CRIU names a mount as mnt[<path>].
+            plain = path.isprintable() and "]" not in path and ".." not in parts_of(path)
+            if not plain or len(path.encode()) > MAX_PATH_BYTES:
+                raise InvalidArgument(
+                    f'the {what} {path[:80]!r} is over {MAX_PATH_BYTES} bytes, or holds "..", "]" or a '
+                    "control character"
+                )
+        top = "".join(parts_of(drive.mount_path)[:1])
+        if not drive.mount_path.startswith("/") or top in ("", "dev", "proc", "sys"):
+            raise InvalidArgument(
+                f"the mount path {drive.mount_path[:80]!r} must be below /, outside /dev, /proc and /sys"
+            )
+    for outer, inner in permutations([parts_of(drive.mount_path) for drive in drives], 2):
+        if inner[: len(outer)] == outer:
+            raise InvalidArgument(f"a drive's mount path is within another's, /{'/'.join(outer)}")
 
 
 def _check_size(size: Resources) -> None:

@@ -60,8 +60,14 @@ def parse_tags(name: str, texts: Sequence[str]) -> list[str]:
 
 def spellings(template: str) -> set[str]:
     """The filters that find a sandbox which was created from `template`."""
+    if not is_name(template):
+        return {template}
     name = parse(template)
     return {name.name, name.tagged}
+
+
+def is_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(text))
 
 
 def is_snapshot_id(text: str) -> bool:

@@ -8,6 +8,7 @@ from aenv_scheduler.claims import Claims
 from aenv_scheduler.db.database import Database
 from aenv_scheduler.directory import Directory
 from aenv_scheduler.fleet import Fleet
+from aenv_scheduler.images import Images
 from aenv_scheduler.receipts import Receipts
 from aenv_scheduler.templates import Templates
 from aenv_scheduler.timing import Timing
@@ -28,3 +29,4 @@ class Parts:
         self.claims = Claims(database, self.timing)
         self.receipts = Receipts(database, self.claims, self.timing)
         self.templates = Templates(store, self.timing)
+        self.images = Images(settings.images, store, self.fleet, self.timing)

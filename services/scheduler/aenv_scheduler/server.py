@@ -43,6 +43,7 @@ async def serving(settings: Settings) -> AsyncIterator[tuple[Address, Parts]]:
         store = await stack.enter_async_context(rpc.Connection("the store", settings.store_address, token))
         parts = Parts(settings, token, database, store.stub(StoreStub))
         stack.push_async_callback(parts.fleet.close)
+        stack.push_async_callback(parts.images.close)
         await parts.fleet.refresh()
 
         chores, operations = Tasks(), Tasks()

@@ -53,6 +53,7 @@ class Template(NamedTuple):
     id: str
     manifest: str
     shape: Shape
+    is_image: bool = False
 
 
 def build_id(ref: Ref) -> str:

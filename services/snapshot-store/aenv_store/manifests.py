@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 
 from aenv_core.errors import Corrupt, InvalidArgument, NotFound, Unsupported, WrongState
+from aenv_core.manifests import layers_of
 from aenv_core.v1.store_pb2 import Blob, Manifest
 from aenv_store import layout
 from aenv_store.backends.interface import Backend
@@ -62,7 +63,7 @@ async def _protect(blobs: Blobs, digest: str, manifest: Manifest, subject: str) 
 
 def named_blobs(manifest: Manifest) -> list[Blob]:
     machine = manifest.machine
-    layers = [*manifest.disk.layers, *machine.memory.layers]
+    layers = [layer for layer in layers_of(manifest) if not layer.blob.origin]
     for layer in layers:
         if not layer.HasField("blob"):
             raise WrongState(f"cannot store the manifest: its layer {layer.id!r:.60} is not published")

@@ -66,6 +66,9 @@ class Message:
     def child(self, name: str) -> "Message":
         return Message(self._get(name, dict[str, Any]()))
 
+    def children(self, name: str) -> list["Message"]:
+        return [Message({name: item}).child(name) for item in self._get(name, list[object]())]
+
     def number(self, name: str, most: int = 2**32 - 1) -> int:
         value = self._fields.get(_key(name), 0)
         if isinstance(value, str) and value.isdecimal() and len(value) <= 20:

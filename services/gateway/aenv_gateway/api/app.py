@@ -17,13 +17,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from aenv_core.errors import AenvError, InvalidArgument, Unauthenticated, Unsupported
 from aenv_core.ids import same_token
 from aenv_gateway.answers import HttpError, bind_request_id
-from aenv_gateway.api import lifecycle, monitoring, sandboxes, snapshots, templates
+from aenv_gateway.api import cold, lifecycle, monitoring, sandboxes, snapshots, templates
 from aenv_gateway.api.openapi import describe
 from aenv_gateway.api.operations import Backend, Call, Operation
 
 log = structlog.get_logger()
 
-OPERATIONS = [*monitoring.api, *sandboxes.api, *lifecycle.api, *snapshots.api, *templates.api]
+OPERATIONS = [*monitoring.api, *sandboxes.api, *cold.api, *lifecycle.api, *snapshots.api, *templates.api]
 MAX_BODY_BYTES = 4 << 20
 BODY_SECONDS = 60
 # By the first part of the path, after any version.
@@ -31,7 +31,6 @@ _NOT_OFFERED = {
     "volumes": "aenv has no volumes: use a snapshot to share files between sandboxes",
     "volumecontent": "aenv has no volumes: use a snapshot to share files between sandboxes",
     "secrets": "aenv has no secret store: pass secrets in a sandbox's or a command's variables",
-    "sandboxes-cold": "aenv does not start sandboxes from images: start from a template or a snapshot",
     "teams": "aenv has no teams or logins: set E2B_API_KEY",
 }
 

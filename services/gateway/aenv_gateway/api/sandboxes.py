@@ -16,17 +16,17 @@ _STATES = {"running": sandbox_pb2.SANDBOX_STATE_RUNNING, "paused": sandbox_pb2.S
 @api.route("POST", "/v2/sandboxes", 201)
 async def create(call: Call, body: requests.NewSandbox) -> replies.Sandbox:
     """Starts a sandbox, and returns once it takes commands. `timeout` defaults to 300."""
-    return await _create(call, body.spec(secure=True), body.timeout)
+    return await start(call, body.spec(secure=True), body.timeout)
 
 
 @api.route("POST", "/sandboxes", 201)
 async def create_v1(call: Call, body: requests.NewSandbox) -> replies.Sandbox:
     """Starts a sandbox. `timeout` defaults to 15, and `secure` to false."""
     timeout = OLD_TIMEOUT_SECONDS if body.timeout is None else body.timeout
-    return await _create(call, body.spec(secure=bool(body.secure)), timeout)
+    return await start(call, body.spec(secure=bool(body.secure)), timeout)
 
 
-async def _create(call: Call, spec: sandbox_pb2.SandboxSpec, timeout: int | None) -> replies.Sandbox:
+async def start(call: Call, spec: sandbox_pb2.SandboxSpec, timeout: int | None) -> replies.Sandbox:
     request = scheduler_pb2.CreateSandboxRequest(
         spec=spec, timeout_seconds=timeout, idempotency_key=call.idempotency_key
     )

@@ -7,15 +7,16 @@ import re
 import secrets
 import socket
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from aenv_core.errors import AenvError
+from aenv_core.errors import AenvError, InvalidArgument
 from aenv_core.guest import CONTROL_PORT
 from aenv_core.v1.sandbox_pb2 import LogEntry, Metric
-from aenv_core.v1.store_pb2 import Recipe
+from aenv_core.v1.store_pb2 import AttachedDrive, Recipe
 from aenv_nodelet.network import Slot
 
 MAX_HEAD_BYTES = 8192
@@ -57,8 +58,15 @@ class Envd:
     def __init__(self, slot: Slot) -> None:
         self._slot = slot
 
-    async def init(self, identity: Identity, recipe: Recipe, *, restored: bool) -> None:
-        """Waits for envd to listen, which it does at once after a restore."""
+    async def init(
+        self,
+        identity: Identity,
+        recipe: Recipe,
+        *,
+        restored: bool,
+        drives: Iterable[tuple[str, AttachedDrive]] = (),
+    ) -> None:
+        """Waits for envd to listen, which it does at once after a restore. `drives` names their devices."""
         began = time.monotonic()
         while True:
             try:
@@ -76,6 +84,10 @@ class Envd:
             "timeNs": time.time_ns(),
             "entropy": secrets.token_hex(64),
             "restored": restored,
+            "drives": [
+                {"device": name, "mountPath": it.mount_path, "subPath": it.sub_path, "writable": it.writable}
+                for name, it in drives
+            ],
         }
         await _exchange(connection, "POST /init", body)
 
@@ -158,5 +170,6 @@ async def _exchange(connection: socket.socket, request: str, body: object = None
         except (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError) as error:
             raise AenvError(f"envd did not answer {request}: {type(error).__name__}") from None
     if not reply.startswith(b"HTTP/1.1 2"):
-        raise AenvError(f"envd refused {request}: {content[:500].decode(errors='replace')!r}")
+        kind = InvalidArgument if reply.startswith(b"HTTP/1.1 400") else AenvError
+        raise kind(f"envd refused {request}: {content[:500].decode(errors='replace')!r}")
     return content

@@ -10,16 +10,17 @@ from pathlib import Path
 
 import structlog
 
-from aenv_core.errors import AenvError, NotFound, TimedOut
+from aenv_core.errors import AenvError, InvalidArgument, NotFound, TimedOut
 from aenv_core.files import write_atomically
+from aenv_core.manifests import disks
 from aenv_core.tasks import Tasks
 from aenv_core.v1.record_pb2 import GuestRecord
 from aenv_core.v1.sandbox_pb2 import EgressPolicy
-from aenv_core.v1.store_pb2 import Layer, Manifest
+from aenv_core.v1.store_pb2 import Layer, LayerStack, Manifest
 from aenv_nodelet.disks import BlockService
 from aenv_nodelet.guests.envd import Envd, Identity
 from aenv_nodelet.guests.memory import MemoryFiles, memory_name
-from aenv_nodelet.runtimes.interface import Cell, Hardware, Machine
+from aenv_nodelet.runtimes.interface import Cell, Drive, Hardware, Machine
 from aenv_nodelet.storage.cache import Cache, Lease, new_part_id
 from aenv_nodelet.storage.merging import Merger
 from aenv_nodelet.storage.states import descend
@@ -46,6 +47,11 @@ class Surroundings:
     deadline_scale: float
 
 
+def disks_by_device(cell_id: str, manifest: Manifest) -> dict[str, LayerStack]:
+    """The root disk's device has the cell's name, and each drive's has a number after that."""
+    return {f"{cell_id}.{number}" if number else cell_id: disk for number, disk in enumerate(disks(manifest))}
+
+
 class Guest:
     """One task calls `start` and `capture`. `Host` makes a guest, and stops it."""
 
@@ -63,6 +69,10 @@ class Guest:
         self._dialling = Tasks()
         self.stopped = False
 
+    @property
+    def disks(self) -> dict[str, LayerStack]:
+        return disks_by_device(self.cell.id, self.record.below)
+
     async def start(self, state_id: str, identity: Identity, egress: EgressPolicy, *, reusable: bool) -> None:
         """Restores the saved state, or boots if there is none. Returns once envd has its identity."""
         try:
@@ -70,6 +80,8 @@ class Guest:
                 await self._run(state_id, egress, reusable)
                 await self._greet(identity, restored=bool(state_id))
         except (AenvError, OSError) as error:
+            if isinstance(error, InvalidArgument):
+                raise
             lines = self.machine.diagnosis().strip()
             raise AenvError(f"{error}; it last logged: {lines}" if lines else str(error)) from None
 
@@ -96,7 +108,7 @@ class Guest:
                 await self.machine.flush()
                 frozen = True
                 await self.machine.freeze(state)
-            await self._seal_disk()
+            await self._seal_disks()
             if commit is None:
                 frozen = False
                 await self._thaw()
@@ -155,9 +167,15 @@ class Guest:
     async def _run(self, state_id: str, egress: EgressPolicy, reusable: bool) -> None:
         around, below = self._around, self.record.below
         await self.cell.network.set_policy(egress, list(below.machine.admissions))
-        layer_ids = [layer.id for layer in below.disk.layers]
-        disk = await around.blocks.open_disk(self.cell.id, layer_ids, below.disk.size)
-        hardware = Hardware(below.resources, disk, around.cache.tools(below.machine.tools))
+        root, *others = [
+            await around.blocks.open_disk(name, [layer.id for layer in disk.layers], disk.size)
+            for name, disk in self.disks.items()
+        ]
+        drives = [
+            Drive(device, drive.mount_path, drive.sub_path, drive.writable)
+            for device, drive in zip(others, below.drives, strict=True)
+        ]
+        hardware = Hardware(below.resources, root, around.cache.tools(below.machine.tools), drives)
         memory = None
         if below.machine.memory.layers:
             self.record.memory_device = memory_name(below.machine.memory)
@@ -169,7 +187,11 @@ class Guest:
             await self.machine.boot(hardware)
 
     async def _greet(self, identity: Identity, *, restored: bool) -> None:
-        greeting = asyncio.create_task(self.envd.init(identity, self.record.below.recipe, restored=restored))
+        below = self.record.below
+        drives = zip(self.machine.drive_devices, below.drives, strict=False)
+        greeting = asyncio.create_task(
+            self.envd.init(identity, below.recipe, restored=restored, drives=drives)
+        )
         ending = asyncio.create_task(self.machine.wait())
         try:
             await asyncio.wait([greeting, ending], return_when=asyncio.FIRST_COMPLETED)
@@ -195,10 +217,11 @@ class Guest:
                 async with self.deadline(ENVD_SECONDS, "envd did not answer"):
                     await self.envd.set_clock()
 
-    async def _seal_disk(self) -> None:
-        layer_id = self._new_layer()
-        if await self._around.blocks.seal(self.cell.id, layer_id):
-            self.record.below.disk.layers.append(Layer(id=layer_id))
+    async def _seal_disks(self) -> None:
+        for name, disk in self.disks.items():
+            layer_id = self._new_layer()
+            if await self._around.blocks.seal(name, layer_id):
+                disk.layers.append(Layer(id=layer_id))
 
     async def _pack_memory(self) -> None:
         if diff := self.machine.memory_diff:
@@ -213,11 +236,12 @@ class Guest:
     async def _shorten_chains(self) -> None:
         around, below = self._around, self.record.below
         changed = False
-        if merge := await around.merger.advance(below.disk):
-            self.lease.add(around.cache.layer(merge.new_id))
-            await around.blocks.replace(self.cell.id, merge.old_ids, merge.new_id)
-            merge.apply(below.disk)
-            changed = True
+        for name, disk in self.disks.items():
+            if merge := await around.merger.advance(disk):
+                self.lease.add(around.cache.layer(merge.new_id))
+                await around.blocks.replace(name, merge.old_ids, merge.new_id)
+                merge.apply(disk)
+                changed = True
         if merge := await around.merger.advance(below.machine.memory):
             self.lease.add(around.cache.layer(merge.new_id))
             merge.apply(below.machine.memory)

@@ -8,13 +8,14 @@ import structlog
 from google.protobuf.message import DecodeError
 
 from aenv_core.errors import Unsupported
+from aenv_core.manifests import layers_of
 from aenv_core.tasks import Tasks
 from aenv_core.v1.record_pb2 import GuestRecord
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources, RuntimeInfo
 from aenv_core.v1.store_pb2 import Layer, Manifest
 from aenv_nodelet.cells import Cells
 from aenv_nodelet.guests.envd import Identity
-from aenv_nodelet.guests.guest import RECORD_VERSION, Guest, Surroundings
+from aenv_nodelet.guests.guest import RECORD_VERSION, Guest, Surroundings, disks_by_device
 from aenv_nodelet.guests.pool import Pool
 from aenv_nodelet.runtimes.interface import Runtime
 from aenv_nodelet.storage.repository import Repository
@@ -53,6 +54,8 @@ class Host:
         reusable: bool = False,
     ) -> Guest:
         """Restores the manifest's machine, or boots its disk at this size. `reusable`: others will too."""
+        for origin in {layer.blob.origin for layer in layers_of(source)} - {""}:
+            self._runtime.check_origin(origin)
         record = GuestRecord(format_version=RECORD_VERSION, below=source)
         below = record.below
         if source.HasField("machine"):
@@ -80,17 +83,16 @@ class Host:
 
     async def stop(self, guest: Guest) -> None:
         """Returns once the guest's processes are gone. The rest is given back a moment later."""
-        blocks = self._around.blocks
         # It cannot end while a read of its disk waits for the store.
         impatience = asyncio.get_running_loop().call_later(
-            STUCK_SECONDS, lambda: self._clearing.spawn(blocks.abandon(guest.cell.id))
+            STUCK_SECONDS, lambda: self._clearing.spawn(self._abandon(guest.disks))
         )
         try:
             await guest.disconnect()
             await guest.machine.stop()
         finally:
             impatience.cancel()
-            self._clearing.spawn(self._clear(guest.cell.id, guest))
+            self._clearing.spawn(self._clear(guest.cell.id, guest.disks, guest))
 
     async def recover(self, wanted: Collection[str]) -> dict[str, Guest]:
         """Takes over the wanted cells' guests from an earlier nodelet, and clears all else that it left."""
@@ -101,23 +103,25 @@ class Host:
             cell = await self._cells.adopt(cell_id)
             machine = await self._runtime.adopt(cell) if cell else None
             record = self._read_record(cell_id) if cell_id in wanted and cell_id in devices else None
-            if cell and machine and record and record.memory_device in ("", *devices):
+            disks = disks_by_device(cell_id, record.below) if record else {}
+            if cell and machine and record and {*disks, record.memory_device} <= {"", *devices}:
                 # The block server knows of a seal or a merge that the crash kept out of the record.
-                known = {layer.id: layer for layer in record.below.disk.layers}
-                layers = [known.get(name) or Layer(id=name) for name in await blocks.stack(cell_id)]
-                del record.below.disk.layers[:]
-                record.below.disk.layers.extend(layers)
+                for device, disk in disks.items():
+                    known = {layer.id: layer for layer in disk.layers}
+                    layers = [known.get(name) or Layer(id=name) for name in await blocks.stack(device)]
+                    del disk.layers[:]
+                    disk.layers.extend(layers)
                 guests[cell_id] = Guest(self._around, cell, machine, record)
                 if name := record.memory_device:
                     await self._around.memory.adopt(name, devices[name], cell_id)
             else:
-                await blocks.abandon(cell_id)
+                left = [name for name in devices if name.partition(".")[0] == cell_id]
+                await self._abandon(left)
                 if machine:
                     await machine.stop()
-                await self._clear(cell_id, None)
-        for name in (
-            devices.keys() - guests.keys() - {guest.record.memory_device for guest in guests.values()}
-        ):
+                await self._clear(cell_id, left, None)
+        used = {name for guest in guests.values() for name in (*guest.disks, guest.record.memory_device)}
+        for name in devices.keys() - used:
             await blocks.close(name)
         return guests
 
@@ -144,9 +148,14 @@ class Host:
             )
         return record
 
-    async def _clear(self, cell_id: str, guest: Guest | None) -> None:
+    async def _abandon(self, disks: Collection[str]) -> None:
+        for name in disks:
+            await self._around.blocks.abandon(name)
+
+    async def _clear(self, cell_id: str, disks: Collection[str], guest: Guest | None) -> None:
         await self._cells.remove(cell_id)
-        await self._around.blocks.close(cell_id)
+        for name in disks:
+            await self._around.blocks.close(name)
         await self._around.memory.release(cell_id)
         (self._around.records / cell_id).unlink(missing_ok=True)
         if guest:

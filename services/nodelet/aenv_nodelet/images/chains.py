@@ -152,6 +152,7 @@ class Chains:
                     disk = await self._blocks.open_disk(device, [low.id for low in below.disk.layers], size)
                     await workers.run(
                         "unpack",
+                        lambda: self._blocks.abandon(device),
                         source=str(span.path),
                         offset=span.offset,
                         size=span.size,

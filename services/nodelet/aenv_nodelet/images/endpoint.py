@@ -8,14 +8,13 @@ import random
 import re
 import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from fnmatch import fnmatchcase
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 import httpx
 
 from aenv_core.errors import AenvError, Corrupt, InvalidArgument, NotFound, Unavailable
-from aenv_core.references import DOCKER_HUB
+from aenv_core.references import DOCKER_HUB, listed
 from aenv_core.tables.images import ImageSettings
 from aenv_nodelet.images import logins
 from aenv_nodelet.images.logins import TOKEN_USER, Login
@@ -47,23 +46,12 @@ def new_client(deadline_scale: float) -> httpx.AsyncClient:
     )
 
 
-def listed(patterns: Iterable[str], registry: str, repository: str) -> bool:
-    """A pattern is a host, with or without a port, or a host and the first parts of a repository."""
-    names = (registry, re.sub(r":[0-9]+$", "", registry))
-    for pattern in patterns:
-        host, _, path = pattern.partition("/")
-        host_fits = any(name == host or fnmatchcase(name, host) for name in names)
-        if host_fits and (not path or fnmatchcase(f"{repository}/", f"{path}/*")):
-            return True
-    return False
-
-
 async def read_body(response: httpx.Response, limit: int) -> bytes:
     body = bytearray()
     async for piece in response.aiter_raw():
         body += piece
         if len(body) > limit:
-            raise InvalidArgument(f"{response.url.host} sent a document of more than {limit >> 20} MiB")
+            raise InvalidArgument(f"{response.url.host} sent more than {limit / (1 << 20):g} MiB")
     return bytes(body)
 
 

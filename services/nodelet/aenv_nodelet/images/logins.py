@@ -43,6 +43,11 @@ class _DockerConfig(Document):
     creds_store: str = ""
 
 
+def environment() -> dict[str, str]:
+    """What reaching a registry may need, such as proxies and a cloud's keys, without aenv's own secrets."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("AENV_")}
+
+
 async def find(docker_config: Path, registry: str) -> Login | None:
     """Reads the file each time, so a new `docker login` counts at once."""
     return await asyncio.to_thread(_find, docker_config, registry)
@@ -77,11 +82,13 @@ def _host(server: str) -> str:
 def _ask(helper: str, registry: str) -> Login | None:
     program = f"docker-credential-{helper}"
     server = "https://index.docker.io/v1/" if registry == DOCKER_HUB else registry
-    # A cloud's helper needs that cloud's variables, and none of ours.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("AENV_")}
     try:
         done = subprocess.run(
-            [program, "get"], input=server.encode(), capture_output=True, env=env, timeout=HELPER_SECONDS
+            [program, "get"],
+            input=server.encode(),
+            capture_output=True,
+            env=environment(),
+            timeout=HELPER_SECONDS,
         )
         if done.returncode:
             said = (done.stdout + done.stderr).decode(errors="replace").strip()

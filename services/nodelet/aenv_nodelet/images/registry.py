@@ -8,11 +8,11 @@ from typing import TypeVar
 import httpx
 import structlog
 
-from aenv_core.errors import AenvError, Corrupt, InvalidArgument
-from aenv_core.references import Reference
+from aenv_core.errors import AenvError, Corrupt, InvalidArgument, Unsupported
+from aenv_core.references import Reference, listed
 from aenv_core.tables.images import ImageSettings
 from aenv_nodelet.images import oci
-from aenv_nodelet.images.endpoint import Endpoint, Passing, listed, read_body
+from aenv_nodelet.images.endpoint import Endpoint, Passing, read_body
 from aenv_nodelet.images.logins import Login
 
 log = structlog.get_logger()
@@ -67,6 +67,21 @@ class Registry:
 
             await self._ask(attempt)
         return oci.Span(scratch, 0, layer.size, layer.digest)
+
+    async def read(self, digest: str, size: int, offset: int, length: int) -> bytes:
+        last = offset + length - 1
+
+        async def attempt(endpoint: Endpoint) -> bytes:
+            async with endpoint.get(f"blobs/{digest}", {"Range": f"bytes={offset}-{last}"}) as response:
+                sent = response.headers.get("Content-Range", f"bytes 0-{size - 1}/{size}")
+                if sent.partition("/")[0] != f"bytes {offset}-{last}":
+                    raise Unsupported(f"{response.url.host} does not serve the range that it is asked for")
+                data = await read_body(response, length)
+            if len(data) < length:
+                raise Passing(f"a range of blob {digest} is cut short")
+            return data
+
+        return await self._ask(attempt)
 
     async def _document(self, path: str) -> bytes:
         async def attempt(endpoint: Endpoint) -> bytes:

@@ -6,12 +6,12 @@ from pathlib import Path
 import httpx
 
 from aenv_core.config import Settings
-from aenv_core.errors import AenvError, InvalidArgument, NotFound
+from aenv_core.errors import AenvError, InvalidArgument, NotFound, Unsupported
 from aenv_core.references import Reference
 from aenv_core.tables.images import ARCHIVE, MAX_DISK_MIB, MIN_DISK_MIB, TEMPLATE
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.disks import BlockService
-from aenv_nodelet.images import oci
+from aenv_nodelet.images import native
 from aenv_nodelet.images.archive import Archive
 from aenv_nodelet.images.chains import Chains, Log
 from aenv_nodelet.images.endpoint import new_client
@@ -49,7 +49,7 @@ class Images:
                 raise InvalidArgument(f"a disk has {MIN_DISK_MIB} to {MAX_DISK_MIB} MiB, and not {disk_mib}")
             target = f"{ARCHIVE}{archive}" if archive else self._follow_alias(reference, log)
             if target.startswith(TEMPLATE):
-                manifest = await self._of_template(target.removeprefix(TEMPLATE), disk_mib)
+                manifest = await self._of_template(target.removeprefix(TEMPLATE))
             elif target.startswith(ARCHIVE):
                 with self._cache.lease() as lease:
                     file = Archive(Path(target.removeprefix(ARCHIVE)), lease.add(self._cache.draft()))
@@ -60,7 +60,9 @@ class Images:
                 login = login if source.registry == Reference.parse(reference).registry else None
                 registry = Registry(self._client, self._settings, source, login)
                 manifest = await self._of_image(registry, disk_mib, log)
-            manifest.resources.disk_mib = manifest.disk.size >> 20
+            manifest.resources.disk_mib = size = manifest.disk.size >> 20
+            if size < disk_mib:
+                raise InvalidArgument(f"its disk is ready-made with {size} MiB, and cannot have {disk_mib}")
             manifest.disk.template_layers = len(manifest.disk.layers)
             with self._cache.lease(manifest):
                 return await self._repository.publish(manifest)
@@ -83,16 +85,20 @@ class Images:
             log(f"{reference} stands for {target}")
         return target or name
 
-    async def _of_image(self, origin: oci.Origin, disk_mib: int, log: Log) -> Manifest:
+    async def _of_image(self, origin: Archive | Registry, disk_mib: int, log: Log) -> Manifest:
         image = await origin.image()
-        size = (disk_mib or self._settings.disk_size >> 20) << 20
-        disk = await self._chains.convert(origin, image, size, log)
+        if not (layers := native.layers_of(image)):
+            size = (disk_mib or self._settings.disk_size >> 20) << 20
+            disk = await self._chains.convert(origin, image, size, log)
+        elif isinstance(origin, Registry):
+            log("its layers are overlaybd: nodes will read them from the registry, with their own logins")
+            disk = await native.disk_of(origin.reference, layers, self._cache, self._repository, self._scale)
+        else:
+            raise Unsupported("its layers are overlaybd, which are read by range: push it to a registry")
         return Manifest(format_version=FORMAT_VERSION, recipe=image.recipe, disk=disk)
 
-    async def _of_template(self, name: str, disk_mib: int) -> Manifest:
+    async def _of_template(self, name: str) -> Manifest:
         template = await self._repository.resolve(f"templates/{name if ':' in name else f'{name}:default'}")
         if not template:
             raise NotFound(f"it stands for the template {name}, which was not found")
-        if disk_mib not in (0, size := template.disk.size >> 20):
-            raise InvalidArgument(f"it stands for the template {name}, whose disk has {size} MiB")
         return Manifest(format_version=FORMAT_VERSION, recipe=template.recipe, disk=template.disk)

@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 
 from aenv_nodelet.linux.libc import checked, libc, syscall
@@ -63,8 +64,15 @@ def unmount(target: Path | str) -> bool:
 
 def mount_points() -> list[Path]:
     """Those of this mount namespace, in the order that they were made."""
-    fields = (line.split(b" ")[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
-    return [Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), f))) for f in fields]
+    return [point for _, point in mounted_devices("self")]
+
+
+def mounted_devices(pid: int | str) -> Iterator[tuple[int, Path]]:
+    """The device number and the point of each mount that a process sees."""
+    for line in Path(f"/proc/{pid}/mountinfo").read_bytes().split(b"\n")[:-1]:
+        _, _, device, _, escaped, *_ = line.split(b" ")
+        point = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), escaped)
+        yield os.makedev(*map(int, device.split(b":"))), Path(os.fsdecode(point))
 
 
 def bind_id_mapped(source: Path, target: Path, user_namespace: int) -> None:

@@ -14,6 +14,7 @@ from aenv_core.settings_types import Address
 from aenv_core.tasks import Tasks
 from aenv_nodelet.disks import messages, remote
 from aenv_nodelet.disks.children import spawn
+from aenv_nodelet.images import logins
 
 log = structlog.get_logger()
 
@@ -37,6 +38,8 @@ class LoaderLink:
             "limit": limit,
             "deadline_scale": settings.deadline_scale,
             "log_level": settings.log_level,
+            "images": settings.images.model_dump_json(),
+            "environment": logins.environment(),
         }
 
     @contextlib.asynccontextmanager

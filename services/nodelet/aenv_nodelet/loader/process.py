@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import resource
@@ -12,7 +13,6 @@ from pathlib import Path
 import uvloop
 
 from aenv_core import logs, rpc
-from aenv_core.errors import Unsupported
 from aenv_core.settings_types import Address
 from aenv_core.tasks import Tasks
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
@@ -20,7 +20,7 @@ from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_nodelet.disks import block_file, messages
 from aenv_nodelet.disks.remote import Remote
 from aenv_nodelet.loader.blocks import Blocks
-from aenv_nodelet.loader.fetching import Fetcher
+from aenv_nodelet.loader.fetching import Fetcher, Origin
 from aenv_nodelet.loader.store import StoreOrigin
 
 REPORT_SECONDS = 0.5
@@ -55,9 +55,17 @@ class Loader:
 
     async def read(self, remote: Remote, offset: int, length: int) -> bytes:
         """From the blob's own origin."""
-        if remote.origin:
-            raise Unsupported("this node knows no such origin")
-        return await self._store.read(remote, offset, length)
+        return await (self._registries if remote.origin else self._store).read(remote, offset, length)
+
+    @functools.cached_property
+    def _registries(self) -> Origin:
+        # Imported only when it is used, so that the first miss of any other layer does not wait for it.
+        from aenv_core.tables.images import ImageSettings
+        from aenv_nodelet.images.ranges import RegistryOrigin
+
+        orders = self._orders
+        os.environ.update(orders["environment"])
+        return RegistryOrigin(ImageSettings.model_validate_json(orders["images"]), orders["deadline_scale"])
 
     async def answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(ConnectionError), contextlib.closing(writer):
@@ -82,7 +90,7 @@ async def _report_forever(loader: Loader, nodelet: asyncio.StreamWriter) -> None
 
 
 async def serve(channel: socket.socket, listener: socket.socket, layers: Path) -> None:
-    nodelet, reports = await asyncio.open_unix_connection(sock=channel)
+    nodelet, reports = await asyncio.open_unix_connection(sock=channel, limit=messages.MAX_BYTES)
     tasks = Tasks()
     with contextlib.suppress(ConnectionError):
         if line := await nodelet.readline():

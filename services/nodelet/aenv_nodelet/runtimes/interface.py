@@ -4,6 +4,7 @@ One task calls a machine's methods, one at a time; only `wait` runs beside them.
 deadlines, so any call may be cancelled, and `stop` must work after that as after any error.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -26,12 +27,24 @@ class Cell:
 
 
 @dataclass(frozen=True)
+class Drive:
+    """A further ext4 disk, of which the guest sees the folder `sub_path` at `mount_path`."""
+
+    disk: Path
+    mount_path: str
+    sub_path: str
+    writable: bool
+
+
+@dataclass(frozen=True)
 class Hardware:
     resources: Resources
     # The root disk: a block device, or a file that stands for one.
     disk: Path
     # The guest-tools drive: an image file, to be used read-only.
     tools: Path
+    # A restore has those of the boot, in the same order.
+    drives: Sequence[Drive] = ()
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,10 @@ class Machine(Protocol):
     # fails at any step loses no page.
     @property
     def memory_diff(self) -> Path | None: ...
+
+    @property
+    def drive_devices(self) -> Sequence[str]:
+        """Where the guest finds each drive, if envd is to mount them. Empty if `boot` does."""
 
     async def boot(self, hardware: Hardware) -> None:
         """Starts `guest.INIT` with the file systems and the network up. envd may not answer yet."""
@@ -90,6 +107,9 @@ class LazyMachine(Protocol):
 class Runtime(Protocol):
     @property
     def info(self) -> RuntimeInfo: ...
+
+    def check_origin(self, origin: str) -> None:
+        """Raises unless a guest may have a file system that was made elsewhere, and is in that repository."""
 
     async def prepare(self, cell: Cell) -> Machine:
         """Does all that can be done before the guest is known."""

@@ -162,6 +162,7 @@ class Roster:
                     resources=source.resources,
                     recipe=source.recipe,
                     disk=source.disk,
+                    drives=source.drives,
                 )
             await sandbox.start(source, request.timeout_seconds, reusable=reusable)
         except (AenvError, OSError) as error:

@@ -27,7 +27,7 @@ async def end_those_that_lose_a_device(roster: Roster) -> None:
     while True:
         lost = set(await roster.services.host.lost_devices())
         for sandbox in roster.sandboxes.values():
-            if (guest := sandbox.guest) and lost & {guest.cell.id, guest.record.memory_device}:
+            if (guest := sandbox.guest) and lost & {*guest.disks, guest.record.memory_device}:
                 sandbox.lose(guest, pb.END_REASON_NODE_FAULT, "the server of its disk or memory died")
 
 

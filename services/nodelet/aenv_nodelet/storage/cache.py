@@ -16,6 +16,7 @@ from typing import Self
 import structlog
 
 from aenv_core.errors import Corrupt
+from aenv_core.manifests import layers_of
 from aenv_core.v1.store_pb2 import Blob, Manifest
 
 log = structlog.get_logger()
@@ -87,7 +88,7 @@ class Cache:
 
     def parts(self, manifest: Manifest) -> list[Path]:
         machine = manifest.machine
-        parts = [self.layer(layer.id) for layer in (*manifest.disk.layers, *machine.memory.layers)]
+        parts = [self.layer(layer.id) for layer in layers_of(manifest)]
         if machine.id:
             parts.append(self.state(machine.id))
         if machine.HasField("tools"):

@@ -16,6 +16,7 @@ from pathlib import Path
 from aenv_core import blobs
 from aenv_core.assets import Assets
 from aenv_core.errors import AenvError, AlreadyExists, Corrupt, NotFound, Unsupported
+from aenv_core.manifests import layers_of
 from aenv_core.tasks import Tasks
 from aenv_core.v1.store_pb2 import Blob, Digest, Digests, MachineState, Manifest, PutRefRequest, Ref, RefName
 from aenv_core.v1.store_pb2_grpc import StoreStub
@@ -91,7 +92,7 @@ class Repository:
         """Fills in the manifest's blobs, and returns its digest once the store has it whole."""
         machine = manifest.machine
         with self._cache.lease(manifest):
-            parts = self._blobs_of(manifest)
+            parts = [(part, blob) for part, blob in self._blobs_of(manifest) if not blob.origin]
             self._fill_in(machine, [(part, blob) for part, blob in parts if not blob.digest])
             named = [*(blob for _, blob in parts), *machine.pages]
             asked = Digests(digests=[blob.digest for blob in named if blob.digest])
@@ -114,7 +115,7 @@ class Repository:
 
     def _blobs_of(self, manifest: Manifest) -> list[tuple[Path, Blob]]:
         machine = manifest.machine
-        found = [layer.blob for layer in (*manifest.disk.layers, *machine.memory.layers)]
+        found = [layer.blob for layer in layers_of(manifest)]
         found += [machine.state] if machine.id else []
         found += [machine.tools] if machine.HasField("tools") else []
         return list(zip(self._cache.parts(manifest), found, strict=True))
@@ -167,10 +168,10 @@ class Repository:
             raise Corrupt(f"{part} is gone, and was never published")
         with self._cache.lease() as lease:
             draft = lease.add(self._cache.draft())
-            if blob.digest in self._installed:
+            if blob.digest in self._installed and not blob.origin:
                 await asyncio.to_thread(_link_or_copy, self._installed[blob.digest], draft)
             elif part.parent == self._cache.layers:
-                await self._stand_in(Remote(blob.digest, blob.size), draft)
+                await self._stand_in(Remote(blob.digest, blob.size, blob.origin), draft)
             else:
                 async with self._download_turns:
                     if part.parent == self._cache.states:

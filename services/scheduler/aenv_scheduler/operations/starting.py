@@ -11,8 +11,9 @@ import time
 import structlog
 
 from aenv_core import rpc
-from aenv_core.errors import AenvError, NoCapacity, TimedOut, Unavailable
+from aenv_core.errors import AenvError, InvalidArgument, NoCapacity, NotFound, TimedOut, Unavailable
 from aenv_core.ids import new_id, new_token
+from aenv_core.references import IMAGE_PREFIX, Reference, names_registry
 from aenv_core.v1 import nodelet_pb2
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import (
@@ -22,7 +23,7 @@ from aenv_core.v1.sandbox_pb2 import (
     SandboxSpec,
     SandboxStatus,
 )
-from aenv_scheduler import limits
+from aenv_scheduler import limits, names
 from aenv_scheduler.admission import Shortage
 from aenv_scheduler.builds import catalog
 from aenv_scheduler.db.transaction import Transaction
@@ -31,6 +32,7 @@ from aenv_scheduler.operations.running import while_running
 from aenv_scheduler.parts import Parts
 from aenv_scheduler.placement import Need
 from aenv_scheduler.receipts import Receipt
+from aenv_scheduler.templates import Template
 
 _UNREACHABLE_NODES = 3
 
@@ -40,10 +42,12 @@ async def create(parts: Parts, request: pb.CreateSandboxRequest, hung_up: asynci
     seconds = limits.timeout(request.timeout_seconds, request.HasField("timeout_seconds"))
 
     async def work(receipt: Receipt) -> Sandbox:
-        template = await catalog.resolve_when_built(parts, request.spec.template, hung_up)
+        template = await _resolve(parts, request.spec, hung_up)
         sandbox = _new_sandbox(request.spec, template.id)
         structlog.contextvars.bind_contextvars(sandbox_id=sandbox.id)
         spec = sandbox.spec
+        if template.is_image:
+            spec.template = template.id
         spec.resources.CopyFrom(template.shape.size_for(spec.resources, spec.template))
         spec.on_expiry = spec.on_expiry or EXPIRY_PAUSE
         spec.retention_seconds = spec.retention_seconds or parts.default_retention
@@ -67,6 +71,24 @@ async def create(parts: Parts, request: pb.CreateSandboxRequest, hung_up: asynci
 
     sandbox = await parts.receipts.once(request.idempotency_key, request, Sandbox, work, hung_up)
     return await parts.directory.addressed(sandbox)
+
+
+async def _resolve(parts: Parts, spec: SandboxSpec, hung_up: asyncio.Event) -> Template:
+    """A name with no registry is never taken for an image, or a typo would run a stranger's."""
+    named = spec.metadata.get(parts.images.metadata_key, "").strip()
+    text = IMAGE_PREFIX + named if named else spec.template
+    could_be_image = text.startswith(IMAGE_PREFIX) or names_registry(text)
+    if spec.drives and not could_be_image:
+        raise InvalidArgument(f"cannot attach drives to the template {text[:200]}: start from an image")
+    if not could_be_image or (names.is_name(text) and not spec.drives):
+        try:
+            return await catalog.resolve_when_built(parts, text, hung_up)
+        except NotFound:
+            if not could_be_image:
+                raise
+    image = Reference.parse(text.removeprefix(IMAGE_PREFIX))
+    digest = await parts.images.manifest(image, spec.resources.disk_mib, list(spec.drives))
+    return Template(str(image), digest, await parts.templates.shape(digest), is_image=True)
 
 
 async def _start_somewhere(

@@ -5,12 +5,13 @@ import json
 import platform
 import socket
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from aenv_core.errors import AenvError
 from aenv_nodelet.linux.processes import Process
 from aenv_nodelet.runtimes.container import launch, layout, seccomp
-from aenv_nodelet.runtimes.interface import Cell
+from aenv_nodelet.runtimes.interface import Cell, Drive
 
 
 class Launcher:
@@ -31,13 +32,14 @@ class Launcher:
             raise AenvError(f"cannot boot the container: {answer or 'its launcher crashed'}")
         return int(answer)
 
-    async def start(self, pid: int) -> None:
+    async def start(self, pid: int, drives: Sequence[Drive]) -> None:
         """Returns once that process has become `guest.INIT`."""
         for name in ("uid_map", "gid_map"):
             Path(f"/proc/{pid}/{name}").write_text(layout.ID_MAP)
         plan = launch.Plan(
             root=layout.ROOT,
             binds=list(layout.binds(self._unified).values()),
+            drives=[(layout.drive(number), drive.mount_path) for number, drive in enumerate(drives)],
             seccomp=seccomp.program(platform.machine()).hex(),
         )
         self._socket.send(json.dumps(plan).encode())

@@ -6,6 +6,7 @@ import os
 import struct
 from pathlib import Path
 
+from aenv_nodelet.linux import mounts
 from aenv_nodelet.linux.libc import checked, libc
 from aenv_nodelet.runtimes.container import layout
 from aenv_nodelet.runtimes.container.state import open_below
@@ -22,24 +23,32 @@ EXT4_IOC_CHECKPOINT = 0x4004662B
 class Handles:
     def __init__(self) -> None:
         self.root = self.shm = self.console = -1
+        self._drives: list[int] = []
         self._last_words = ""
 
-    def open_in_stage(self) -> None:
+    def open_in_stage(self, drives: int) -> list[int]:
+        """Returns the drives' device numbers."""
         self.root = os.open(layout.ROOT, FOLDER)
         self.shm = os.open(layout.SHM, FOLDER)
         self.console = os.open(f"{layout.DEV}/console", CONSOLE)
+        for number in range(drives):
+            self._drives.append(os.open(layout.drive(number), FOLDER))
         self._tune_writeback(max_bytes=MAX_DIRTY_BYTES, strict_limit=1)
+        return [os.fstat(fd).st_dev for fd in self._drives]
 
-    def open_in_guest(self, pid: int) -> None:
+    def open_in_guest(self, pid: int, drives: list[int]) -> None:
         self.root = os.open(f"/proc/{pid}/root", FOLDER)
         self.shm = open_below(self.root, [b"dev", b"shm"], FOLDER)
         self.console = open_below(self.root, [b"dev", b"console"], CONSOLE)
+        for point in mount_points(pid, drives):
+            self._drives.append(open_below(self.root, os.fsencode(point).split(b"/")[1:], FOLDER))
 
     def sync(self) -> None:
-        checked(libc.syncfs(self.root), "flush the sandbox's disk")
-        # Empties the journal, which every restore would otherwise replay. An image may have none.
-        with contextlib.suppress(OSError):
-            fcntl.ioctl(self.root, EXT4_IOC_CHECKPOINT, struct.pack("I", 0))
+        for fd in (self.root, *self._drives):
+            checked(libc.syncfs(fd), "flush the sandbox's disk")
+            # Empties the journal, which every restore would otherwise replay. An image may have none.
+            with contextlib.suppress(OSError):
+                fcntl.ioctl(fd, EXT4_IOC_CHECKPOINT, struct.pack("I", 0))
 
     def console_tail(self) -> str:
         with contextlib.suppress(OSError):
@@ -53,7 +62,8 @@ class Handles:
         self.console_tail()
         # The settings would stay with the loop device, for whoever takes it next.
         self._tune_writeback(strict_limit=0, max_ratio=100)
-        fds = (self.console, self.shm, self.root)
+        fds = (self.console, self.shm, self.root, *self._drives)
+        self._drives = []
         self.root = self.shm = self.console = -1
         for fd in fds:
             if fd >= 0:
@@ -61,8 +71,17 @@ class Handles:
 
     def _tune_writeback(self, **settings: int) -> None:
         """Linux has these from 6.2 on. Without them, a capture under heavy writes only takes longer."""
-        with contextlib.suppress(OSError):
-            device = os.fstat(self.root).st_dev
-            if os.major(device) == LOOP_MAJOR:
-                for name, value in settings.items():
-                    Path(f"/sys/class/bdi/{LOOP_MAJOR}:{os.minor(device)}", name).write_text(str(value))
+        for fd in (self.root, *self._drives):
+            with contextlib.suppress(OSError):
+                device = os.fstat(fd).st_dev
+                if os.major(device) == LOOP_MAJOR:
+                    for name, value in settings.items():
+                        Path(f"/sys/class/bdi/{LOOP_MAJOR}:{os.minor(device)}", name).write_text(str(value))
+
+
+def mount_points(pid: int, devices: list[int]) -> list[str]:
+    """Where the guest has these devices now. It cannot unmount one, but can rename a folder above it."""
+    found = dict(mounts.mounted_devices(pid)) if devices else {}
+    if not found.keys() >= set(devices):
+        raise OSError("a drive is no longer mounted")
+    return [str(found[device]) for device in devices]

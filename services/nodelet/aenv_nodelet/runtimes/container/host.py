@@ -23,6 +23,7 @@ class Host:
         self.stage = stage
         self.cpus = Cpus()
         self.max_processes = settings.node.max_processes
+        self.trusted = settings.images.trusted
         self.seize_seconds = int(SEIZE_SECONDS * settings.deadline_scale)
         self.retry_seconds = RETRY_SECONDS * settings.deadline_scale
         self.tasks = Tasks()

@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from aenv_core.guest import INIT
-from aenv_nodelet.linux import mounts, namespaces
+from aenv_nodelet.linux import detached_mounts, mounts, namespaces
 from aenv_nodelet.linux.libc import checked, libc, syscall
 from aenv_nodelet.linux.pivot import pivot_root
 
@@ -44,6 +44,8 @@ class Plan(TypedDict):
     root: str
     # Source and mount point, parents first.
     binds: list[tuple[str, str]]
+    # The same, for those whose mount points are resolved within the guest.
+    drives: list[tuple[str, str]]
     # The filter, in hexadecimal.
     seccomp: str
 
@@ -126,7 +128,13 @@ def enter_root(plan: Plan) -> None:
         mounts.bind(source, f".{point}")
     options = f"newinstance,ptmxmode=0666,mode=0620,gid={TTY_GROUP},max=256"
     mounts.mount("devpts", "dev/pts", "devpts", mounts.MS_NOSUID | mounts.MS_NOEXEC, options)
+    drives = [(detached_mounts.clone(source), point) for source, point in plan["drives"]]
     pivot_root()
+    for tree, point in drives:
+        os.makedirs(point := os.path.realpath(point), exist_ok=True)
+        if os.stat(point).st_dev != os.stat("/").st_dev or point == "/":
+            raise OSError(f"a drive cannot be mounted on {point}")
+        detached_mounts.attach(tree, point)
 
 
 def set_limits() -> None:

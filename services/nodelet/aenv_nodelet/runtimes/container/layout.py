@@ -22,6 +22,11 @@ MEMINFO = f"{FILES}/meminfo"
 ONLINE_CPUS = f"{FILES}/online"
 
 
+def drive(number: int) -> str:
+    """A drive's path in the stage."""
+    return f"/guest/drive-{number}"
+
+
 class Bind(NamedTuple):
     source: str
     point: str

@@ -22,7 +22,7 @@ from aenv_nodelet.runtimes.container import guest_network, layout, limits, stand
 from aenv_nodelet.runtimes.container import state as capture
 from aenv_nodelet.runtimes.container.boot import Launcher
 from aenv_nodelet.runtimes.container.criu import Criu, CriuDied, CriuFailed
-from aenv_nodelet.runtimes.container.handles import Handles
+from aenv_nodelet.runtimes.container.handles import Handles, mount_points
 from aenv_nodelet.runtimes.container.host import Host
 from aenv_nodelet.runtimes.container.stage import CellStage
 from aenv_nodelet.runtimes.container.threads import Threads
@@ -43,10 +43,13 @@ class Record(BaseModel):
     cpu_count: int = 0
     cpus: list[int] = []
     memory_bytes: int = 0
+    # Their device numbers.
+    drives: list[int] = []
 
 
 class Container:
     memory_diff = None
+    drive_devices = ()
 
     def __init__(self, host: Host, cell: Cell) -> None:
         self._host = host
@@ -77,7 +80,7 @@ class Container:
             # A dump that has lost its nodelet rolls back by itself.
             while self._held_by_criu(record.pid):
                 await asyncio.sleep(0.01)
-            await self._threads.run(self._handles.open_in_guest, record.pid)
+            await self._threads.run(self._handles.open_in_guest, record.pid, record.drives)
         except (OSError, ValidationError):
             return False
         self._record = record
@@ -107,7 +110,7 @@ class Container:
                 os.sched_setaffinity(pid, self._record.cpus)
                 await self._cell.network.attach_container(pid)
                 guest_network.allow_ping(pid)
-                await launcher.start(pid)
+                await launcher.start(pid, hardware.drives)
             finally:
                 await launcher.close()
             self._started(pid)
@@ -138,6 +141,7 @@ class Container:
             description = await self._threads.run(capture.load, state)
             # CRIU reads its first images meanwhile. It looks at no mount until we let it leave a stage.
             sources = {name: bind.source for name, bind in self._binds.items()}
+            sources |= {f"drive-{number}": layout.drive(number) for number in range(len(hardware.drives))}
             criu.restore(layout.ROOT, state, self._cell.folder, sources)
             await self._threads.run(furnish, description)
             if capture.SHM_ARCHIVE in description.sizes:
@@ -224,9 +228,9 @@ class Container:
     def _furnish(self, hardware: Hardware, boot_id: str) -> None:
         """Leaves its thread in the cell's stage."""
         self._record.boot_id = boot_id
-        self._stage.add_disks(hardware.disk, hardware.tools, self._record.memory_bytes)
+        self._stage.add_disks(hardware, self._record.memory_bytes)
         standins.describe_machine(boot_id, self._record.memory_bytes, self._record.cpus)
-        self._handles.open_in_stage()
+        self._record.drives = self._handles.open_in_stage(len(hardware.drives))
 
     async def _claim(self, launcher: Launcher) -> int:
         self._init = Process(await launcher.make_init())
@@ -244,8 +248,9 @@ class Container:
         await self._threads.run(self._stage.close)
 
     async def _dump(self, pid: int, state: Path | None) -> None:
-        self._dumper = criu = self._host.dumper()
         points = {name: bind.point for name, bind in self._binds.items()}
+        points |= {f"drive-{n}": point for n, point in enumerate(mount_points(pid, self._record.drives))}
+        self._dumper = criu = self._host.dumper()
         criu.dump(pid, state or self._cell.folder, self._cell.folder, points, self._host.seize_seconds)
         try:
             # Every task is stopped here, and nothing has been saved yet.

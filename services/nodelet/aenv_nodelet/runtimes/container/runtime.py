@@ -12,6 +12,7 @@ from pathlib import Path
 from aenv_core.assets import Assets
 from aenv_core.config import Settings
 from aenv_core.errors import AenvError, Unsupported
+from aenv_core.references import Reference, listed
 from aenv_core.v1.sandbox_pb2 import RuntimeInfo
 from aenv_nodelet.linux import loop
 from aenv_nodelet.linux.cgroups import Cgroup
@@ -31,6 +32,13 @@ class ContainerRuntime:
     def __init__(self, host: Host, info: RuntimeInfo) -> None:
         self._host = host
         self.info = info
+
+    def check_origin(self, origin: str) -> None:
+        if not listed(self._host.trusted, *Reference.parse(origin)[:2]):
+            raise Unsupported(
+                f"the container runtime would mount a file system from {origin} in the host's kernel: "
+                "if you trust it, list it in images.trusted"
+            )
 
     async def prepare(self, cell: Cell) -> Machine:
         container = Container(self._host, cell)

@@ -16,7 +16,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from aenv_core.errors import AenvError
+from aenv_core.errors import AenvError, InvalidArgument
 from aenv_nodelet.linux import detached_mounts as detached
 from aenv_nodelet.linux import mounts
 from aenv_nodelet.linux.cgroups import CONTROLLERS, Cgroup
@@ -25,6 +25,9 @@ from aenv_nodelet.linux.namespaces import CLONE_FS, CLONE_NEWNS, setns, unshare
 from aenv_nodelet.linux.pivot import pivot_root
 from aenv_nodelet.linux.processes import ENVIRONMENT
 from aenv_nodelet.runtimes.container import layout, standins
+from aenv_nodelet.runtimes.container.handles import FOLDER
+from aenv_nodelet.runtimes.container.state import open_below
+from aenv_nodelet.runtimes.interface import Drive, Hardware
 
 HOST_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/dev")
 INERT = detached.NOSUID | detached.NODEV | detached.NOEXEC
@@ -95,23 +98,33 @@ class CellStage:
         detached.attach(detached.create("tmpfs", options, detached.NOSUID | detached.NOEXEC), layout.FILES)
         standins.make_devices()
 
-    def add_disks(self, disk: Path, tools: Path, memory_bytes: int) -> None:
+    def add_disks(self, hardware: Hardware, memory_bytes: int) -> None:
         """The thread ends up in this stage."""
-        # The image may hold device nodes. The guest cannot lift NODEV: a user namespace locks it.
-        attributes = detached.NODEV | detached.NOATIME
         with contextlib.ExitStack() as stack:
-            with _device("the sandbox's disk", disk, writable=True) as device:
-                options = [f"source={device}", *ROOT_OPTIONS]
-                root = detached.create("ext4", options, attributes, self._node.user_namespace)
-                stack.callback(os.close, root)
-            stack.callback(os.close, drive := self._node.tools(tools))
+            root = self._mount("the sandbox's disk", hardware.disk, stack, writable=True)
+            trees = [
+                self._mount(f"the drive for {drive.mount_path}", drive.disk, stack, writable=drive.writable)
+                for drive in hardware.drives
+            ]
+            stack.callback(os.close, tools := self._node.tools(hardware.tools))
             _enter(self.fd)
             detached.attach(os.dup(root), layout.ROOT)
-            detached.attach(os.dup(drive), layout.TOOLS)
+            detached.attach(os.dup(tools), layout.TOOLS)
+            for number, (tree, drive) in enumerate(zip(trees, hardware.drives, strict=True)):
+                _attach_drive(tree, drive, layout.drive(number))
         # Half of memory, as in a virtual machine: its pages outlive the process that the kernel kills.
         options = [f"size={memory_bytes // 2}", f"nr_inodes={memory_bytes // 8192}", "mode=1777"]
         options += [f"uid={layout.FIRST_ID}", f"gid={layout.FIRST_ID}"]
         detached.attach(detached.create("tmpfs", options, detached.NOSUID | detached.NODEV), layout.SHM)
+
+    def _mount(self, what: str, disk: Path, stack: contextlib.ExitStack, *, writable: bool) -> int:
+        # The image may hold device nodes. The guest cannot lift NODEV: a user namespace locks it.
+        attributes = detached.NODEV | detached.NOATIME | (0 if writable else detached.READ_ONLY)
+        with _device(what, disk, writable=writable) as device:
+            options = [f"source={device}", *ROOT_OPTIONS, "rw" if writable else "ro"]
+            tree = detached.create("ext4", options, attributes, self._node.user_namespace)
+            stack.callback(os.close, tree)
+        return tree
 
     def close(self) -> None:
         fd, self.fd = self.fd, -1
@@ -138,6 +151,19 @@ def _enter(namespace: int) -> None:
 def _attach(tree: int, point: str) -> None:
     os.makedirs(point, exist_ok=True)
     detached.attach(tree, point)
+
+
+def _attach_drive(tree: int, drive: Drive, point: str) -> None:
+    # Older kernels bind only from a mount that is attached.
+    _attach(os.dup(tree), f"{point}-whole")
+    try:
+        folder = open_below(tree, os.fsencode(drive.sub_path or ".").split(b"/"), FOLDER)
+    except (FileNotFoundError, NotADirectoryError):
+        raise InvalidArgument(f"the drive for {drive.mount_path} has no folder {drive.sub_path}") from None
+    try:
+        _attach(detached.clone(f"/proc/thread-self/fd/{folder}"), point)
+    finally:
+        os.close(folder)
 
 
 def _build(cache: Path) -> int:

@@ -1,5 +1,6 @@
 """What a microVM is made of, as requests to Firecracker's API. Nothing here does any I/O."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -9,9 +10,12 @@ from aenv_core.tables.firecracker import FirecrackerSettings
 from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_nodelet.runtimes.firecracker.balloon import LONGEST_PERIOD
 from aenv_nodelet.runtimes.firecracker.versions import Version
+from aenv_nodelet.runtimes.interface import Drive
 
 # Names in the jail. A snapshot records those of the drives, so they are the same in every jail.
 KERNEL, INITRD, DISK, TOOLS, MEMORY = "kernel", "initrd", "disk", "tools", "memory"
+# In the guest, after the root disk and the tools.
+DRIVE_DEVICES = [f"/dev/vd{letter}" for letter in "cdefghijklmn"]
 
 BOOT_ARGS = (
     "console=ttyS0 quiet pci=off",
@@ -47,9 +51,9 @@ class Rates(BaseModel):
             network_bytes=settings.network_mib_per_second << 20,
         )
 
-    def of_disk(self) -> dict[str, Any]:
+    def of_disk(self, name: str) -> dict[str, Any]:
         limiter = {"bandwidth": _bucket(self.disk_bytes), "ops": _bucket(self.disk_operations)}
-        return {"drive_id": DISK, "rate_limiter": limiter}
+        return {"drive_id": name, "rate_limiter": limiter}
 
     def of_network(self) -> dict[str, Any]:
         limiter = {"bandwidth": _bucket(self.network_bytes)}
@@ -58,6 +62,10 @@ class Rates(BaseModel):
 
 def _bucket(per_second: int) -> dict[str, int]:
     return {"size": per_second, "refill_time": 1000}
+
+
+def drive_name(number: int) -> str:
+    return f"drive{number}"
 
 
 def core(resources: Resources, boot_args: str) -> list[Request]:
@@ -71,7 +79,9 @@ def core(resources: Resources, boot_args: str) -> list[Request]:
     ]
 
 
-def peripherals(settings: FirecrackerSettings, version: Version, tap: str) -> list[Request]:
+def peripherals(
+    settings: FirecrackerSettings, version: Version, tap: str, drives: Sequence[Drive] = ()
+) -> list[Request]:
     rates = Rates.of(settings)
     # The guest's flushes stop here: a running sandbox does not outlive its host anyway.
     drive = {"is_root_device": False, "cache_type": "Unsafe", "io_engine": "Sync"}
@@ -80,10 +90,18 @@ def peripherals(settings: FirecrackerSettings, version: Version, tap: str) -> li
     balloon = {"amount_mib": 0, "deflate_on_oom": True, "stats_polling_interval_s": LONGEST_PERIOD}
     if version.reports_free_pages:
         balloon["free_page_reporting"] = True
+    further = {
+        drive_name(number): {"path_on_host": drive_name(number), "is_read_only": not each.writable}
+        for number, each in enumerate(drives)
+    }
     # The guest numbers the drives in this order.
     return [
-        Request("PUT", f"/drives/{DISK}", drive | rates.of_disk() | {"path_on_host": DISK}),
+        Request("PUT", f"/drives/{DISK}", drive | rates.of_disk(DISK) | {"path_on_host": DISK}),
         Request("PUT", f"/drives/{TOOLS}", drive | tools),
+        *(
+            Request("PUT", f"/drives/{name}", drive | rates.of_disk(name) | own)
+            for name, own in further.items()
+        ),
         Request("PUT", "/network-interfaces/eth0", link | rates.of_network()),
         Request("PUT", "/balloon", balloon),
     ]
@@ -100,9 +118,9 @@ def save(state_file: str, memory_file: str) -> Request:
     return Request("PUT", "/snapshot/create", body)
 
 
-def change_rates(rates: Rates) -> list[Request]:
+def change_rates(rates: Rates, disks: Iterable[str]) -> list[Request]:
     return [
-        Request("PATCH", f"/drives/{DISK}", rates.of_disk()),
+        *(Request("PATCH", f"/drives/{name}", rates.of_disk(name)) for name in disks),
         Request("PATCH", "/network-interfaces/eth0", rates.of_network()),
     ]
 

@@ -15,9 +15,9 @@ from aenv_nodelet.network.rules import DOWNLINK
 from aenv_nodelet.runtimes.firecracker import devices, endings, receive_ring, saved_state, working_set
 from aenv_nodelet.runtimes.firecracker.api import VmmGone
 from aenv_nodelet.runtimes.firecracker.balloon import Balloon
+from aenv_nodelet.runtimes.firecracker.cached_disk import CachedDisk
 from aenv_nodelet.runtimes.firecracker.installed import Installed
 from aenv_nodelet.runtimes.firecracker.jail import Jail, uid_of
-from aenv_nodelet.runtimes.firecracker.root_disk import RootDisk
 from aenv_nodelet.runtimes.firecracker.versions import Version
 from aenv_nodelet.runtimes.interface import Cell, Ending, Hardware
 
@@ -50,13 +50,16 @@ class Shared:
 
 
 class MicroVm:
+    drive_devices = devices.DRIVE_DEVICES
+
     def __init__(self, shared: Shared, cell: Cell, jail: Jail) -> None:
         self._shared = shared
         self._settings = shared.settings.firecracker
         self._cell = cell
         self._version = shared.installed.version
         self._description = saved_state.Description(rates=devices.Rates.of(self._settings))
-        self._disk = RootDisk(cell.folder / "disk.link")
+        # By their names in the jail. Links are there already if an earlier nodelet started the guest.
+        self._disks = {link.stem: CachedDisk(link) for link in cell.folder.glob("*.link")}
         self._state_file = cell.folder / saved_state.STATE_FILE
         self._diff = cell.folder / "memory.diff"
         # For a later nodelet: the working set, which this guest hands on to its captures.
@@ -78,7 +81,7 @@ class MicroVm:
         await self._connect(hardware, {devices.KERNEL: installed.kernel, devices.INITRD: installed.initrd})
         await self._ask(
             *devices.core(hardware.resources, self._settings.extra_boot_args),
-            *devices.peripherals(self._settings, self._version, DOWNLINK),
+            *devices.peripherals(self._settings, self._version, DOWNLINK, hardware.drives),
             devices.START,
         )
         self._upkeep.spawn(self._keep_up())
@@ -93,7 +96,7 @@ class MicroVm:
         self._state_file.write_bytes(content)
         await self._ask(devices.load(self._version, self._jail.lend(self._state_file)))
         if saved.rates != self._description.rates:
-            await self._ask(*devices.change_rates(self._description.rates))
+            await self._ask(*devices.change_rates(self._description.rates, self._disks))
         self._description.working_set = saved.working_set
         self._inheritance.write_text(self._description.model_dump_json())
         self._upkeep.spawn(self._keep_up())
@@ -119,15 +122,16 @@ class MicroVm:
             self._description.working_set = inherited.working_set
         self._frozen = self._balloon.inflated = True
         await self.thaw()
-        await self._ask(*devices.change_rates(self._description.rates))
+        await self._ask(*devices.change_rates(self._description.rates, self._disks))
         return True
 
     async def flush(self, *, drop: bool = False) -> None:
-        if failure := await asyncio.to_thread(self._disk.write_back, drop=drop):
-            # The kernel has dropped the writes that failed, and the guest believes that they were made.
-            lost = f"its disk lost writes: {failure.strerror}"
-            await self._end(Ending(pb.END_REASON_NODE_FAULT, lost))
-            raise AenvError(lost)
+        for disk in self._disks.values():
+            if failure := await asyncio.to_thread(disk.write_back, drop=drop):
+                # The kernel has dropped the writes that failed, and the guest believes that they were made.
+                lost = f"its disk lost writes: {failure.strerror}"
+                await self._end(Ending(pb.END_REASON_NODE_FAULT, lost))
+                raise AenvError(lost)
 
     async def freeze(self, state: Path | None) -> None:
         self._frozen = True
@@ -189,8 +193,16 @@ class MicroVm:
         # The VMM writes the Diff, so the host charges it for that too: up to the guest's memory again.
         memory = (2 * size.memory_mib + VMM_MIB) << 20
         self._cell.cgroup.limit(size.cpu_count + VMM_CPUS, memory, size.cpu_count + VMM_THREADS)
-        self._disk.link.symlink_to(hardware.disk)
-        await self._jail.expose(files | {devices.TOOLS: hardware.tools}, {devices.DISK: hardware.disk})
+        read_only, writable = files | {devices.TOOLS: hardware.tools}, {devices.DISK: hardware.disk}
+        self._link(devices.DISK, hardware.disk)
+        for number, drive in enumerate(hardware.drives):
+            (writable if drive.writable else read_only)[devices.drive_name(number)] = drive.disk
+            self._link(devices.drive_name(number), drive.disk)
+        await self._jail.expose(read_only, writable)
+
+    def _link(self, name: str, disk: Path) -> None:
+        self._disks[name] = CachedDisk(self._cell.folder / f"{name}.link")
+        self._disks[name].link.symlink_to(disk)
 
     async def _pause(self, *, for_snapshot: bool) -> None:
         if self._version.tracks_all_received_frames or not for_snapshot:
@@ -214,7 +226,7 @@ class MicroVm:
         saved_state.write(state, saved_state.read_bounded(self._state_file), self._description)
 
     async def _keep_up(self) -> None:
-        cached = self._disk.link.is_block_device()
+        cached = any(disk.link.is_block_device() for disk in self._disks.values())
         while not self._jail.process.ended:
             await asyncio.sleep(self._settings.reclaim_seconds)
             try:

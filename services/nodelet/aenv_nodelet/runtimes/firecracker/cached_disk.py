@@ -1,11 +1,11 @@
-"""The host's cache of a guest's root disk. Firecracker cannot open a drive with O_DIRECT."""
+"""The host's cache of a guest's disk. Firecracker cannot open a drive with O_DIRECT."""
 
 import os
 import threading
 from pathlib import Path
 
 
-class RootDisk:
+class CachedDisk:
     def __init__(self, link: Path) -> None:
         """`link` leads to the disk, for a later nodelet too."""
         self.link = link

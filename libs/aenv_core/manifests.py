@@ -1,0 +1,12 @@
+"""What a manifest is made of."""
+
+from aenv_core.v1.store_pb2 import Layer, LayerStack, Manifest
+
+
+def disks(manifest: Manifest) -> list[LayerStack]:
+    """The root disk, and then each drive's."""
+    return [manifest.disk, *(drive.disk for drive in manifest.drives)]
+
+
+def layers_of(manifest: Manifest) -> list[Layer]:
+    return [layer for stack in (*disks(manifest), manifest.machine.memory) for layer in stack.layers]
