@@ -15,6 +15,8 @@ from e2b import CommandExitException, Sandbox
 TASK = "/home/user/task"
 # The seconds that any one step may take. The SDK's own 60 are too few on an emulated host.
 PATIENCE = 1200
+# The example's cluster shares this machine's cores.
+AT_ONCE = os.cpu_count()
 
 SOURCE = """\
 def middle(numbers):
@@ -43,7 +45,7 @@ def tick():
     global count
     while True:
         count += 1
-        time.sleep(0.1)
+        time.sleep(0.5)
 
 threading.Thread(target=tick).start()
 server = socket.create_server(("127.0.0.1", 7000))
@@ -132,7 +134,7 @@ def main() -> None:
             if isinstance(fork, Exception):
                 raise fork
 
-        with step("patch and test each"), ThreadPoolExecutor(len(children)) as pool:
+        with step("patch and test each"), ThreadPoolExecutor(AT_ONCE) as pool:
             results = list(pool.map(rollout, children, PATCHES))
         for patch, (score, inherited) in zip(PATCHES, results, strict=True):
             print(f"  reward {score}  count {inherited:<4} return {patch}")
@@ -143,7 +145,7 @@ def main() -> None:
         with step("resume it"):
             parent.connect(timeout=3600)
         after = count(parent)
-        time.sleep(0.5)
+        time.sleep(1)
         print(f"  still counting: {before} before the pause, {after} after it, then {count(parent)}")
         print(f"  files changed in the parent: {len(run(parent, 'git status --short').splitlines())}")
 

@@ -47,7 +47,7 @@ def test_a_sandbox_outlives_the_snapshot_that_it_came_from(sandbox):
 
 @pytest.mark.core
 def test_sixteen_children_inherit_everything_and_are_then_independent(cluster):
-    body = {"templateID": "base", "timeout": 3600, "cpuCount": 2, "memoryMB": 256, "envVars": {"TASK": "7"}}
+    body = {"templateID": "base", "timeout": 3600, "memoryMB": 256, "envVars": {"TASK": "7"}}
     parent_id = cluster.api.post("/v2/sandboxes", json=body).raise_for_status().json()["sandboxID"]
     parent = Sandbox.connect(parent_id, request_timeout=PATIENCE)
     start_rememberer(parent)
@@ -73,7 +73,16 @@ def test_sixteen_children_inherit_everything_and_are_then_independent(cluster):
         for child, seen in zip(children, pool.map(look, children), strict=True):
             own = child.sandbox_id
             assert seen == (["shared", own], ["shared", own, "7", own])
-            assert (child.get_info().cpu_count, child.get_info().memory_mb) == (2, 256)
+            assert (child.get_info().cpu_count, child.get_info().memory_mb) == (1, 256)
+
+
+def test_a_child_inherits_more_than_one_cpu(cluster):
+    body = {"templateID": "base", "timeout": 3600, "cpuCount": 2}
+    parent_id = cluster.api.post("/v2/sandboxes", json=body).raise_for_status().json()["sandboxID"]
+
+    [child] = fork(Sandbox.connect(parent_id, request_timeout=PATIENCE), 1)
+
+    assert (child.get_info().cpu_count, sh(child, "nproc")) == (2, "2")
 
 
 def test_a_child_refuses_its_parents_token(cluster, sandbox):
@@ -118,7 +127,6 @@ def test_a_streaming_command_runs_on_across_a_snapshot_and_a_fork(sandbox):
     assert lines == [str(n) for n in range(len(lines))]
 
 
-@pytest.mark.core
 def test_the_rollout_example(cluster):
     example = Path(__file__).parents[2] / "examples" / "rollouts.py"
 

@@ -149,8 +149,8 @@ def test_a_long_chain_is_merged_under_a_running_sandbox_and_keeps_every_byte(clu
         assert (remember(each), sh(each, check)) == (values, "")
 
 
-def test_a_guest_with_memory_above_the_3_gib_gap_is_captured_whole(cluster):
-    body = {"templateID": "base", "timeout": 3600, "memoryMB": 3584}
+def test_a_guest_with_two_cpus_and_memory_above_the_3_gib_gap_is_captured_whole(cluster):
+    body = {"templateID": "base", "timeout": 3600, "cpuCount": 2, "memoryMB": 3584}
     made = cluster.api.post("/v2/sandboxes", json=body, timeout=2 * PATIENCE).raise_for_status().json()
     sandbox = Sandbox.connect(made["sandboxID"], request_timeout=PATIENCE)
     # The kernel hands out its highest memory first.

@@ -14,6 +14,8 @@ from tests.rig.host import needs_rig
 from tests.rig.remote import RemoteProcess
 
 RIG_SCALE = "10"
+# At the default, checking on sixteen guests takes much of an emulated nodelet's time.
+IN_THE_RIG = {"AENV_TEST_SCALE": RIG_SCALE, "AENV_FIRECRACKER_RECLAIM_SECONDS": "10"}
 PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
 
 
@@ -29,7 +31,7 @@ def test_ublk():
 def main():
     arguments = sys.argv[1:]
     isolate()
-    env = {"AENV_TEST_RUNTIME": "firecracker"} | ({"AENV_TEST_SCALE": RIG_SCALE} if needs_rig() else {})
+    env = {"AENV_TEST_RUNTIME": "firecracker"} | (IN_THE_RIG if needs_rig() else {})
     # Held until the end, so that the rig boots once.
     rig = Connection() if needs_rig() or not (arguments or os.path.exists("/dev/ublk-control")) else None
     selection = arguments or ["-m", "core", "tests/contract", "tests/firecracker"]

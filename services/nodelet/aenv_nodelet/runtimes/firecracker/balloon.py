@@ -13,6 +13,7 @@ and matters on release 1.12, which never gets statistics again if a snapshot cat
 
 import asyncio
 import contextlib
+import mmap
 import os
 import re
 import time
@@ -100,18 +101,19 @@ class Balloon:
 
     async def check(self) -> None:
         """To be called once an interval. If it is cancelled, `settle` must follow."""
-        before, now = self._asked, self._usage()
+        before, private = self._asked, self._private_bytes()
         self._asked = None
-        self._private_after_squeeze = min(self._private_after_squeeze, now.private)
-        if now.private < WORTHWHILE:
+        self._private_after_squeeze = min(self._private_after_squeeze, private)
+        if private < WORTHWHILE:
             self._swept = None
             return
+        now = self._usage()
         if before and abs(now.private - before.private) <= STEADY and (guest := await self._statistics()):
             cache = min(guest.available_memory - guest.free_memory, now.private - self._private_after_squeeze)
             squeeze = cache >= WORTHWHILE and is_idle(now, before) and self._host_is_short()
             if not guest.actual_mib and (mib := inflation(guest, now.private, self._swept, squeeze=squeeze)):
                 await self._sweep(mib)
-                self._swept = Swept(self._usage().private, guest.used - squeeze * cache)
+                self._swept = Swept(self._private_bytes(), guest.used - squeeze * cache)
                 if squeeze:
                     self._private_after_squeeze = self._swept.private
                 return
@@ -145,11 +147,19 @@ class Balloon:
             return Statistics.model_validate(await self._api.call("GET", "/balloon/statistics"))
         return None
 
+    def _private_bytes(self) -> int:
+        """All that a check of an idle guest reads, so it is the shortest file that tells."""
+        resident, shared = self._proc("statm").split()[1:3]
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
+
     def _usage(self) -> Usage:
-        process = Path(f"/proc/{self._api.pid}")
-        user, system = (process / "stat").read_text().rpartition(")")[2].split()[11:13]
+        user, system = self._proc("stat").rpartition(b")")[2].split()[11:13]
         cpu_seconds = (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-        return Usage(_field((process / "status").read_text(), "RssAnon"), cpu_seconds, time.monotonic())
+        return Usage(self._private_bytes(), cpu_seconds, time.monotonic())
+
+    def _proc(self, name: str) -> bytes:
+        with open(f"/proc/{self._api.pid}/{name}", "rb", buffering=0) as file:
+            return file.read(4096)
 
     def _host_is_short(self) -> bool:
         text = Path("/proc/meminfo").read_text()
