@@ -33,5 +33,7 @@ $busybox ip link set eth0 up
 echo 1 >/proc/sys/net/ipv4/ip_forward
 ulimit -n 65536
 
+# No guest may run on CPU 0. Whichever CPU restores its x87 state, QEMU rewrites a word of CPU 0's flags with no
+# lock (cpu_clear_ignne), and that word also says whether nested paging is on. A lost update hangs the guest.
 # This shell stays, to reap orphans.
-"$@" "$ADDRESS" "$PORT"
+$busybox taskset 6 "$@" "$ADDRESS" "$PORT"

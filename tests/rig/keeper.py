@@ -87,7 +87,8 @@ def start_qemu(stack):
         ("-machine", "q35,memory-backend=ram"),
         ("-accel", "tcg,thread=multi"),
         ("-cpu", CPU),
-        ("-smp", "2"),
+        # One is left idle: see init.sh.
+        ("-smp", "3"),
         ("-m", MEMORY),
         ("-object", f"memory-backend-memfd,id=ram,size={MEMORY},share=on"),
         ("-kernel", next(layout.DEBIAN.glob("boot/vmlinuz-*"))),
