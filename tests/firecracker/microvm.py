@@ -9,7 +9,6 @@ import sys
 from aenv_core.rpc import Connection
 from aenv_core.v1 import scheduler_pb2
 from aenv_core.v1.record_pb2 import SandboxRecord
-from aenv_core.v1.sandbox_pb2 import SANDBOX_STATE_ENDED
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 from tests.framework import leaks
 from tests.framework.waiting import until
@@ -66,8 +65,8 @@ def ending(cluster, sandbox):
 
     def ended():
         request = scheduler_pb2.SandboxId(sandbox_id=sandbox.sandbox_id)
-        status = ask_scheduler(cluster, "GetSandbox", request).status
-        return status.state == SANDBOX_STATE_ENDED and (status.end_reason, status.end_detail)
+        last = ask_scheduler(cluster, "GetEvents", request).events[-1]
+        return last.type == scheduler_pb2.EVENT_TYPE_ENDED and (last.reason, last.detail)
 
     return until(ended, "its end is reported")
 
