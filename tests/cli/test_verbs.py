@@ -49,6 +49,22 @@ def test_a_sandboxs_life(cluster):
     assert listed("ls") == []
 
 
+def test_a_family_is_drawn_and_one_of_it_rolled_back(cluster, sandbox):
+    (first,), (second,) = (aenv("fork", sandbox.sandbox_id).split() for _ in range(2))
+    (grandchild,) = aenv("fork", first).split()
+    sandbox.kill()
+    aenv("pause", second)
+    assert aenv("tree").splitlines() == [
+        f"{sandbox.sandbox_id}  ended",
+        f"├─ {first}  running  base",
+        f"│  └─ {grandchild}  running  base",
+        f"└─ {second}  paused  base",
+    ]
+    aenv("exec", first, "touch", "note")
+    aenv("rollback", first, "base")
+    assert aenv("exec", first, "ls") == ""
+
+
 def test_logs_are_followed_to_the_sandboxs_end_and_none_comes_twice(sandbox):
     sh(sandbox, "echo \x1b[2J")
     assert "echo \\x1b[2J" in aenv("logs", sandbox.sandbox_id, "-o", "table")

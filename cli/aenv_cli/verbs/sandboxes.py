@@ -136,18 +136,51 @@ def delete(ids: takes.SandboxIds) -> None:
 def fork(
     sandbox_id: takes.SandboxId,
     count: Annotated[int, typer.Option("--count", "-n", min=1, metavar="N", help="How many copies.")] = 1,
+    spread: Annotated[bool, typer.Option("--spread", help="Place them across the cluster.")] = False,
     timeout: takes.Timeout = DEFAULT_SECONDS,
 ) -> None:
     """Copy a running sandbox with its memory, and print the new ids."""
     from aenv_cli.client.api import route
 
-    order = {"count": count, "timeout": timeout}
+    order = {"count": count, "spread": spread, "timeout": timeout}
     results = gateway().call("POST", route("/sandboxes/{}/fork", sandbox_id), order)
     for result in results:
         if "sandbox" in result:
             print(result["sandbox"]["sandboxID"])
     if failures := [result["error"]["message"] for result in results if "error" in result]:
         raise AenvError(f"{len(failures)} of {count} copies did not start: {failures[0]}")
+
+
+def rollback(
+    sandbox_id: takes.SandboxId,
+    snapshot: Annotated[str, typer.Argument(help="Or a template.", autocompletion=takes.template_names)],
+) -> None:
+    """Return a running sandbox to a snapshot, under the same id."""
+    from aenv_cli.client.api import route
+
+    gateway().call("POST", route("/sandboxes/{}/rollback", sandbox_id), {"snapshotID": snapshot})
+
+
+def tree() -> None:
+    """Draw which sandboxes were forked from which, oldest first."""
+    rows = {row["sandboxID"]: row for row in gateway().pages("/v2/sandboxes", order="asc")}
+    children: dict[str, list[str]] = {"": []}
+    for sandbox_id, row in rows.items():
+        parent = row.get("parentID", "")
+        if parent and parent not in rows and parent not in children:
+            children[""].append(parent)
+        children.setdefault(parent, []).append(sandbox_id)
+    # Each with what goes before its own line, and before its descendants'. A chain of forks can be deep.
+    waiting = [(root, "", "") for root in reversed(children[""])]
+    while waiting:
+        sandbox_id, branch, indent = waiting.pop()
+        known = rows.get(sandbox_id)
+        about = f"{known['state']}  {known['alias']}" if known else "ended"
+        print(output.plain(f"{branch}{sandbox_id}  {about}"))
+        for index, child in enumerate(reversed(children.get(sandbox_id, []))):
+            waiting.append(
+                (child, indent + ("├─ " if index else "└─ "), indent + ("│  " if index else "   "))
+            )
 
 
 def logs(

@@ -317,12 +317,15 @@ class ForkSandboxRequest(_message.Message):
     COUNT_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    SPREAD_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     count: _builtins.int
     """1 to 128."""
     timeout_seconds: _builtins.int
     """The children's. Absent: 300."""
     idempotency_key: _builtins.str
+    spread: _builtins.bool
+    """Place each child where there is most room, at the cost of an upload. Otherwise: on the parent's node."""
     def __init__(
         self,
         *,
@@ -330,10 +333,11 @@ class ForkSandboxRequest(_message.Message):
         count: _builtins.int = ...,
         timeout_seconds: _builtins.int | None = ...,
         idempotency_key: _builtins.str = ...,
+        spread: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "count", b"count", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds", "count", b"count", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id", "spread", b"spread", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015

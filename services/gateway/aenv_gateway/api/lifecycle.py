@@ -101,6 +101,7 @@ async def fork(call: Call, body: requests.Fork) -> list[replies.ForkResult]:
         count=body.count or 1,
         timeout_seconds=body.timeout,
         idempotency_key=call.idempotency_key,
+        spread=bool(body.spread),
     )
     results = []
     for child in (await call.make(call.scheduler.ForkSandbox(request, timeout=call.seconds))).children:

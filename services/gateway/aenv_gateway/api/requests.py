@@ -182,6 +182,7 @@ class Pause(Model):
 class Fork(Model):
     count: Positive | None = None
     timeout: Number | None = Field(None, description="The children's, in seconds; 300 if absent.")
+    spread: StrictBool | None = Field(None, description="True: on any node, and not only the parent's.")
 
 
 class Rollback(Model):

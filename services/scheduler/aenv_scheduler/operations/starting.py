@@ -28,6 +28,7 @@ from aenv_scheduler.admission import Shortage
 from aenv_scheduler.builds import catalog
 from aenv_scheduler.db.transaction import Transaction
 from aenv_scheduler.entry import ENDED, PLATFORM_FAULTS, STARTING, Entry, Notice
+from aenv_scheduler.fleet import runtime_of
 from aenv_scheduler.operations.running import while_running
 from aenv_scheduler.parts import Parts
 from aenv_scheduler.placement import Need
@@ -96,7 +97,10 @@ async def _start_somewhere(
 ) -> SandboxStatus:
     """Leaves the last node that was tried in `start`."""
     sandbox = start.sandbox
-    action, deadline = f"create a sandbox from {sandbox.spec.template}", parts.admission.deadline()
+    action, deadline = (
+        f"create a sandbox from {sandbox.parent_id or sandbox.spec.template}",
+        parts.admission.deadline(),
+    )
     unreachable: AenvError | None = None
 
     def withdraw(transaction: Transaction, may_have_started: bool) -> Entry | None:
@@ -147,7 +151,6 @@ async def fork(
         ]
         for child in children:
             child.parent_id, child.node_id = parent.id, parent.node_id
-        order = nodelet_pb2.NodeForkRequest(target=parent.target, children=children, timeout_seconds=seconds)
 
         def deliver(transaction: Transaction) -> pb.ForkSandboxResponse:
             entries = transaction.lock(child.id for child in children)
@@ -164,9 +167,15 @@ async def fork(
             return response
 
         try:
-            await _write_down(parts, children, receipt.claim)
-            async with parts.fleet.calling(parent.node_id) as nodelet:
-                reply = await nodelet.Fork(order, timeout=parts.timing.transfer)
+            if request.spread:
+                reply = await _spread(parts, parent, children, seconds, receipt.claim, hung_up)
+            else:
+                await _write_down(parts, children, receipt.claim)
+                order = nodelet_pb2.NodeForkRequest(
+                    target=parent.target, children=children, timeout_seconds=seconds
+                )
+                async with parts.fleet.calling(parent.node_id) as nodelet:
+                    reply = await nodelet.Fork(order, timeout=parts.timing.transfer)
             return await parts.directory.write(deliver)
         except Exception as error:
             await _abandon(parts, [child.id for child in children], error)
@@ -181,6 +190,30 @@ async def fork(
     for child in response.children:
         await parts.directory.addressed(child.sandbox)
     return response
+
+
+async def _spread(
+    parts: Parts, parent: Entry, children: list[Sandbox], seconds: int, claim: str, hung_up: asyncio.Event
+) -> nodelet_pb2.NodeForkResponse:
+    """Captures the parent once, and creates each child from that. Leaves each one's node in `children`."""
+    async with parts.fleet.calling(parent.node_id) as nodelet:
+        order = nodelet_pb2.CaptureRequest(target=parent.target)
+        manifest = (await nodelet.Capture(order, timeout=parts.timing.transfer)).manifest
+    size = parent.sandbox.spec.resources
+    need = Need(size.cpu_count, size.memory_mib, runtime_of(parent.status.runtime))
+
+    async def place(child: Sandbox) -> nodelet_pb2.NodeForkResponse.Child:
+        start = nodelet_pb2.StartRequest(sandbox=child, manifest=manifest, timeout_seconds=seconds)
+        try:
+            status = await _start_somewhere(parts, start, need, claim, hung_up)
+        except AenvError as error:
+            return nodelet_pb2.NodeForkResponse.Child(failure=rpc.to_failure(error))
+        child.node_id = start.sandbox.node_id
+        return nodelet_pb2.NodeForkResponse.Child(status=status)
+
+    async with asyncio.TaskGroup() as group:
+        placing = [group.create_task(place(child)) for child in children]
+    return nodelet_pb2.NodeForkResponse(children=[task.result() for task in placing])
 
 
 def _new_sandbox(spec: SandboxSpec, template_id: str) -> Sandbox:
