@@ -154,6 +154,7 @@ def test_every_sandbox_keeps_its_data_or_ends_with_a_reason_and_nothing_is_left(
     until(lambda: trial.agrees_with([]), "no sandbox is left")
     until(lambda: not list(trial.cluster.home.glob("repository/refs/paused/*")), "no paused state is left")
     assert trial.get("/snapshots") == []
+    assert "none is damaged" in trial.cluster.aenv("store", "check", "--quick").stdout
     for node in trial.nodes:
         trial.shut_down(node)
         assert (leaks.traces(node, leaks.tag(node)), leaks.network(node)) == ([], [])

@@ -28,6 +28,9 @@ class Folder:
     def keys(self):
         return sorted(str(path.relative_to(self.path)) for path in self.path.rglob("*") if path.is_file())
 
+    def open(self, key):
+        return (self.path / key).open("rb")
+
     def read(self, key):
         return (self.path / key).read_bytes()
 
@@ -93,8 +96,11 @@ class Bucket:
         assert all(item["Key"].startswith("team/aenv/") for item in listed)
         return [item["Key"].removeprefix("team/aenv/") for item in listed]
 
+    def open(self, key):
+        return self._client.get_object(Bucket=self.name, Key=f"team/aenv/{key}")["Body"]
+
     def read(self, key):
-        return self._client.get_object(Bucket=self.name, Key=f"team/aenv/{key}")["Body"].read()
+        return self.open(key).read()
 
     def write(self, key, data):
         self._client.put_object(Bucket=self.name, Key=f"team/aenv/{key}", Body=data)

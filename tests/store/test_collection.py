@@ -322,3 +322,13 @@ async def test_usage_counts_each_blob_once_and_names_what_a_deletion_would_free(
         "garbage": 5,
     }
     assert [(one.name, one.bytes) for one in usage.largest] == [("snapshots/s", 200), ("paused/x/1", 30)]
+
+
+async def test_a_ref_on_any_page_of_a_listing_keeps_its_blobs(store, storage, gc, monkeypatch):
+    monkeypatch.setattr("aenv_store.collection.survey._PAGE", 5)
+    monkeypatch.setattr("aenv_store.backends.oss._PAGE_KEYS", 2)
+    contents = {b"%d" % number for number in range(11)}
+    await asyncio.gather(*(publish(store, f"snapshots/{data.decode()}", data) for data in contents))
+    await delete(store, "snapshots/9")
+    await gc.run(2)
+    assert kept(storage) == contents - {b"9"}

@@ -168,3 +168,15 @@ async def test_wrong_settings_are_named_at_the_start(stores, bucket):
         with pytest.raises(kind, match=cause) as refusal:
             await stores.start(bucket, **overrides)
         assert "-secret" not in str(refusal.value)
+
+
+async def test_credentials_come_from_the_usual_chain_if_the_settings_have_none(stores, bucket, monkeypatch):
+    unset = {"access_key_id": "", "secret_access_key": ""}
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(Unavailable, match="Unable to locate credentials"):
+        await stores.start(bucket, **unset)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", bucket.settings["access_key_id"])
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", bucket.settings["secret_access_key"])
+    store = await stores.start(bucket, **unset)
+    assert await read(store, await put(store, b"data")) == b"data"

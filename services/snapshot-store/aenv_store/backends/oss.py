@@ -26,6 +26,7 @@ PART_BYTES = 8 << 20
 _MAX_PARTS = 10_000
 _PARTS_AT_ONCE = 3
 _ATTEMPTS = 4
+_PAGE_KEYS = 1000
 # MinIO can count keys before StartAfter towards MaxKeys, and then call a short page the last. So a few more
 # are asked for, and a listing that starts after a key ends only with an empty page.
 _SPARE_KEYS = 16
@@ -161,7 +162,7 @@ class Oss:
                     "Prefix": self._prefix + prefix,
                     **start,
                 }
-                request["MaxKeys"] = min(limit - len(found) + _SPARE_KEYS, 1000)
+                request["MaxKeys"] = min(limit - len(found) + _SPARE_KEYS, _PAGE_KEYS)
                 page = await self._client.list_objects_v2(**request)
                 while page["IsTruncated"] and not page.get("Contents"):
                     token = page["NextContinuationToken"]

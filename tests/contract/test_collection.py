@@ -1,0 +1,66 @@
+"""The repository gives back what was deleted, and keeps what sandboxes stand on."""
+
+import hashlib
+import json
+import secrets
+import signal
+
+from e2b import Sandbox
+
+from tests.framework.sandboxes import create, fork, resume, sh
+from tests.framework.waiting import SCALE, until
+
+SIZE = 2 << 20
+
+
+def usage(cluster):
+    kinds = json.loads(cluster.aenv("store", "usage", "--output", "json").stdout)["kinds"]
+    return {kind["name"]: kind["bytes"] for kind in kinds}
+
+
+def outlast_the_grace(cluster):
+    """Returns once garbage that is new now has been collected."""
+    name = hashlib.sha256(secrets.token_bytes()).hexdigest()
+    (garbage := cluster.home / "repository" / "blobs" / name[:2] / name).parent.mkdir(exist_ok=True)
+    garbage.touch()
+    until(lambda: not garbage.exists(), "new garbage is collected", seconds=60)
+
+
+def test_a_deleted_snapshot_stays_for_its_sandboxes_and_is_freed_after_them(own_cluster):
+    cluster = own_cluster(AENV_STORE_GRACE_SECONDS=str(3 * SCALE**0.5))
+    blobs = cluster.home / "repository" / "blobs"
+    source = create()
+    checksum = sh(source, f"head -c {SIZE} /dev/urandom >data; md5sum data")
+    snapshot = source.create_snapshot().snapshot_id
+    source.kill()
+    before = usage(cluster)
+    assert before["snapshots"] > SIZE
+    parent = create(snapshot)
+    Sandbox.delete_snapshot(snapshot)
+    (child,) = fork(parent, 1)
+    parent.kill()
+
+    cluster.host.restart_nodelet(cluster, signal.SIGKILL)
+    outlast_the_grace(cluster)
+
+    assert usage(cluster)["leases"] > SIZE
+    child.pause()
+    until(lambda: cluster.detail(child.sandbox_id)["durable"], "it is durable")
+    assert "none is damaged" in cluster.aenv("store", "check", "--quick").stdout
+    assert sh(resume(child), "md5sum data") == checksum
+
+    child.kill()
+
+    def freed():
+        try:
+            size = sum(path.stat().st_size for path in blobs.glob("*/*"))
+        except FileNotFoundError:
+            return False
+        return size <= before["templates"] + before["warm"]
+
+    until(freed, "only the template is left", seconds=60)
+    assert sh(create(), "echo fine") == "fine"
+
+    min(blobs.glob("*/*"), key=lambda path: path.stat().st_size).write_bytes(b"damaged")
+    checked = cluster.aenv("store", "check", "--quick", check=False)
+    assert (checked.returncode, "has 7 bytes in the repository" in checked.stdout) == (1, True)
