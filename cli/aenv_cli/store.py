@@ -75,19 +75,19 @@ def _ask(call: Callable[["CollectionStub"], Awaitable[T]]) -> T:
     import asyncio
 
     from aenv_cli.cluster.state import State
-    from aenv_core import credentials
+    from aenv_core import credentials, rpc
     from aenv_core.config import load_settings
-    from aenv_core.rpc import Connection
     from aenv_core.settings_types import Address
     from aenv_core.v1.collection_pb2_grpc import CollectionStub
 
     settings = load_settings()
+    rpc.secure(settings.tls)
     address = settings.store_address
     if not settings.store.address and (state := State.load(settings.home)):
         address = Address.parse(state.service("store").address).dialable()
 
     async def ask() -> T:
-        async with Connection("the store", address, credentials.cluster_token(settings)) as connection:
+        async with rpc.Connection("the store", address, credentials.cluster_token(settings)) as connection:
             return await call(connection.stub(CollectionStub))
 
     return asyncio.run(ask())

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError
 
 from aenv_core.errors import InvalidArgument
-from aenv_core.settings_types import AbsolutePath, Address, Secret, Table
+from aenv_core.settings_types import AbsolutePath, Address, HostPort, Secret, Table
 from aenv_core.tables.firecracker import FirecrackerSettings
 from aenv_core.tables.gateway import GatewaySettings
 from aenv_core.tables.images import ImageSettings
@@ -20,6 +20,7 @@ from aenv_core.tables.network import NetworkSettings
 from aenv_core.tables.node import NodeSettings
 from aenv_core.tables.scheduler import SchedulerSettings
 from aenv_core.tables.store import StoreSettings
+from aenv_core.tables.tls import TlsSettings
 
 MAX_FILE_BYTES = 1 << 20
 
@@ -32,6 +33,9 @@ class Settings(Table):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     # Multiplies how long any service waits for another or for a guest, for slow hosts.
     deadline_scale: float = Field(1, ge=1, le=1000)
+    # Where this process serves its metrics and probes. None: nowhere.
+    metrics_listen: HostPort | None = None
+    tls: TlsSettings = TlsSettings()
     gateway: GatewaySettings = GatewaySettings()
     scheduler: SchedulerSettings = SchedulerSettings()
     store: StoreSettings = StoreSettings()

@@ -3,21 +3,26 @@
 Handlers raise our errors and callers catch them; nothing else in aenv sees a gRPC status.
 """
 
+import asyncio
 import contextlib
 import inspect
+import ssl
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import grpc
 import structlog
 
-from aenv_core import errors
+from aenv_core import errors, metrics
 from aenv_core.ids import new_id, same_token
 from aenv_core.settings_types import Address
+from aenv_core.tables.tls import TlsSettings
 from aenv_core.v1.sandbox_pb2 import Failure
 
 log = structlog.get_logger()
 Stub = TypeVar("Stub")
+T = TypeVar("T")
 
 _STATUS: dict[type[errors.AenvError], grpc.StatusCode] = {
     errors.InvalidArgument: grpc.StatusCode.INVALID_ARGUMENT,
@@ -41,6 +46,54 @@ _LIMITS = [
     ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
 ]
+_DRAIN_SECONDS = 10
+
+
+class _Tls(NamedTuple):
+    client: grpc.ChannelCredentials
+    server: grpc.ServerCredentials | None
+    name: str
+
+
+_tls: _Tls | None = None
+
+
+def secure(settings: TlsSettings) -> None:
+    """Has every later server and connection of this process use TLS, if the settings name a certificate."""
+    global _tls
+    if not (authority := settings.authority or settings.certificate):
+        return
+    server = None
+    try:
+        # gRPC would take any bytes, and then fail each handshake without saying why.
+        check = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        check.load_verify_locations(authority)
+        if settings.certificate and settings.key:
+            check.load_cert_chain(settings.certificate, settings.key, password="")
+            server = grpc.ssl_server_credentials(
+                [(settings.key.read_bytes(), settings.certificate.read_bytes())]
+            )
+        _tls = _Tls(grpc.ssl_channel_credentials(authority.read_bytes()), server, settings.name)
+    except OSError as error:
+        wrong = "they are not PEM certificates and the unencrypted key of the first"
+        cause = wrong if isinstance(error, ssl.SSLError) else error.strerror
+        raise errors.InvalidArgument(
+            f"cannot use tls.certificate, tls.key and tls.authority: {cause}"
+        ) from None
+
+
+@contextlib.asynccontextmanager
+async def draining(requests: AsyncIterator[T]) -> AsyncIterator[AsyncIterator[T]]:
+    """Reads on after a refusal, or a Python client that is still writing reports its own error."""
+    requests = aiter(requests)
+    try:
+        yield requests
+    except errors.AenvError:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                async for _ in requests:
+                    pass
+        raise
 
 
 def _status(error: BaseException) -> grpc.StatusCode:
@@ -69,7 +122,11 @@ class Connection:
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 500),
         ]
-        self._channel = grpc.aio.insecure_channel(str(address), options)
+        if _tls:
+            named = [("grpc.ssl_target_name_override", _tls.name)] if _tls.name else []
+            self._channel = grpc.aio.secure_channel(str(address), _tls.client, [*options, *named])
+        else:
+            self._channel = grpc.aio.insecure_channel(str(address), options)
 
     def stub(self, kind: Callable[[Any], Stub]) -> Stub:
         return kind(self)
@@ -160,15 +217,22 @@ class _Guard(grpc.aio.ServerInterceptor):
         structlog.contextvars.bind_contextvars(request_id=metadata.get("x-request-id", "")[:64] or new_id())
         if sandbox_id := getattr(getattr(request, "target", request), "sandbox_id", ""):
             structlog.contextvars.bind_contextvars(sandbox_id=sandbox_id[:64])
+        began, status = time.monotonic(), grpc.StatusCode.CANCELLED
         try:
             if not same_token(metadata.get("authorization", ""), self._authorization):
                 raise errors.Unauthenticated("the cluster credential is missing or wrong")
             yield
+            status = grpc.StatusCode.OK
         except Exception as error:
+            status = _status(error)
             if not isinstance(error, errors.AenvError):
                 log.exception("call failed", method=call.method)
             detail = to_failure(error).message.encode()[:_MAX_DETAIL_BYTES].decode(errors="ignore")
-            await context.abort(_status(error), detail, (("aenv-error", "1"),))
+            await context.abort(status, detail, (("aenv-error", "1"),))
+        finally:
+            metrics.CALLS.labels(call.method.rpartition(".")[2], status.name).observe(
+                time.monotonic() - began
+            )
 
 
 @contextlib.asynccontextmanager
@@ -179,7 +243,14 @@ async def serve(
     server = grpc.aio.server(interceptors=[_Guard(token)], options=[*_LIMITS, ("grpc.so_reuseport", 0)])
     register(server)
     try:
-        port = server.add_insecure_port(str(listen))
+        if not _tls:
+            port = server.add_insecure_port(str(listen))
+        elif _tls.server:
+            port = server.add_secure_port(str(listen), _tls.server)
+        else:
+            raise errors.InvalidArgument(
+                "cannot serve with tls.authority alone: set tls.certificate and tls.key"
+            )
     except RuntimeError:
         raise errors.Unavailable(f"cannot listen on {listen}: it is in use, or not this host's") from None
     await server.start()

@@ -1,6 +1,7 @@
 """How each service's process starts and stops."""
 
 import asyncio
+import contextlib
 import signal
 import sys
 from collections.abc import Awaitable, Callable
@@ -8,7 +9,7 @@ from collections.abc import Awaitable, Callable
 import structlog
 import uvloop
 
-from aenv_core import logs
+from aenv_core import logs, metrics, rpc
 from aenv_core.config import Settings, load_settings
 from aenv_core.errors import AenvError
 
@@ -20,11 +21,14 @@ def run_service(name: str, main: Callable[[Settings, asyncio.Event], Awaitable[N
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        await main(settings, stop)
+        listen = settings.metrics_listen
+        async with metrics.serve(listen, stop) if listen else contextlib.nullcontext():
+            await main(settings, stop)
 
     try:
         settings = load_settings()
         logs.configure(name, settings.log_level)
+        rpc.secure(settings.tls)
         uvloop.run(run(settings))
     except AenvError as error:
         structlog.get_logger().error(str(error))

@@ -39,11 +39,12 @@ def up(
     from aenv_cli import forwarding
     from aenv_cli.cluster import control
     from aenv_cli.cluster.plan import plan
-    from aenv_core import credentials
+    from aenv_core import credentials, rpc
     from aenv_core.assets import Assets
     from aenv_core.config import load_settings
 
     settings = load_settings()
+    rpc.secure(settings.tls)
     assets = Assets.load(settings.cache)
     settings.home.mkdir(parents=True, exist_ok=True, mode=0o700)
     credentials.api_key(settings)
@@ -115,12 +116,14 @@ def status(output: Annotated[Output, typer.Option(help="How to print the service
 
     services = [
         {"name": service.name, "pid": service.process and service.process.pid, "address": service.address}
+        | {"metrics": service.variables["AENV_METRICS_LISTEN"]}
         for service in State.running(load_settings().home).services
     ]
     if output is Output.JSON:
         typer.echo(json.dumps({"services": services}))
         return
     width = max(len(str(service["name"])) for service in services)
-    typer.echo(f"{'NAME':{width}}  {'PID':>10}  ADDRESS")
+    typer.echo(f"{'NAME':{width}}  {'PID':>10}  {'ADDRESS':21}  METRICS")
     for service in services:
-        typer.echo(f"{service['name']:{width}}  {service['pid'] or 'restarting':>10}  {service['address']}")
+        pid = service["pid"] or "restarting"
+        typer.echo(f"{service['name']:{width}}  {pid:>10}  {service['address']:21}  {service['metrics']}")

@@ -60,6 +60,9 @@ def plan(settings: Settings, *, nodes: int, runtime: str | None, port: int | Non
             "AENV_NODE_RUNTIME": runtime or settings.node.runtime,
         }
         services.append(Service(name=name, package="aenv_nodelet", address=str(address), variables=variables))
+    for service in services:
+        wanted = settings.metrics_listen or Address("127.0.0.1", 0)
+        service.variables["AENV_METRICS_LISTEN"] = str(choose(wanted, insist=False, setting="metrics_listen"))
     scheme = "https" if tls or settings.gateway.tls_certificate else "http"
     return State(url=f"{scheme}://{gateway.dialable()}", services=services, trust=trust)
 

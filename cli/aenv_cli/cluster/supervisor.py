@@ -17,7 +17,7 @@ import structlog
 
 from aenv_cli import forwarding
 from aenv_cli.cluster.state import Process, Service, State
-from aenv_core import credentials, logs
+from aenv_core import credentials, logs, rpc
 from aenv_core.config import Settings, load_settings
 from aenv_core.errors import AenvError, Unavailable
 from aenv_core.folders import node_folders
@@ -157,6 +157,7 @@ def _trim_logs(home: Path) -> None:
 def main() -> None:
     settings = load_settings()
     logs.configure("supervisor", settings.log_level)
+    rpc.secure(settings.tls)
     if state := State.load(settings.home):
         asyncio.run(supervise(settings, state))
 

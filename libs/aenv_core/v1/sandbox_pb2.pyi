@@ -426,6 +426,7 @@ class Sandbox(_message.Message):
     PARENT_ID_FIELD_NUMBER: _builtins.int
     NODE_ID_FIELD_NUMBER: _builtins.int
     TRAFFIC_ADDRESS_FIELD_NUMBER: _builtins.int
+    NODE_ADDRESS_FIELD_NUMBER: _builtins.int
     ACCESS_TOKEN_FIELD_NUMBER: _builtins.int
     TRAFFIC_TOKEN_FIELD_NUMBER: _builtins.int
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
@@ -437,6 +438,8 @@ class Sandbox(_message.Message):
     node_id: _builtins.str
     traffic_address: _builtins.str
     """host:port of that node's traffic tunnel."""
+    node_address: _builtins.str
+    """host:port of that node's Guest service, for commands and files."""
     access_token: _builtins.str
     """For envd. The same for the sandbox's whole life; each fork has its own."""
     traffic_token: _builtins.str
@@ -461,13 +464,14 @@ class Sandbox(_message.Message):
         parent_id: _builtins.str = ...,
         node_id: _builtins.str = ...,
         traffic_address: _builtins.str = ...,
+        node_address: _builtins.str = ...,
         access_token: _builtins.str = ...,
         traffic_token: _builtins.str = ...,
         expires_at: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at", "spec", b"spec", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_token", b"access_token", "expires_at", b"expires_at", "id", b"id", "node_id", b"node_id", "parent_id", b"parent_id", "spec", b"spec", "status", b"status", "template_id", b"template_id", "traffic_address", b"traffic_address", "traffic_token", b"traffic_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_token", b"access_token", "expires_at", b"expires_at", "id", b"id", "node_address", b"node_address", "node_id", b"node_id", "parent_id", b"parent_id", "spec", b"spec", "status", b"status", "template_id", b"template_id", "traffic_address", b"traffic_address", "traffic_token", b"traffic_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -11,7 +11,7 @@ import structlog
 import uvicorn
 from starlette.types import Receive, Scope, Send
 
-from aenv_core import credentials, rpc
+from aenv_core import credentials, metrics, rpc
 from aenv_core.config import Settings
 from aenv_core.errors import InvalidArgument, Unavailable
 from aenv_core.settings_types import Address
@@ -82,6 +82,8 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(server.serve([listener]))
                 sweeper = tasks.create_task(tunnels.close_idle_forever())
+                # Whatever the scheduler does, as traffic to sandboxes needs none.
+                metrics.ready()
                 log.info("listening", address=str(address), domain=domain, tls=tls is not None)
                 await stop.wait()
                 server.should_exit = True

@@ -13,7 +13,9 @@ import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import structlog
+from grpc_reflection.v1alpha import reflection
 
 from aenv_core import credentials, rpc
 from aenv_core.assets import Assets
@@ -22,6 +24,7 @@ from aenv_core.errors import AenvError
 from aenv_core.ids import new_id
 from aenv_core.settings_types import Address
 from aenv_core.v1.collection_pb2_grpc import CollectionStub
+from aenv_core.v1.guest_pb2_grpc import add_GuestServicer_to_server
 from aenv_core.v1.nodelet_pb2 import NodeInfo
 from aenv_core.v1.nodelet_pb2_grpc import NodeRegistryStub, add_NodeletServicer_to_server
 from aenv_core.v1.store_pb2_grpc import StoreStub
@@ -29,6 +32,8 @@ from aenv_nodelet.builds.builder import Builder, Means
 from aenv_nodelet.cells import Cells
 from aenv_nodelet.disks import BlockService
 from aenv_nodelet.folders import Folders
+from aenv_nodelet.gauges import publish_gauges
+from aenv_nodelet.guest_service import GuestService
 from aenv_nodelet.guests.guest import Surroundings
 from aenv_nodelet.guests.host import Host
 from aenv_nodelet.guests.memory import MemoryFiles
@@ -106,11 +111,14 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         stack.push_async_callback(builder.close)
         service = NodeletService(roster, templates, images, builder, stop, scale)
         traffic = await stack.enter_async_context(serve_tunnel(settings.node.traffic_listen, token, roster))
-        address = await stack.enter_async_context(
-            rpc.serve(
-                settings.node.listen, token, lambda server: add_NodeletServicer_to_server(service, server)
-            )
-        )
+
+        def register(server: grpc.aio.Server) -> None:
+            add_NodeletServicer_to_server(service, server)
+            add_GuestServicer_to_server(GuestService(roster), server)
+            reflection.enable_server_reflection(["aenv.v1.Guest", reflection.SERVICE_NAME], server)
+
+        address = await stack.enter_async_context(rpc.serve(settings.node.listen, token, register))
+        publish_gauges(roster, loader)
         info = NodeInfo(
             id=settings.node.id,
             instance_id=new_id(),

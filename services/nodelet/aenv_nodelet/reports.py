@@ -5,7 +5,8 @@ import contextlib
 
 import structlog
 
-from aenv_core.errors import AenvError
+from aenv_core import metrics
+from aenv_core.errors import AenvError, Unavailable
 from aenv_core.v1.nodelet_pb2 import NodeInfo, NodeReport, Target
 from aenv_core.v1.nodelet_pb2_grpc import NodeRegistryStub
 from aenv_nodelet.sandboxes.roster import Roster
@@ -22,6 +23,11 @@ CALL_SECONDS = 10
 
 async def report_forever(registry: NodeRegistryStub, roster: Roster, node: NodeInfo, scale: float) -> None:
     complete, failing = True, False
+
+    async def takes_sandboxes() -> None:
+        if failing or roster.stopping:
+            raise Unavailable("it is stopping" if roster.stopping else "it cannot report to the scheduler")
+
     while True:
         roster.news.clear()
         with contextlib.suppress(OSError):  # as when it is out of descriptors
@@ -41,6 +47,7 @@ async def report_forever(registry: NodeRegistryStub, roster: Roster, node: NodeI
             await asyncio.sleep(RETRY_SECONDS * scale)
             continue
         complete, failing = reply.send_complete, False
+        metrics.ready(takes_sandboxes)
 
         for status in report.statuses:
             if (sandbox := roster.sandboxes.get(status.sandbox_id)) and sandbox.status == status:

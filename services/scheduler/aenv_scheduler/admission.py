@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
+from aenv_core import metrics
 from aenv_core.errors import NoCapacity, Unavailable, WrongState
 from aenv_scheduler import placement
 from aenv_scheduler.fleet import Fleet, Node, runtime_of
@@ -97,12 +98,17 @@ class Admission:
         waiter = _Waiter(need, hung_up, asyncio.get_running_loop().create_future())
         self._waiting[waiter] = None
         try:
-            await asyncio.wait([waiter.admitted], timeout=max(0, deadline - time.monotonic()))
+            with metrics.stage("queue"):
+                await asyncio.wait([waiter.admitted], timeout=max(0, deadline - time.monotonic()))
         finally:
             self._waiting.pop(waiter, None)
         if waiter.admitted.done() and (reservation := waiter.admitted.result()):
             return reservation
         raise Shortage(self._explain(need, action))
+
+    def count_waiting(self) -> dict[str, int]:
+        creates = sum(bool(waiter.need.template) for waiter in self._waiting)
+        return {"create": creates, "resume": len(self._waiting) - creates}
 
     def wake(self) -> None:
         if self._waiting and not self._waking:

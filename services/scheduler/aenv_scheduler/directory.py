@@ -86,8 +86,9 @@ class Directory:
             pause = min(2 * pause, _LAST_POLL_SECONDS)
 
     async def addressed(self, sandbox: Sandbox) -> Sandbox:
-        """Fills in the traffic address, which is not stored, as it changes when a nodelet restarts."""
+        """Fills in its node's addresses, which are not stored, as they change when a nodelet restarts."""
         if sandbox.node_id:
             node = await self._fleet.find(sandbox.node_id)
             sandbox.traffic_address = node.info.traffic_address if node else ""
+            sandbox.node_address = node.info.address if node else ""
         return sandbox

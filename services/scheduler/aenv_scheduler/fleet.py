@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -103,6 +104,17 @@ class Fleet:
         except (Unavailable, TimedOut):
             node.unreachable = True
             raise
+
+    def count_nodes(self) -> dict[str, int]:
+        counts = {"ready": 0, "draining": 0, "unhealthy": 0}
+        for node in self.nodes.values():
+            leaving = node.row.draining or node.info.stopping
+            counts[("draining" if leaving else "ready") if node.alive else "unhealthy"] += 1
+        return counts
+
+    def count_sandboxes(self) -> dict[str, int]:
+        total = functools.reduce(Usage.plus, (node.row.usage for node in self.nodes.values()), Usage())
+        return {"starting": total.starting, "running": total.running, "paused": total.paused}
 
     def hear(self, node: Node) -> None:
         """Notes a report. The database learns of it at the next tick, with all the others."""

@@ -9,7 +9,7 @@ import structlog
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from aenv_core import rpc
+from aenv_core import metrics, rpc
 from aenv_core.config import Settings
 from aenv_core.credentials import cluster_token
 from aenv_core.errors import Unavailable
@@ -69,6 +69,10 @@ async def serving(settings: Settings) -> AsyncIterator[tuple[Address, Parts]]:
 
         address = await stack.enter_async_context(rpc.serve(settings.scheduler.listen, token, register))
         stack.push_async_callback(vitals.enter_graceful_shutdown)
+        metrics.gauge("aenv_nodes", "Nodes", "status", parts.fleet.count_nodes)
+        metrics.gauge("aenv_cluster_sandboxes", "Sandboxes", "state", parts.fleet.count_sandboxes)
+        metrics.gauge("aenv_queued", "Requests that wait for room", "kind", parts.admission.count_waiting)
+        metrics.ready(lambda: database.read(events.last_position))
         yield address, parts
 
 

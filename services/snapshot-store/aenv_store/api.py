@@ -1,19 +1,17 @@
 """The Store service of store.proto."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
 from google.protobuf.empty_pb2 import Empty
 
-from aenv_core.errors import AenvError, InvalidArgument
+from aenv_core import rpc
+from aenv_core.errors import InvalidArgument
 from aenv_core.v1 import store_pb2 as pb
 from aenv_core.v1.store_pb2_grpc import StoreServicer
 from aenv_store import manifests, refs
 from aenv_store.blobs import Blobs
 from aenv_store.collection.rounds import Rounds
-
-_DRAIN_SECONDS = 10
 
 
 class Store(StoreServicer):
@@ -22,16 +20,8 @@ class Store(StoreServicer):
         self._blobs = Blobs(rounds)
 
     async def PutBlob(self, request_iterator: AsyncIterator[pb.BlobPiece], context: object) -> pb.Blob:
-        pieces = aiter(request_iterator)
-        try:
+        async with rpc.draining(request_iterator) as pieces:
             return await self._put_blob(pieces)
-        except AenvError:
-            # A Python client that is still writing when the status arrives reports its own error instead.
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_DRAIN_SECONDS):
-                    async for _ in pieces:
-                        pass
-            raise
 
     async def _put_blob(self, pieces: AsyncIterator[pb.BlobPiece]) -> pb.Blob:
         first = await anext(pieces, pb.BlobPiece())

@@ -67,7 +67,7 @@ def named_blobs(manifest: Manifest) -> list[Blob]:
     for layer in layers:
         if not layer.HasField("blob"):
             raise WrongState(f"cannot store the manifest: its layer {layer.id!r:.60} is not published")
-    others = (machine.state, machine.tools, manifest.archive)
+    others = (machine.state, *machine.pages, machine.tools, manifest.archive)
     return [layer.blob for layer in layers] + [blob for blob in others if blob.digest]
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import structlog
 
-from aenv_core import rpc
+from aenv_core import metrics, rpc
 from aenv_core.config import Settings
 from aenv_core.credentials import cluster_token
 from aenv_core.errors import AenvError
@@ -58,9 +58,10 @@ async def serving(settings: Settings) -> AsyncIterator[Address]:
             add_StoreServicer_to_server(Store(rounds), server)
             add_CollectionServicer_to_server(Collection(rounds), server)
 
-        yield await stack.enter_async_context(
-            rpc.serve(settings.store.listen, cluster_token(settings), register)
-        )
+        serve = rpc.serve(settings.store.listen, cluster_token(settings), register)
+        address = await stack.enter_async_context(serve)
+        metrics.ready(lambda: backend.get("layout"))
+        yield address
 
 
 async def main(settings: Settings, stop: asyncio.Event) -> None:

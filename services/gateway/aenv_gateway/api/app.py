@@ -14,6 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from aenv_core import metrics
 from aenv_core.errors import AenvError, InvalidArgument, Unauthenticated, Unsupported
 from aenv_core.ids import same_token
 from aenv_gateway.answers import HttpError, bind_request_id
@@ -58,6 +59,7 @@ def rest_api(backend: Backend) -> ASGIApp:
                 if not operation.keyless:
                     _check_key(request, backend.api_key)
                 request.scope["path_params"] = found["path_params"]
+                request.scope["call"] = f"{operation.method} {operation.path}"
                 return await _perform(operation, Call(backend, request, operation.statuses[0]))
             if match is Match.PARTIAL:
                 allowed.append(operation.method)
@@ -88,6 +90,7 @@ def rest_api(backend: Backend) -> ASGIApp:
         response.headers["x-request-id"] = request_id
         await response(scope, receive, send)
         ms = round((time.monotonic() - started) * 1000, 1)
+        metrics.CALLS.labels(scope.get("call", "other"), response.status_code).observe(ms / 1000)
         log.info(
             "request", method=request.method, path=path[:200], status=response.status_code, ms=ms, **outcome
         )

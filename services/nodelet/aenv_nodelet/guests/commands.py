@@ -5,15 +5,16 @@ import base64
 import contextlib
 import json
 import struct
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import httptools
 from pydantic import Base64Bytes, BaseModel, Field, ValidationError
 
 from aenv_core.errors import AenvError
-from aenv_core.guest import ENVD_PORT, TOOLS_MOUNT
+from aenv_core.guest import TOOLS_MOUNT
+from aenv_core.v1.guest_pb2 import CommandEvent
+from aenv_nodelet.guests.exchange import Refusal, exchange
 from aenv_nodelet.guests.guest import Guest
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ TOOLS_PYTHON = (f"{TOOLS_MOUNT}/bin/envd", "-ISB", "-m")
 # An image's libraries are not for the tools' programs.
 TOOLS_ENV = {"LD_PRELOAD": "", "LD_LIBRARY_PATH": ""}
 _FRAME_HEAD = struct.Struct("!BI")
+# The Connect protocol allows ten digits.
+_MAX_TIMEOUT_MS = 10**10 - 1
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ def in_login_shell(script: str, user: str = "", cwd: str = "") -> Command:
 
 
 class _End(BaseModel):
-    exit_code: int = Field(0, alias="exitCode")
+    exit_code: int = Field(0, alias="exitCode", ge=-(1 << 31), lt=1 << 31)
     error: str = ""
 
 
@@ -53,78 +56,66 @@ class _Event(BaseModel):
     end: _End | None = None
 
 
-class _Refusal(BaseModel):
-    message: str
-
-
 class _Frame(BaseModel):
     event: _Event = _Event()
-    error: _Refusal | None = None
+    error: Refusal | None = None
 
 
-class _Reply:
-    """Takes the parser's callbacks."""
-
-    def __init__(self) -> None:
-        self._body = bytearray()
-
-    def on_body(self, data: bytes) -> None:
-        self._body += data
-
-    def next_frame(self) -> _Frame | None:
-        if len(self._body) < _FRAME_HEAD.size:
-            return None
-        end = _FRAME_HEAD.size + _FRAME_HEAD.unpack_from(self._body)[1]
-        if end > MAX_FRAME_BYTES:
-            raise AenvError("envd's reply is malformed")
-        if len(self._body) < end:
-            return None
-        frame = _Frame.model_validate_json(self._body[_FRAME_HEAD.size : end])
-        del self._body[:end]
-        return frame
-
-
-async def run(
-    guest: Guest,
-    token: str,
-    command: Command,
-    output: Output = lambda *_: None,
-    on_start: Callable[[], object] = lambda: None,
-) -> str:
-    """Returns how it failed, such as "exit status 1", or "" if it succeeded. Raises if that is not known.
-
-    `on_start` is called, maybe more than once, when it runs. Cancelling leaves the command running.
-    """
+async def follow(
+    guest: Guest, token: str, command: Command, timeout_seconds: int = 0
+) -> AsyncGenerator[CommandEvent, None]:
+    """Its output and then its exit, or an error. Closing this leaves the command running."""
     process = {"cmd": command.argv[0], "args": command.argv[1:], "cwd": command.cwd, "envs": command.env}
     message = json.dumps({"process": process, "stdin": False}).encode()
-    body = _FRAME_HEAD.pack(0, len(message)) + message
-    head = (
-        f"POST /process.Process/Start HTTP/1.1\r\nHost: envd\r\nX-Access-Token: {token}\r\n"
-        f"Authorization: Basic {base64.b64encode(f'{command.user}:'.encode()).decode()}\r\n"
-        f"Content-Type: application/connect+json\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+    headers = {
+        "Authorization": f"Basic {base64.b64encode(f'{command.user}:'.encode()).decode()}",
+        "Content-Type": "application/connect+json",
+    }
+    headers |= (
+        {"Connect-Timeout-Ms": str(min(timeout_seconds * 1000, _MAX_TIMEOUT_MS))} if timeout_seconds else {}
     )
-    loop, reply = asyncio.get_running_loop(), _Reply()
-    parser = httptools.HttpResponseParser(reply)
-    try:
-        with contextlib.closing(await guest.connect(ENVD_PORT)) as connection:
-            await loop.sock_sendall(connection, head.encode() + body)
-            while data := await loop.sock_recv(connection, 1 << 16):
-                parser.feed_data(data)
-                while frame := reply.next_frame():
-                    if frame.error:
-                        raise AenvError(frame.error.message[:2000])
-                    on_start()
-                    if end := frame.event.end:
-                        return (end.error[:200] or f"exit status {end.exit_code}") if end.exit_code else ""
-                    for stream in frame.event.data.keys() & {"stdout", "stderr"}:
-                        output(stream, frame.event.data[stream])
-                # A socket that always has data would never let another task run.
-                await asyncio.sleep(0)
-    except (httptools.HttpParserError, httptools.HttpParserUpgrade, ValidationError):
-        raise AenvError("envd's reply is malformed") from None
-    except OSError as error:
-        raise AenvError(f"the connection to envd broke: {error.strerror}") from None
+    body, received = _FRAME_HEAD.pack(0, len(message)) + message, bytearray()
+    async with contextlib.aclosing(exchange(guest, token, "/process.Process/Start", headers, body)) as reply:
+        async for data in reply:
+            received += data
+            while frame := _take_frame(received):
+                if frame.error:
+                    raise frame.error.error()
+                if end := frame.event.end:
+                    yield CommandEvent(exit=CommandEvent.Exit(code=end.exit_code, error=end.error[:200]))
+                    return
+                if stdout := frame.event.data.get("stdout"):
+                    yield CommandEvent(stdout=stdout)
+                if stderr := frame.event.data.get("stderr"):
+                    yield CommandEvent(stderr=stderr)
     raise AenvError("envd hung up before the command had ended")
+
+
+async def run(guest: Guest, token: str, command: Command, output: Output = lambda *_: None) -> str:
+    """Returns how it failed, such as "exit status 1", or "" if it succeeded. Raises if that is not known."""
+    try:
+        async with contextlib.aclosing(follow(guest, token, command)) as events:
+            async for event in events:
+                if not event.HasField("exit"):
+                    output("stdout" if event.stdout else "stderr", event.stdout or event.stderr)
+    except AenvError as error:
+        # Its kind is the guest's word, and would pass for the node's.
+        raise AenvError(str(error)) from None
+    return (event.exit.error or f"exit status {event.exit.code}") if event.exit.code else ""
+
+
+def _take_frame(received: bytearray) -> _Frame | None:
+    if len(received) < _FRAME_HEAD.size:
+        return None
+    end = _FRAME_HEAD.size + _FRAME_HEAD.unpack_from(received)[1]
+    if len(received) < end <= MAX_FRAME_BYTES:
+        return None
+    try:
+        frame = _Frame.model_validate_json(received[_FRAME_HEAD.size : end])
+    except ValidationError:
+        raise AenvError("envd's reply is malformed") from None
+    del received[:end]
+    return frame
 
 
 async def unless_it_ends(guest: Guest, work: Coroutine[Any, Any, T]) -> T:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import structlog
 
+from aenv_core import metrics
 from aenv_nodelet.cells import Cells
 from aenv_nodelet.runtimes.interface import Cell, Machine, Runtime
 
@@ -26,6 +27,9 @@ class Pool:
         self._starts = 0
         self._short = asyncio.Event()
 
+    def __len__(self) -> int:
+        return len(self._ready)
+
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
         """Holds refills back."""
@@ -37,7 +41,8 @@ class Pool:
             self._short.set()
 
     async def take(self) -> tuple[Cell, Machine]:
-        return self._ready.popleft() if self._ready else await self._prepare()
+        with metrics.stage("take_cell"):
+            return self._ready.popleft() if self._ready else await self._prepare()
 
     async def fill_forever(self) -> None:
         while True:

@@ -35,6 +35,7 @@ class LoaderLink:
             "scheduler": str(settings.scheduler_address),
             "store": str(settings.store_address),
             "token": token,
+            "tls": settings.tls.model_dump(mode="json"),
             "limit": limit,
             "deadline_scale": settings.deadline_scale,
             "log_level": settings.log_level,

@@ -14,6 +14,7 @@ import uvloop
 
 from aenv_core import logs, rpc
 from aenv_core.settings_types import Address
+from aenv_core.tables.tls import TlsSettings
 from aenv_core.tasks import Tasks
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 from aenv_core.v1.store_pb2_grpc import StoreStub
@@ -96,6 +97,7 @@ async def serve(channel: socket.socket, listener: socket.socket, layers: Path) -
         if line := await nodelet.readline():
             orders = json.loads(line)
             logs.configure("loader", orders["log_level"])
+            rpc.secure(TlsSettings(**orders["tls"]))
             loader = Loader(layers, orders)
             server = await asyncio.start_unix_server(loader.answer, sock=listener, backlog=socket.SOMAXCONN)
             tasks.spawn(server.serve_forever())

@@ -41,6 +41,10 @@ class Promises:
         self._cpus = self._memory_mib = 0
         self.memory = self.disk = Supply()
 
+    @property
+    def promised(self) -> Capacity:
+        return Capacity(cpu_count=self._cpus, memory_mib=self._memory_mib, sandboxes=len(self._held))
+
     def measure(self, folder: Path) -> None:
         """Notes what is really free, of the host's memory and of the folder's disk."""
         available = re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[0]

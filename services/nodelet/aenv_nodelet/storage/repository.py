@@ -13,7 +13,7 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from aenv_core import blobs
+from aenv_core import blobs, metrics
 from aenv_core.assets import Assets
 from aenv_core.errors import AenvError, AlreadyExists, Corrupt, NotFound, Unsupported
 from aenv_core.manifests import layers_of
@@ -86,7 +86,10 @@ class Repository:
         """Returns once every part can be used. The caller holds a lease on them."""
         self._states.note(manifest.machine)
         missing = [(part, blob) for part, blob in self._blobs_of(manifest) if not part.exists()]
-        await self._each_once(self._downloads, missing, functools.partial(self._download, manifest.machine))
+        with metrics.stage("fetch"):
+            await self._each_once(
+                self._downloads, missing, functools.partial(self._download, manifest.machine)
+            )
 
     async def publish(self, manifest: Manifest) -> str:
         """Fills in the manifest's blobs, and returns its digest once the store has it whole."""
@@ -100,7 +103,8 @@ class Repository:
             if any(blob.digest in lacking for blob in machine.pages):
                 lacking.add(machine.state.digest)
             unsent = [(part, blob) for part, blob in parts if blob.digest in lacking]
-            await self._each_once(self._uploads, unsent, functools.partial(self._upload, machine))
+            with metrics.stage("upload"):
+                await self._each_once(self._uploads, unsent, functools.partial(self._upload, machine))
             self._fill_in(machine, unsent)
             digest: str = (await self._store.PutManifest(manifest, timeout=self._timeout)).digest
         self._remember(digest, manifest)

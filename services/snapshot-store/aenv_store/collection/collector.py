@@ -8,7 +8,9 @@ import random
 import time
 
 import structlog
+from prometheus_client import Counter
 
+from aenv_core import metrics
 from aenv_core.errors import AenvError, Corrupt, NoCapacity
 from aenv_store import layout
 from aenv_store.batches import map_in_batches
@@ -17,6 +19,8 @@ from aenv_store.collection.rounds import Round, Rounds
 from aenv_store.collection.survey import Survey
 
 log = structlog.get_logger()
+_DELETED = Counter("aenv_collected", "Blobs and manifests that were deleted")
+_FAILURES = Counter("aenv_collection_failures", "Rounds of collection that failed")
 
 # Refs that only save work. They go once they have not been put for this long.
 CACHES = ("builds/", "chains/", "images/", "steps/", "uploads/")
@@ -40,6 +44,7 @@ async def collect_forever(rounds: Rounds) -> None:
         try:
             await collect(rounds)
         except Exception as error:
+            _FAILURES.inc()
             log.error("cannot collect", cause=str(error), exc_info=not isinstance(error, AenvError))
 
 
@@ -52,8 +57,9 @@ async def collect(rounds: Rounds) -> None:
     with contextlib.suppress(NoCapacity):
         if await backend.size(layout.BALLAST) is None:
             await backend.put(layout.BALLAST, random.randbytes(_BALLAST_BYTES))
-    found = _whole(await survey.take(backend))
-    stored = {folder: await survey.stored(backend, folder) for folder in _FOLDERS}
+    with metrics.stage("survey"):
+        found = _whole(await survey.take(backend))
+        stored = {folder: await survey.stored(backend, folder) for folder in _FOLDERS}
     outdated, needed = await asyncio.to_thread(_mark, found, stored[layout.MANIFESTS], began)
     rest = max(rounds.grace / 4, _REST * (time.monotonic() - timer))
 
@@ -122,6 +128,7 @@ async def _sweep(rounds: Rounds, this: Round, stored: dict[str, set[str]]) -> se
         deleted.add(digest)
 
     await map_in_batches(delete, list(this.doomed - spared))
+    _DELETED.inc(len(deleted))
     log.info("collected", deleted=len(deleted), round=this.number)
     return deleted | spared
 
