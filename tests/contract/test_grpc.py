@@ -92,6 +92,7 @@ async def test_each_refusal_has_its_status_and_cause(tool, sandbox):
     assert (await tool.run("no-such-program"))[2] == 127
 
     async with contextlib.aclosing(tool.start("sh", "-c", "echo ready; sleep 999")) as events:
+        assert (await anext(events)).pid in [command.pid for command in sandbox.commands.list()]
         await anext(events)
         sandbox.pause()
         with pytest.raises(WrongState, match="paused"):

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x61\x65nv/v1/guest.proto\x12\x07\x61\x65nv.v1\x1a\x1bgoogle/protobuf/empty.proto\"\xc7\x01\n\x11RunCommandRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04\x61rgv\x18\x02 \x03(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0b\n\x03\x63wd\x18\x04 \x01(\t\x12\x30\n\x03\x65nv\x18\x05 \x03(\x0b\x32#.aenv.v1.RunCommandRequest.EnvEntry\x12\x17\n\x0ftimeout_seconds\x18\x06 \x01(\r\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8c\x01\n\x0c\x43ommandEvent\x12\x10\n\x06stdout\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x02 \x01(\x0cH\x00\x12*\n\x04\x65xit\x18\x03 \x01(\x0b\x32\x1a.aenv.v1.CommandEvent.ExitH\x00\x1a#\n\x04\x45xit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\r\n\x05\x65rror\x18\x02 \x01(\tB\x07\n\x05\x65vent\"6\n\x04\x46ile\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\"6\n\tFilePiece\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x1b\n\x04\x66ile\x18\x02 \x01(\x0b\x32\r.aenv.v1.File2\xb6\x01\n\x05Guest\x12\x41\n\nRunCommand\x12\x1a.aenv.v1.RunCommandRequest\x1a\x15.aenv.v1.CommandEvent0\x01\x12/\n\x08ReadFile\x12\r.aenv.v1.File\x1a\x12.aenv.v1.FilePiece0\x01\x12\x39\n\tWriteFile\x12\x12.aenv.v1.FilePiece\x1a\x16.google.protobuf.Empty(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x61\x65nv/v1/guest.proto\x12\x07\x61\x65nv.v1\x1a\x1bgoogle/protobuf/empty.proto\"\xc7\x01\n\x11RunCommandRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04\x61rgv\x18\x02 \x03(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0b\n\x03\x63wd\x18\x04 \x01(\t\x12\x30\n\x03\x65nv\x18\x05 \x03(\x0b\x32#.aenv.v1.RunCommandRequest.EnvEntry\x12\x17\n\x0ftimeout_seconds\x18\x06 \x01(\r\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9b\x01\n\x0c\x43ommandEvent\x12\x10\n\x06stdout\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x02 \x01(\x0cH\x00\x12*\n\x04\x65xit\x18\x03 \x01(\x0b\x32\x1a.aenv.v1.CommandEvent.ExitH\x00\x12\r\n\x03pid\x18\x04 \x01(\rH\x00\x1a#\n\x04\x45xit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\r\n\x05\x65rror\x18\x02 \x01(\tB\x07\n\x05\x65vent\"6\n\x04\x46ile\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\"6\n\tFilePiece\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x1b\n\x04\x66ile\x18\x02 \x01(\x0b\x32\r.aenv.v1.File2\xb6\x01\n\x05Guest\x12\x41\n\nRunCommand\x12\x1a.aenv.v1.RunCommandRequest\x1a\x15.aenv.v1.CommandEvent0\x01\x12/\n\x08ReadFile\x12\r.aenv.v1.File\x1a\x12.aenv.v1.FilePiece0\x01\x12\x39\n\tWriteFile\x12\x12.aenv.v1.FilePiece\x1a\x16.google.protobuf.Empty(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,13 +39,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNCOMMANDREQUEST_ENVENTRY']._serialized_start=219
   _globals['_RUNCOMMANDREQUEST_ENVENTRY']._serialized_end=261
   _globals['_COMMANDEVENT']._serialized_start=264
-  _globals['_COMMANDEVENT']._serialized_end=404
-  _globals['_COMMANDEVENT_EXIT']._serialized_start=360
-  _globals['_COMMANDEVENT_EXIT']._serialized_end=395
-  _globals['_FILE']._serialized_start=406
-  _globals['_FILE']._serialized_end=460
-  _globals['_FILEPIECE']._serialized_start=462
-  _globals['_FILEPIECE']._serialized_end=516
-  _globals['_GUEST']._serialized_start=519
-  _globals['_GUEST']._serialized_end=701
+  _globals['_COMMANDEVENT']._serialized_end=419
+  _globals['_COMMANDEVENT_EXIT']._serialized_start=375
+  _globals['_COMMANDEVENT_EXIT']._serialized_end=410
+  _globals['_FILE']._serialized_start=421
+  _globals['_FILE']._serialized_end=475
+  _globals['_FILEPIECE']._serialized_start=477
+  _globals['_FILEPIECE']._serialized_end=531
+  _globals['_GUEST']._serialized_start=534
+  _globals['_GUEST']._serialized_end=716
 # @@protoc_insertion_point(module_scope)

@@ -56,7 +56,7 @@ class GuestServicer:
     """Missing associated documentation comment in .proto file."""
 
     def RunCommand(self, request, context):
-        """The last message is the exit. A slow reader slows the command; one that hangs up leaves it running.
+        """First its pid, and last its exit. A slow reader slows it; one that hangs up leaves it running.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -22,7 +22,7 @@ GRPC_VERSION: str
 class GuestStub:
     def __init__(self, channel: _aio.Channel) -> None: ...
     RunCommand: _aio.UnaryStreamMultiCallable[_guest_pb2.RunCommandRequest, _guest_pb2.CommandEvent]
-    """The last message is the exit. A slow reader slows the command; one that hangs up leaves it running."""
+    """First its pid, and last its exit. A slow reader slows it; one that hangs up leaves it running."""
     ReadFile: _aio.UnaryStreamMultiCallable[_guest_pb2.File, _guest_pb2.FilePiece]
     WriteFile: _aio.StreamUnaryMultiCallable[_guest_pb2.FilePiece, _empty_pb2.Empty]
     """Makes missing folders. A call that breaks off may leave the file partly written."""
@@ -34,7 +34,7 @@ class GuestServicer(metaclass=_abc_1.ABCMeta):
         request: _guest_pb2.RunCommandRequest,
         context: _aio.ServicerContext[_guest_pb2.RunCommandRequest, _abc.AsyncIterator[_guest_pb2.CommandEvent]],
     ) -> _abc.AsyncIterator[_guest_pb2.CommandEvent]:
-        """The last message is the exit. A slow reader slows the command; one that hangs up leaves it running."""
+        """First its pid, and last its exit. A slow reader slows it; one that hangs up leaves it running."""
 
     @_abc_1.abstractmethod
     def ReadFile(

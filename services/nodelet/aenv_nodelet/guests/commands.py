@@ -51,7 +51,12 @@ class _End(BaseModel):
     error: str = ""
 
 
+class _Start(BaseModel):
+    pid: int = Field(ge=0, lt=1 << 32)
+
+
 class _Event(BaseModel):
+    start: _Start | None = None
     data: dict[str, Base64Bytes] = {}
     end: _End | None = None
 
@@ -64,7 +69,7 @@ class _Frame(BaseModel):
 async def follow(
     guest: Guest, token: str, command: Command, timeout_seconds: int = 0
 ) -> AsyncGenerator[CommandEvent, None]:
-    """Its output and then its exit, or an error. Closing this leaves the command running."""
+    """Its pid, its output and then its exit, or an error. Closing this leaves the command running."""
     process = {"cmd": command.argv[0], "args": command.argv[1:], "cwd": command.cwd, "envs": command.env}
     message = json.dumps({"process": process, "stdin": False}).encode()
     headers = {
@@ -81,6 +86,8 @@ async def follow(
             while frame := _take_frame(received):
                 if frame.error:
                     raise frame.error.error()
+                if start := frame.event.start:
+                    yield CommandEvent(pid=start.pid)
                 if end := frame.event.end:
                     yield CommandEvent(exit=CommandEvent.Exit(code=end.exit_code, error=end.error[:200]))
                     return
@@ -91,12 +98,23 @@ async def follow(
     raise AenvError("envd hung up before the command had ended")
 
 
-async def run(guest: Guest, token: str, command: Command, output: Output = lambda *_: None) -> str:
-    """Returns how it failed, such as "exit status 1", or "" if it succeeded. Raises if that is not known."""
+async def run(
+    guest: Guest,
+    token: str,
+    command: Command,
+    output: Output = lambda *_: None,
+    on_start: Callable[[], object] = lambda: None,
+) -> str:
+    """Returns how it failed, such as "exit status 1", or "" if it succeeded. Raises if that is not known.
+
+    `on_start` is called when it runs. Cancelling leaves the command running.
+    """
     try:
         async with contextlib.aclosing(follow(guest, token, command)) as events:
             async for event in events:
-                if not event.HasField("exit"):
+                if event.HasField("pid"):
+                    on_start()
+                elif not event.HasField("exit"):
                     output("stdout" if event.stdout else "stderr", event.stdout or event.stderr)
     except AenvError as error:
         # Its kind is the guest's word, and would pass for the node's.
