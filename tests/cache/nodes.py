@@ -59,6 +59,7 @@ class Site:
             home=folder,
             cluster_token=TOKEN,
             deadline_scale=SCALE,
+            log_level="warning",
             store={"listen": f"127.0.0.1:{free_port()}"},
             scheduler={"listen": f"127.0.0.1:{free_port()}"},
             node={"block_servers": 1, "disk_transport": transport},
@@ -158,8 +159,13 @@ class Node:
         return sum(path.stat().st_blocks * 512 for path in self.block_files())
 
     def loaders(self):
-        """The ids of this node's loader processes."""
-        found, wanted = [], {b"aenv_nodelet.loader.process", bytes(self.cache.layers)}
+        return self._pids(b"aenv_nodelet.loader.process")
+
+    def block_servers(self):
+        return self._pids(b"aenv_nodelet.disks.server")
+
+    def _pids(self, module):
+        found, wanted = [], {module, bytes(self.cache.layers)}
         for path in Path("/proc").glob("[0-9]*/cmdline"):
             with contextlib.suppress(OSError):
                 found += [int(path.parent.name)] * (wanted <= set(path.read_bytes().split(b"\0")))

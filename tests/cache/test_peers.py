@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import signal
 import sys
+from pathlib import Path
 
 import iroh
 import pytest
@@ -15,7 +16,8 @@ from aenv_nodelet.disks.block_file import BlockFile
 from aenv_nodelet.disks.remote import Remote, RemoteSource
 from aenv_nodelet.loader import peers
 from tests.cache.nodes import MIB, TOKEN, content, join
-from tests.framework.waiting import eventually
+from tests.framework.sandboxes import create, sh
+from tests.framework.waiting import eventually, until
 
 
 async def new_blob(site, size, seed=0):
@@ -46,6 +48,23 @@ async def test_four_nodes_in_turn_take_a_layer_from_the_store_once(site):
     came = [await fetch(site, node, blob) for node in nodes]
 
     assert came == [{"store": blob.size}] + [{"peer": blob.size}] * 3
+
+
+def test_the_nodes_of_a_cluster_find_one_another_and_spare_the_store(own_cluster):
+    cluster = own_cluster(nodes=3, AENV_NODE_PEERS="true", AENV_NODE_MAX_SANDBOXES="1")
+    source, store = create(), Path(f"/proc/{cluster.services()['store']['pid']}/io")
+    checksum = sh(source, "head -c 32M /dev/urandom | tee data | cksum")
+    snapshot = source.create_snapshot().snapshot_id
+    for name in ("node-1", "node-2", "node-3"):
+        until(lambda name=name: cluster.log(name).count("a peer is connected") >= 2, f"{name} has its peers")
+
+    def bytes_read_by_the_store_for_another_node():
+        before = int(store.read_text().split()[1])
+        assert sh(create(snapshot), "cksum <data") == checksum
+        return int(store.read_text().split()[1]) - before
+
+    assert bytes_read_by_the_store_for_another_node() > 32 * MIB
+    assert bytes_read_by_the_store_for_another_node() < 8 * MIB
 
 
 @pytest.mark.parametrize("fault", ["wrong", "slow", "gone"])

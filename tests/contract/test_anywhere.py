@@ -1,6 +1,10 @@
 """Sandboxes on a node that has nothing of them but what it loads from the repository."""
 
+import contextlib
+import os
 import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.framework.memory import remember, start_rememberer
 from tests.framework.sandboxes import create, fork, resume, sh
@@ -33,6 +37,21 @@ def loaded_mib(cluster):
     )
 
 
+def waiting_reads(cluster):
+    """The loader has a connection for each, and one that listens."""
+    return int(cluster.host.sh("grep -c '/loader$' /proc/net/unix")) - 1
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
 def stored_bytes(cluster):
     return sum(path.stat().st_size for path in (cluster.home / "repository").rglob("*") if path.is_file())
 
@@ -57,18 +76,46 @@ def test_a_sandbox_and_its_snapshot_run_before_their_disk_has_come_and_through_r
 
     cluster.host.restart_nodelet(cluster, signal.SIGKILL)
     assert sh(sandbox, check.format("b")) == sums["b"]
-    reading = sandbox.commands.run(
-        f"until [ -e go ]; do sleep 0.1; done; {check.format('c')}", background=True
-    )
-    sandbox.files.write("go", "")
-    cluster.restart("store")
-    assert reading.wait().stdout.strip() == sums["c"]
+    doomed = create(snapshot.snapshot_id)
+    store = cluster.services()["store"]["pid"]
+    script = f"read -r; {check.format('c')}"
+    readers = {
+        one: one.commands.run(script, background=True, stdin=True, timeout=0) for one in (sandbox, doomed)
+    }
+    with ThreadPoolExecutor(2) as pool, stopped(store):
+        for one, reader in readers.items():
+            earlier = waiting_reads(cluster)
+            pool.submit(one.commands.send_stdin, reader.pid, "\n")
+            until(lambda earlier=earlier: waiting_reads(cluster) > earlier, "its read waits")
+        doomed.kill()
+        cluster.restart("store")
+    assert readers[sandbox].wait().stdout.strip() == sums["c"]
 
-    until(lambda: cluster.api.get("/snapshots").is_success, "the services have found the store")
-    [child] = fork(create(snapshot.snapshot_id), 1)
+    [child] = fork(sandbox, 1)
     child.pause()
     until(lambda: cluster.detail(child.sandbox_id)["durable"], "the store has the child")
     assert (remember(resume(child)), sh(child, check.format("c"))) == (["kept"], sums["c"])
+
+
+def test_a_pause_waits_while_the_store_is_behind(own_cluster):
+    cluster = own_cluster(AENV_NODE_CACHE_SIZE="1MiB")
+    first, second = create(), create()
+    sh(first, "head -c 1M /dev/urandom >data")
+    repository = cluster.home / "repository"
+
+    with ThreadPoolExecutor(1) as pool:
+        subprocess.run(["mount", "--bind", "-o", "ro", repository, repository], check=True)
+        try:
+            first.pause()
+            until(lambda: "cannot publish the paused" in cluster.log("node-1"), "its upload fails")
+            pausing = pool.submit(second.pause)
+            until(lambda: "a pause waits" in cluster.log("node-1"), "the next pause waits")
+            assert cluster.detail(second.sandbox_id)["state"] == "running"
+        finally:
+            subprocess.run(["umount", "--lazy", repository], check=True)
+        pausing.result()
+
+    assert cluster.detail(second.sandbox_id)["state"] == "paused"
 
 
 def test_a_snapshot_after_a_small_change_stores_little(cluster, sandbox):

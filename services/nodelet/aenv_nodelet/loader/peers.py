@@ -37,6 +37,7 @@ log = structlog.get_logger()
 
 ALPN = b"aenv/blocks/1"
 MAX_PEERS = 16
+LARGE_READS_AT_ONCE = 2
 MAX_REQUEST_BYTES = 1024
 MAX_BLOB_BYTES = 512 << 30
 MAX_HOLDINGS = 1024
@@ -66,6 +67,8 @@ class Peer:
     node_id: str
     connection: iroh.Connection | None = None
     resting_until: float = 0
+    # For large reads, so that a call's deadline measures the peer and not our own queue.
+    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(LARGE_READS_AT_ONCE))
 
     def shun(self, cause: str) -> None:
         self.drop(SHUN_SECONDS, cause)
@@ -150,7 +153,8 @@ class Peers:
 
     async def read(self, peer: Peer, remote: Remote, offset: int, length: int) -> bytes:
         """Empty if the peer fails, or has dropped the range since it said that it had it."""
-        return await self._call(peer, remote, length, offset=offset, length=length)
+        async with peer.turns if length > 2 * CHUNK else contextlib.nullcontext():
+            return await self._call(peer, remote, length, offset=offset, length=length)
 
     async def _ask_all(self, remote: Remote, holdings: _Holdings) -> None:
         peers, count = self.connected, -(-remote.size // CHUNK)
@@ -191,6 +195,7 @@ class Peers:
                     address = await _resolve(Address.parse(addresses[peer.node_id]))
                     target = iroh.EndpointAddr(self._public(peer.node_id), None, [address])
                     peer.connection = await endpoint.connect(target, ALPN)
+                    log.info("a peer is connected", peer=peer.node_id)
 
         await asyncio.gather(*(connect(self._peers.setdefault(name, Peer(name))) for name in chosen))
 

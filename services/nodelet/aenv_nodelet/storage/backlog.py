@@ -11,8 +11,12 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+import structlog
+
 from aenv_core.errors import NoCapacity
 from aenv_nodelet.storage.cache import Cache, size_of
+
+log = structlog.get_logger()
 
 WAIT_SECONDS = 20
 
@@ -26,7 +30,7 @@ class Backlog:
         self._sizes: dict[Path, int] = {}
         self.size = 0
         self._shrunk = asyncio.Event()
-        # Pauses that had to wait go one by one, or together they would overshoot.
+        # While it is over half full, pauses that had to wait go one by one: together they would overshoot.
         self._queue = asyncio.Lock()
 
     @contextlib.asynccontextmanager
@@ -51,12 +55,15 @@ class Backlog:
         """Waits until the backlog allows another pause, which the block then makes."""
         async with contextlib.AsyncExitStack() as stack:
             if self._queue.locked() or self._is_full():
+                log.info("a pause waits for uploads", backlog_mib=self.size >> 20)
                 try:
                     async with asyncio.timeout(self._seconds):
                         await stack.enter_async_context(self._queue)
                         while self._is_full():
                             self._shrunk.clear()
                             await self._shrunk.wait()
+                    if not self._is_full(times=2):
+                        await stack.aclose()
                 except TimeoutError:
                     raise NoCapacity(
                         f"cannot {action} now: {self.size >> 20} MiB that were paused earlier on its node "
@@ -64,7 +71,7 @@ class Backlog:
                     ) from None
             yield
 
-    def _is_full(self) -> bool:
+    def _is_full(self, times: int = 1) -> bool:
         """Also once it has half the room that the disk had for it."""
-        size, cache = self.size, self._cache
+        size, cache = times * self.size, self._cache
         return size > 0 and (size > cache.limit or size > shutil.disk_usage(cache.layers).free)
