@@ -11,8 +11,9 @@ from aenv_cli.client.output import note
 from aenv_cli.cluster import commands as cluster
 from aenv_cli.doctor import doctor
 from aenv_cli.root import as_root
+from aenv_cli.serve import serve
 from aenv_cli.setup.command import setup
-from aenv_cli.verbs import inside, nodes, sandboxes, snapshots
+from aenv_cli.verbs import inside, nodes, sandboxes, snapshots, templates
 from aenv_cli.verbs.auth import auth
 from aenv_core.errors import AenvError
 
@@ -29,8 +30,11 @@ for command in (
     cluster.down,
     cluster.env,
     cluster.status,
+    serve,
     bench,
     auth,
+    templates.pull,
+    templates.build,
     sandboxes.start,
     inside.connect,
     inside.exec_,
@@ -50,6 +54,8 @@ for command in (
 app.command("cn", hidden=True)(inside.connect)
 app.command("ls", hidden=True)(sandboxes.list_)
 app.command("rm", hidden=True)(sandboxes.delete)
+app.add_typer(templates.app, name="template")
+app.add_typer(templates.app, name="templates", hidden=True)
 app.add_typer(snapshots.app, name="snapshot")
 app.add_typer(snapshots.app, name="snap", hidden=True)
 app.add_typer(nodes.app, name="node")

@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import os
 import re
-import secrets
 from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, cast
@@ -57,8 +56,10 @@ async def upload(store: "StoreStub", path: Path) -> Blob:
 
 
 async def download(store: "StoreStub", blob: Blob, path: Path) -> None:
-    """Makes `path` the blob, checked against its digest and flushed to disk, or leaves it as it was."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    """Makes `path` the blob, checked against its digest and flushed to disk, or removes it.
+
+    It writes under no other name: in a node's cache, a file that no lease names is swept.
+    """
     hashed = hashlib.sha256()
 
     def append(file: BinaryIO, data: bytes) -> None:
@@ -70,7 +71,7 @@ async def download(store: "StoreStub", blob: Blob, path: Path) -> None:
         os.fsync(file.fileno())
 
     try:
-        with draft.open("xb") as file:
+        with path.open("wb") as file:
             stream = store.ReadBlob(ReadBlobRequest(digest=blob.digest))
             async with contextlib.aclosing(cast(AsyncGenerator[BlobPiece, None], stream)) as pieces:
                 async for piece in pieces:
@@ -78,6 +79,6 @@ async def download(store: "StoreStub", blob: Blob, path: Path) -> None:
             if (f"sha256:{hashed.hexdigest()}", file.tell()) != (blob.digest, blob.size):
                 raise Corrupt(f"cannot download blob {blob.digest}: what arrived has another digest or size")
             await asyncio.to_thread(flush, file)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise

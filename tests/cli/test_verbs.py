@@ -65,6 +65,16 @@ def test_a_family_is_drawn_and_one_of_it_rolled_back(cluster, sandbox):
     assert aenv("exec", first, "ls") == ""
 
 
+def test_a_node_is_drained_and_takes_sandboxes_again(cluster):
+    try:
+        aenv("node", "drain", "node-1")
+        assert cluster.api.get("/nodes/node-1").json()["status"] == "draining"
+    finally:
+        aenv("node", "undrain", "node-1")
+    assert cluster.api.get("/nodes/node-1").json()["status"] == "ready"
+    assert "node-9" in refusal("node", "drain", "node-9")
+
+
 def test_logs_are_followed_to_the_sandboxs_end_and_none_comes_twice(sandbox):
     sh(sandbox, "echo \x1b[2J")
     assert "echo \\x1b[2J" in aenv("logs", sandbox.sandbox_id, "-o", "table")

@@ -166,7 +166,6 @@ async def test_damage_to_a_blob_is_never_served_and_a_new_upload_mends_it(store,
     blob = await put(store, data)
     key, at = layout.blob_key(blob.digest), MIB + CHUNK_BYTES + 5
     (target := tmp_path / "downloads/file").parent.mkdir()
-    target.write_bytes(b"as it was")
     for damaged in (data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :], data[:at], data[:MIB], None):
         storage.write(key, damaged) if damaged else storage.delete(key)
         for call in (blobs.download(store, blob, target), read(store, blob, at, 1)):
@@ -174,7 +173,7 @@ async def test_damage_to_a_blob_is_never_served_and_a_new_upload_mends_it(store,
                 await call
         if damaged:
             assert await read(store, blob, 10, 1000) == data[10:1010]
-    assert [path.read_bytes() for path in target.parent.iterdir()] == [b"as it was"]
+    assert not list(target.parent.iterdir())
     assert not await has(store, blob)
     assert await read(store, await put(store, data)) == data
 

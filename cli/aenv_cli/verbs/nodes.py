@@ -1,12 +1,16 @@
 """`aenv node`."""
 
+from typing import Annotated
+
 import typer
 
 from aenv_cli.client import output
 from aenv_cli.verbs import arguments as takes
 from aenv_cli.verbs.arguments import gateway
 
-app = typer.Typer(help="See the cluster's hosts.")
+app = typer.Typer(help="See and drain the cluster's hosts.")
+
+NodeId = Annotated[str, typer.Argument(metavar="NODE", help="Its id.", autocompletion=takes.node_ids)]
 
 
 @app.command("ls", hidden=True)
@@ -23,3 +27,21 @@ def list_(format_: takes.Listing = None) -> None:
         "MIB": lambda row: f"{row['promised']['memoryMB']}/{row['capacity']['memoryMB']}",
     }
     output.show(gateway().pages("/nodes"), columns, format_)
+
+
+@app.command()
+def drain(node: NodeId) -> None:
+    """Place nothing more on a node, and move its sandboxes to others."""
+    from aenv_cli.client.api import route
+
+    api = gateway()
+    with output.waiting(f"Draining {node}"):
+        api.call("POST", route("/nodes/{}/drain", node))
+
+
+@app.command()
+def undrain(node: NodeId) -> None:
+    """Let a drained node take sandboxes again."""
+    from aenv_cli.client.api import route
+
+    gateway().call("DELETE", route("/nodes/{}/drain", node))

@@ -1,0 +1,46 @@
+"""`aenv serve`: one service in the foreground, for systemd, Docker and Kubernetes."""
+
+import os
+import sys
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+
+class Service(StrEnum):
+    GATEWAY = "gateway"
+    SCHEDULER = "scheduler"
+    STORE = "store"
+    NODELET = "nodelet"
+
+
+class OnStop(StrEnum):
+    KEEP = "keep"
+    PAUSE = "pause"
+    DRAIN = "drain"
+
+
+def serve(
+    service: Service,
+    on_stop: Annotated[
+        OnStop,
+        typer.Option(
+            help="What SIGTERM does to a nodelet's sandboxes: keep them running for the next nodelet, pause "
+            "them, or move them to other nodes and pause the rest. SIGUSR1 always pauses them."
+        ),
+    ] = OnStop.KEEP,
+) -> None:
+    """Run one service of a cluster in the foreground."""
+    command = [sys.executable, "-P", "-m", f"aenv_{service}"]
+    if service is not Service.NODELET:
+        os.execv(sys.executable, command)
+    import asyncio
+
+    from aenv_cli.keeper import Keeper
+    from aenv_core import logs
+    from aenv_core.config import load_settings
+
+    settings = load_settings()
+    logs.configure("keeper", settings.log_level)
+    raise typer.Exit(asyncio.run(Keeper(settings, command).run(on_stop)))

@@ -1,0 +1,109 @@
+"""`aenv pull`, `build` and `template`."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from aenv_cli.client import output
+from aenv_cli.verbs import arguments as takes
+from aenv_cli.verbs import snapshots
+from aenv_cli.verbs.arguments import gateway
+
+if TYPE_CHECKING:
+    from aenv_cli.client.api import Api
+    from aenv_cli.client.builds import Build
+
+app = typer.Typer(help="See and delete templates.")
+
+Start = Annotated[str | None, typer.Option(metavar="COMMAND", help="Runs in every sandbox from its start.")]
+Ready = Annotated[str | None, typer.Option(metavar="COMMAND", help="Succeeds once a sandbox is ready.")]
+Detach = Annotated[bool, typer.Option("--detach", "-d", help="Do not wait for the build.")]
+Patience = Annotated[
+    int | None, typer.Option("--timeout", min=0, metavar="SECONDS", help="How long to wait for the build.")
+]
+
+
+def pull(
+    image: Annotated[str, typer.Argument(help="A reference, or the path of a `docker save` archive.")],
+    name: Annotated[str | None, typer.Option(help="By default the last part of the image's.")] = None,
+    cpu_count: takes.Cpus = None,
+    memory_mb: takes.Memory = None,
+    start_cmd: Start = None,
+    ready_cmd: Ready = None,
+    detach: Detach = False,
+    seconds: Patience = None,
+) -> None:
+    """Make a template from an OCI image."""
+    from aenv_cli.client import builds
+
+    # By its spelling alone, so that a file in the current folder never stands in for an image.
+    is_path = re.match(r"\.{0,2}/|[^:@]*\.(tar|tgz|tar\.gz|tar\.zst)$", image)
+    last = re.split(r"[:@]|\.tar\b|\.tgz$", image.rpartition("/")[2])[0]
+    name = name or re.sub(r"[^a-z0-9_-]", "-", last.lower())
+    api, order = gateway(), builds.Order(name, cpu_count, memory_mb, start_cmd, ready_cmd)
+    _finish(api, builds.from_image(api, order, Path(image) if is_path else image), name, detach, seconds)
+
+
+def build(
+    dockerfile: Annotated[Path, typer.Argument(exists=True, help="Or the folder that holds it.")],
+    name: Annotated[str, typer.Option(help="The template's, with an optional :tag.")],
+    context: Annotated[
+        Path | None,
+        typer.Option(exists=True, file_okay=False, help="What COPY reads; by default the file's folder."),
+    ] = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Run every step again.")] = False,
+    cpu_count: takes.Cpus = None,
+    memory_mb: takes.Memory = None,
+    start_cmd: Start = None,
+    ready_cmd: Ready = None,
+    detach: Detach = False,
+    seconds: Patience = None,
+) -> None:
+    """Make a template from a Dockerfile."""
+    from aenv_cli.client import builds
+
+    file = dockerfile / "Dockerfile" if dockerfile.is_dir() else dockerfile
+    api, order = gateway(), builds.Order(name, cpu_count, memory_mb, start_cmd, ready_cmd)
+    started = builds.from_dockerfile(api, order, file, context or file.parent, cache=not no_cache)
+    _finish(api, started, name, detach, seconds)
+
+
+def _finish(api: "Api", started: "Build", name: str, detach: bool, seconds: int | None) -> None:
+    from aenv_cli.client import builds
+
+    if not detach:
+        builds.follow(api, started, seconds)
+    print(name)
+
+
+@app.command("ls", hidden=True)
+@app.command("list")
+def list_(format_: takes.Listing = None) -> None:
+    """List templates."""
+    columns: output.Columns = {
+        "NAME": "templateID",
+        "TAGS": lambda row: " ".join(row["tags"]),
+        "LAST BUILD": "buildStatus",
+        "CPUS": "cpuCount",
+        "MIB": "memoryMB",
+        "UPDATED": lambda row: output.local_time(row["updatedAt"]),
+    }
+    output.show(gateway().pages("/v2/templates"), columns, format_)
+
+
+@app.command()
+def watch(
+    template: Annotated[str, typer.Argument(help="Its name.", autocompletion=takes.template_names)],
+    seconds: Patience = None,
+) -> None:
+    """Follow a template's newest build, and fail if it does."""
+    from aenv_cli.client import builds
+
+    api = gateway()
+    builds.follow(api, builds.newest(api, template), seconds)
+
+
+app.command()(snapshots.delete)
+app.command("rm", hidden=True)(snapshots.delete)

@@ -1,0 +1,148 @@
+"""What is done again and again stays right, and holds no more the last time than the first.
+
+For a soak test, set AENV_TEST_CYCLES to some thousands, and give pytest `--timeout 3600`.
+"""
+
+import contextlib
+import os
+import subprocess
+
+import pytest
+
+from tests.framework import leaks
+from tests.framework.cluster import Cluster
+from tests.framework.memory import remember, start_rememberer
+from tests.framework.sandboxes import create, resume, sh
+from tests.framework.waiting import until
+
+CYCLES = int(os.environ.get("AENV_TEST_CYCLES", "20"))
+# Above the 12 layers at which a merge begins, by those that come while it runs.
+SHORT_CHAIN = 24
+
+
+@pytest.fixture(scope="module")
+def shared_cluster():
+    """Its node has one slot, and a cache that keeps nothing that the store has."""
+    cluster = Cluster(AENV_NODE_CACHE_SIZE="1MiB", AENV_NODE_MAX_SANDBOXES="1", AENV_NODE_POOL_SIZE="0")
+    try:
+        cluster.up()
+        yield cluster
+    finally:
+        cluster.destroy()
+
+
+def the_only_guest(cluster):
+    [cell] = until(lambda: len(cells := leaks.guests(cluster)) == 1 and cells, "one guest runs")
+    return leaks.record(cluster, cell)
+
+
+def holdings(cluster):
+    """What the first nodelet and its helpers hold, less the cache of what the repository has too."""
+    script = f"""
+        pids=$(grep -ls 'AENV_HOME={cluster.host.node_folder(cluster).parents[1]}' /proc/[0-9]*/environ |
+            cut -d/ -f3)
+        for pid in $pids; do ls /proc/$pid/fd 2>/dev/null || true; done | wc -l
+        for pid in $pids; do cat /proc/$pid/status 2>/dev/null || true; done |
+            awk '/^RssAnon/ {{ sum += $2 }} END {{ print int(sum / 1024) }}'
+        grep -c {leaks.tag(cluster)} /proc/self/mountinfo
+        du -smx {cluster.host.node_folder(cluster)} 2>/dev/null | cut -f1
+    """
+    numbers = map(int, cluster.host.sh(script).split())
+    return dict(zip(("descriptors", "memory_mib", "mounts", "disk_mib"), numbers, strict=True))
+
+
+def test_cycles_of_pause_and_resume_hold_flat_memory_descriptors_mounts_and_disk(cluster):
+    sandbox = create()
+
+    def cycle(times):
+        for _ in range(times):
+            sh(sandbox, "head -c 100K /dev/urandom | dd of=data conv=notrunc status=none")
+            sandbox.pause()
+            resume(sandbox)
+
+    cycle(5)
+    before = holdings(cluster)
+    assert all(before.values()), before
+    cycle(CYCLES)
+
+    slack = {"descriptors": SHORT_CHAIN, "memory_mib": 48, "mounts": 0, "disk_mib": 64}
+    with contextlib.suppress(AssertionError):
+        until(lambda: all(n <= before[k] + slack[k] for k, n in holdings(cluster).items()), "it settles")
+    assert {k: n - before[k] for k, n in holdings(cluster).items() if n > before[k] + slack[k]} == {}
+
+
+def test_five_pauses_by_timeout_keep_every_write(cluster, sandbox):
+    for round_ in range(5):
+        sh(sandbox, f"head -c 300K /dev/urandom | tee data-{round_} >>all; md5sum data-* all >sums")
+
+        sandbox.set_timeout(0)
+        until(lambda: cluster.detail(sandbox.sandbox_id)["state"] == "paused", "it expires")
+
+        assert sh(resume(sandbox), "md5sum -c sums").count(": OK") == round_ + 2
+
+
+def test_the_50th_snapshot_of_a_sandbox_starts_from_a_short_chain(cluster, sandbox):
+    for round_ in range(50):
+        sandbox.files.write(f"notes/{round_}", "x")
+        snapshot = sandbox.create_snapshot()
+    sandbox.kill()
+
+    assert sh(create(snapshot.snapshot_id), "cat notes/*") == "x" * 50
+    below = the_only_guest(cluster).below
+    assert max(len(below.disk.layers), len(below.machine.memory.layers)) <= SHORT_CHAIN
+
+
+def test_each_tenant_of_one_network_slot_reaches_only_its_own_sandbox(cluster):
+    for _ in range(10):
+        sandbox = create()
+        assert sh(sandbox, "echo $E2B_SANDBOX_ID") == sandbox.sandbox_id
+        sandbox.commands.run("sleep 9999", background=True, timeout=0)  # leaves a connection open
+        sandbox.kill()
+        assert not sandbox.is_running()
+
+
+def test_many_snapshots_through_a_tiny_cache_each_give_their_own_bytes(cluster):
+    sums = {}
+    for _ in range(4):
+        source = create()
+        digest = sh(source, "head -c 2M /dev/urandom | tee data | md5sum")
+        sums[source.create_snapshot().snapshot_id] = digest
+        source.kill()
+
+    for snapshot_id, digest in [*sums.items()] * 2:
+        copy = create(snapshot_id)
+        assert sh(copy, "dd if=data iflag=direct bs=1M status=none | md5sum") == digest
+        copy.kill()
+
+
+@contextlib.contextmanager
+def failing_store(cluster):
+    path = cluster.home / "repository"
+    subprocess.run(["mount", "--bind", "-o", "ro", path, path], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", path], check=True)
+
+
+def test_a_paused_state_is_kept_while_the_store_fails_and_published_once_it_works(cluster):
+    sandbox = create()
+    start_rememberer(sandbox)
+
+    def failed_uploads():
+        return cluster.log("node-1").count("cannot publish")
+
+    with failing_store(cluster):
+        for value in ("first", "second"):
+            remember(sandbox, value)
+            sh(sandbox, f"head -c 2M /dev/urandom >{value}; md5sum {value} >>sums")
+            failures = failed_uploads()
+            sandbox.pause()
+            until(lambda before=failures: failed_uploads() > before, "an upload fails")
+            assert not cluster.detail(sandbox.sandbox_id)["durable"]
+            if value == "first":
+                resume(sandbox)
+
+    until(lambda: cluster.detail(sandbox.sandbox_id)["durable"], "the store has it", seconds=60)
+    assert remember(resume(sandbox)) == ["first", "second"]
+    assert sh(sandbox, "md5sum -c sums").count(": OK") == 2

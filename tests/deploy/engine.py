@@ -1,0 +1,72 @@
+"""A Docker engine inside the test run's namespaces, which leaves the host as it was."""
+
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.deploy.prepare import CHECKOUT
+from tests.framework.waiting import until
+
+# Only the network's sysctls belong to a namespace, so the engine may write no others.
+_PRIVATE = """
+mount -t tmpfs tmpfs /run
+for part in fs kernel vm; do mount --bind -o ro /proc/sys/$part /proc/sys/$part; done
+exec dockerd "$@"
+"""
+
+
+def run(*command, env=None, **options):
+    """What it printed. It must succeed."""
+    words = list(map(str, command))
+    done = subprocess.run(words, env=os.environ | (env or {}), capture_output=True, text=True, **options)
+    assert done.returncode == 0, f"{words}\n{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
+    return done.stdout
+
+
+def run_the_example(url, key):
+    variables = {"E2B_API_URL": url, "E2B_SANDBOX_URL": url, "E2B_API_KEY": key}
+    printed = run(sys.executable, CHECKOUT / "examples" / "rollouts.py", env=variables)
+    assert "reward 1" in printed
+    assert "files changed in the parent: 0" in printed
+
+
+@contextlib.contextmanager
+def docker_engine(folder):
+    folder.mkdir()
+    (folder / "daemon.json").write_text("{}")
+    name = f"aenv-docker-{secrets.token_hex(4)}"
+    # A socket's path must be short.
+    address = f"unix:///tmp/{name}.sock"
+    options = {
+        "config-file": folder / "daemon.json",
+        "data-root": folder / "data",
+        "host": address,
+        "cgroup-parent": name,
+        "exec-opt": "native.cgroupdriver=cgroupfs",
+    }
+    command = ["unshare", "--mount", "sh", "-ec", _PRIVATE, "sh", *(f"--{k}={v}" for k, v in options.items())]
+
+    def docker(*arguments, **options):
+        return run("docker", *arguments, env=docker.variables, **options)
+
+    docker.variables = {"DOCKER_HOST": address, "DOCKER_CONFIG": str(folder), "DOCKER_BUILDKIT": "0"}
+    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as engine:
+        try:
+            until(
+                lambda: engine.poll() or "API listen on" in (folder / "log").read_text(),
+                "dockerd starts",
+                120,
+            )
+            assert engine.poll() is None, (folder / "log").read_text()
+            yield docker
+        finally:
+            engine.terminate()
+            engine.wait()
+            for group in run(
+                "find", "/sys/fs/cgroup", "-ignore_readdir_race", "-name", name, "-prune"
+            ).split():
+                for path, _, _ in os.walk(group, topdown=False):
+                    Path(path).rmdir()
