@@ -61,7 +61,8 @@ def _get_wheels(folder):
     if not any(folder.glob("hatchling-*")):
         subprocess.run([*pip, "hatchling"], check=True)
     for python in {PYTHON, "{}.{}".format(*sys.version_info)}:
-        fitting = [w.name.lower() for w in folder.iterdir() if re.search(f"abi3|none|cp3{python[2:]}", w.name)]
+        tags = f"abi3|none|cp3{python[2:]}"
+        fitting = [wheel.name.lower() for wheel in folder.iterdir() if re.search(tags, wheel.name)]
         present = {"==".join(name.split("-")[:2]).replace("_", "-") for name in fitting}
         if pins := set((CHECKOUT / "requirements.txt").read_text().split()) - present:
             subprocess.run([*pip, f"--python-version={python}", "--no-deps", *pins], check=True)
