@@ -46,6 +46,8 @@ for command in (
     sandboxes.resume,
     sandboxes.timeout,
     sandboxes.fork,
+    sandboxes.rollback,
+    sandboxes.tree,
     sandboxes.delete,
 ):
     # What follows the id of `exec` is the command's, options included.

@@ -13,6 +13,11 @@ CONTROL_PORT = 49982
 # The release of E2B's envd whose features ours has.
 ENVD_VERSION = "0.6.4"
 
+# The tag of a template's start command: the one command that does not keep a sandbox from hibernating.
+START_TAG = "aenv-start-command"
+# A sandbox with "false" under this key of its metadata never hibernates.
+HIBERNATE_KEY = "aenv.hibernate"
+
 # Where the guest-tools drive is mounted: under /dev, so that it leaves no trace in the image.
 TOOLS_MOUNT = "/dev/.aenv"
 # Run as process 1, with no arguments and an empty environment. It becomes envd.

@@ -5,6 +5,7 @@ It is served on the service's own event loop, so an answer proves that the loop 
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from http import HTTPStatus
 
@@ -12,6 +13,7 @@ from prometheus_client import REGISTRY, Histogram, disable_created_metrics, gene
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from aenv_core import timings
 from aenv_core.errors import AenvError, Unavailable
 from aenv_core.settings_types import Address
 
@@ -43,8 +45,15 @@ class _Vitals(Collector):
 REGISTRY.register(_vitals := _Vitals())
 
 
-def stage(name: str) -> contextlib.AbstractContextManager[object]:
-    return _STAGES.labels(name).time()
+@contextlib.contextmanager
+def stage(name: str) -> Iterator[None]:
+    began = time.monotonic()
+    try:
+        yield
+    finally:
+        seconds = time.monotonic() - began
+        _STAGES.labels(name).observe(seconds)
+        timings.add(name, seconds * 1000)
 
 
 def gauge(name: str, meaning: str, label: str, read: Callable[[], Mapping[str, float]]) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import grpc
 import structlog
 
-from aenv_core import errors, metrics
+from aenv_core import errors, metrics, timings
 from aenv_core.ids import new_id, same_token
 from aenv_core.settings_types import Address
 from aenv_core.tables.tls import TlsSettings
@@ -165,7 +165,14 @@ class Connection:
     def _awaited(self, method: Any) -> Callable[..., Awaitable[Any]]:
         async def call(request: Any, **options: Any) -> Any:
             try:
-                return await method(request, metadata=self._metadata(), **options)
+                if not timings.wanted():
+                    return await method(request, metadata=self._metadata(), **options)
+                pending = method(request, metadata=(*self._metadata(), (timings.ASK_HEADER, "1")), **options)
+                reply = await pending
+                trailers = dict(tuple(await pending.trailing_metadata()))
+                for stage in timings.parse(trailers.get(timings.ANSWER_HEADER, "")).items():
+                    timings.add(*stage)
+                return reply
             except grpc.aio.AioRpcError as error:
                 raise self._translate(error) from None
 
@@ -217,12 +224,16 @@ class _Guard(grpc.aio.ServerInterceptor):
         structlog.contextvars.bind_contextvars(request_id=metadata.get("x-request-id", "")[:64] or new_id())
         if sandbox_id := getattr(getattr(request, "target", request), "sandbox_id", ""):
             structlog.contextvars.bind_contextvars(sandbox_id=sandbox_id[:64])
-        began, status = time.monotonic(), grpc.StatusCode.CANCELLED
+        timings.begin(asked=timings.ASK_HEADER in metadata)
+        name, began, status = call.method.rpartition(".")[2], time.monotonic(), grpc.StatusCode.CANCELLED
         try:
             if not same_token(metadata.get("authorization", ""), self._authorization):
                 raise errors.Unauthenticated("the cluster credential is missing or wrong")
             yield
             status = grpc.StatusCode.OK
+            if timings.wanted():
+                timings.add(name.partition("/")[0].lower(), (time.monotonic() - began) * 1000)
+                context.set_trailing_metadata(((timings.ANSWER_HEADER, timings.header()),))
         except Exception as error:
             status = _status(error)
             if not isinstance(error, errors.AenvError):
@@ -230,9 +241,7 @@ class _Guard(grpc.aio.ServerInterceptor):
             detail = to_failure(error).message.encode()[:_MAX_DETAIL_BYTES].decode(errors="ignore")
             await context.abort(status, detail, (("aenv-error", "1"),))
         finally:
-            metrics.CALLS.labels(call.method.rpartition(".")[2], status.name).observe(
-                time.monotonic() - began
-            )
+            metrics.CALLS.labels(name, status.name).observe(time.monotonic() - began)
 
 
 @contextlib.asynccontextmanager

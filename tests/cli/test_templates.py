@@ -63,4 +63,4 @@ def test_a_dockerfile_saved_on_windows_builds_and_a_failed_step_is_named(cluster
     failed = run("build", tmp_path / "bad", "--name", "cli-failed")
     assert (failed.returncode, failed.stdout, b"\x1b" in failed.stderr) == (1, b"", False)
     assert failed.stderr.splitlines()[-1].startswith(b"aenv: cannot build cli-failed: ")
-    assert "FROM" in refusal("build", tmp_path / "note", "--name", "cli-failed")
+    assert "line 1: unknown instruction" in refusal("build", tmp_path / "note", "--name", "cli-failed")

@@ -159,6 +159,7 @@ class Node:
         made = await self.prepare(capture)
         if capture.state:
             await made.machine.restore(made.hardware, capture.state, None)
+            await made.machine.release()
         else:
             await made.machine.boot(made.hardware)
         return made

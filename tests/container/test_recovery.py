@@ -97,6 +97,7 @@ async def test_an_idle_guest_costs_no_mount_and_no_process_but_its_own(node):
     guest = await node.prepare(capture)
     table = mounts.mount_points()
     await guest.machine.restore(guest.hardware, capture.state, None)
+    await guest.machine.release()
     await eventually(lambda: guest.cell.cgroup.processes() == {guest.pid}, "CRIU has left")
     assert not [point for point in mounts.mount_points() if point not in table and "cells" in point.parts]
 

@@ -39,12 +39,18 @@ class Tool:
         )
 
 
-@pytest.fixture
-async def tool(cluster, sandbox):
+@contextlib.asynccontextmanager
+async def reach(cluster, sandbox):
     async with cluster.connect("scheduler") as scheduler:
         found = await scheduler.stub(SchedulerStub).GetSandbox(SandboxId(sandbox_id=sandbox.sandbox_id))
     async with Connection("the node", found.node_address, cluster.token) as node:
         yield Tool(node.stub(GuestStub), found.id)
+
+
+@pytest.fixture
+async def tool(cluster, sandbox):
+    async with reach(cluster, sandbox) as tool:
+        yield tool
 
 
 def test_the_example_client(cluster):

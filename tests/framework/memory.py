@@ -15,8 +15,11 @@ done
 """
 
 
-def start_rememberer(sandbox):
-    sandbox.commands.run(_SCRIPT, background=True, timeout=0).disconnect()
+def start_rememberer(sandbox, as_daemon=False):
+    if as_daemon:
+        sh(sandbox, f"({_SCRIPT}) &>/dev/null &")
+    else:
+        sandbox.commands.run(_SCRIPT, background=True, timeout=0).disconnect()
     sh(sandbox, "until [ -p /tmp/answer ]; do sleep 0.02; done")
 
 

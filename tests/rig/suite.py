@@ -16,6 +16,8 @@ from tests.rig.remote import RemoteProcess
 RIG_SCALE = "10"
 # At the default, checking on sixteen guests takes much of an emulated nodelet's time.
 IN_THE_RIG = {"AENV_TEST_SCALE": RIG_SCALE, "AENV_FIRECRACKER_RECLAIM_SECONDS": "10"}
+# Tests of the warm pool ask for one. It would blur the others' counts of jails and pages.
+ON_FIRECRACKER = {"AENV_TEST_RUNTIME": "firecracker", "AENV_NODE_WARM_POOL_SIZE": "0"}
 PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
 
 
@@ -31,7 +33,7 @@ def test_ublk():
 def main():
     arguments = sys.argv[1:]
     isolate()
-    env = {"AENV_TEST_RUNTIME": "firecracker"} | (IN_THE_RIG if needs_rig() else {})
+    env = ON_FIRECRACKER | (IN_THE_RIG if needs_rig() else {})
     # Held until the end, so that the rig boots once.
     rig = Connection() if needs_rig() or not (arguments or os.path.exists("/dev/ublk-control")) else None
     selection = arguments or ["-m", "core", "tests/contract", "tests/firecracker"]

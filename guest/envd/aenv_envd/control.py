@@ -5,7 +5,7 @@ from collections.abc import Callable
 from aenv_envd import journal
 from aenv_envd.errors import INVALID, NOT_FOUND, Refusal, attempt
 from aenv_envd.sandbox import Sandbox
-from aenv_envd.system import drives, image, kernel
+from aenv_envd.system import activity, drives, image, kernel
 from aenv_envd.system.usage import Usage
 from aenv_envd.web.connection import Connection, Request
 from aenv_envd.web.message import Message
@@ -17,10 +17,17 @@ _LATEST_TIME = 2**63 - 1
 
 
 class Control:
-    def __init__(self, sandbox: Sandbox, usage: Usage, drop_all_but: Callable[[Connection], None]) -> None:
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        usage: Usage,
+        drop_all_but: Callable[[Connection], None],
+        is_at_work: Callable[[Connection], bool],
+    ) -> None:
         self._sandbox = sandbox
         self._usage = usage
         self._drop_all_but = drop_all_but
+        self._is_at_work = is_at_work
         self._randomness = kernel.Randomness()
 
     async def handle(self, request: Request) -> None:
@@ -37,6 +44,10 @@ class Control:
                 await reply(request, 204)
             case "GET", "/metrics":
                 await reply(request, 200, to_json(self._usage.metrics()))
+            case "GET", "/activity":
+                cpu_ms, running = activity.processes()
+                busy = running or self._is_at_work(request.connection) or activity.has_connections()
+                await reply(request, 200, to_json({"busy": busy, "cpu_ms": cpu_ms}))
             case "GET", "/logs":
                 since = Message(request.query).number("since", _LATEST_TIME)
                 await reply(request, 200, to_json(journal.entries(since)))

@@ -18,8 +18,15 @@ class NodeSettings(Table):
     max_sandboxes: int = Field(1000, ge=1, le=8000)
     cpu_overcommit: float = Field(256, gt=0)
     memory_overcommit: float = Field(16, gt=0)
+    # What all sandboxes together may hold. 0: whatever the host has. See docs/training.md.
+    memory_limit: ByteSize = ByteSize(0)
+    # 0 turns either off.
+    hibernate_below_percent: float = Field(15, ge=0, le=100)
+    hibernate_after_seconds: float = Field(0, ge=0, le=365 * 86400)
     max_processes: int = Field(4096, ge=32)
     pool_size: int = Field(4, ge=0, le=1000)
+    # The most guests that are restored ahead, of the templates in demand.
+    warm_pool_size: int = Field(16, ge=0, le=1000)
     block_servers: int = Field(2, ge=1, le=64)
     # How root disks reach the kernel. `auto` takes ublk where the host has the driver.
     disk_transport: Literal["auto", "ublk", "fuse"] = "auto"

@@ -26,15 +26,18 @@ class SandboxRecord(_message.Message):
     SANDBOX_FIELD_NUMBER: _builtins.int
     CELL_ID_FIELD_NUMBER: _builtins.int
     PAUSED_FIELD_NUMBER: _builtins.int
+    HELD_MIB_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     """1."""
     cell_id: _builtins.str
-    """While it runs: where."""
+    """While it runs, unless it hibernates: where."""
+    held_mib: _builtins.int
+    """While it hibernates: the memory that it held before."""
     @_builtins.property
     def sandbox(self) -> _sandbox_pb2.Sandbox: ...
     @_builtins.property
     def paused(self) -> _store_pb2.Manifest:
-        """While it is paused: what it resumes from. Parts that are not published yet have no blob."""
+        """While it is paused or hibernates: what it resumes from. Parts that are not published yet have no blob."""
 
     def __init__(
         self,
@@ -43,10 +46,11 @@ class SandboxRecord(_message.Message):
         sandbox: _sandbox_pb2.Sandbox | None = ...,
         cell_id: _builtins.str = ...,
         paused: _store_pb2.Manifest | None = ...,
+        held_mib: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["paused", b"paused", "sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell_id", b"cell_id", "format_version", b"format_version", "paused", b"paused", "sandbox", b"sandbox"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell_id", b"cell_id", "format_version", b"format_version", "held_mib", b"held_mib", "paused", b"paused", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

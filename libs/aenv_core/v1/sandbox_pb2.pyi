@@ -268,7 +268,7 @@ class SandboxSpec(_message.Message):
     def resources(self) -> Global___Resources: ...
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Labels to find the sandbox by."""
+        """Labels to find the sandbox by. With "aenv.hibernate" set to "false" it never hibernates."""
 
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:

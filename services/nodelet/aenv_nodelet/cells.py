@@ -17,17 +17,17 @@ class Cells:
         self._folder.mkdir(exist_ok=True)
         self._folder.chmod(0o711)
         self._network = network
-        self._cgroup = Cgroup.subtree(f"aenv-{run.name}")
-        self._cgroup.create()
+        self.cgroup = Cgroup.subtree(f"aenv-{run.name}")
+        self.cgroup.create()
 
     def ids(self) -> set[str]:
         """Every cell of which any part exists."""
         folders = {path.name for path in self._folder.iterdir()}
-        return folders | set(self._cgroup.children()) | set(self._network.slot_ids())
+        return folders | set(self.cgroup.children()) | set(self._network.slot_ids())
 
     async def make(self) -> Cell:
         cell_id = new_id()
-        folder, cgroup = self._folder / cell_id, self._cgroup.child(cell_id)
+        folder, cgroup = self._folder / cell_id, self.cgroup.child(cell_id)
         try:
             folder.mkdir()
             folder.chmod(0o711)
@@ -40,18 +40,18 @@ class Cells:
     async def adopt(self, cell_id: str) -> Cell | None:
         folder = self._folder / cell_id
         slot = await self._network.adopt(cell_id) if folder.exists() else None
-        return Cell(cell_id, folder, self._cgroup.child(cell_id), slot) if slot else None
+        return Cell(cell_id, folder, self.cgroup.child(cell_id), slot) if slot else None
 
     async def remove(self, cell_id: str) -> None:
         """Removes whatever there is of a cell, and ends the processes in it."""
-        await self._cgroup.child(cell_id).remove()
+        await self.cgroup.child(cell_id).remove()
         await self._network.release(cell_id)
         await asyncio.to_thread(_remove_folder, self._folder / cell_id)
 
     async def close(self) -> None:
         for cell_id in self.ids():
             await self.remove(cell_id)
-        await self._cgroup.remove()
+        await self.cgroup.remove()
 
 
 def _remove_folder(folder: Path) -> None:

@@ -9,15 +9,17 @@ from aenv_nodelet.sandboxes.states import PAUSED, RUNNING, STARTING
 
 
 def publish_gauges(roster: Roster, loader: LoaderLink) -> None:
-    promises, pool = roster.promises, roster.services.host.pool
+    promises, host = roster.promises, roster.services.host
 
     def sandboxes() -> dict[str, int]:
         counts = Counter(
             (one.status.state, bool(one.status.durable_manifest)) for one in roster.sandboxes.values()
         )
+        asleep = sum(one.asleep for one in roster.sandboxes.values())
         return {
             "starting": counts[STARTING, False],
-            "running": counts[RUNNING, False],
+            "running": counts[RUNNING, False] - asleep,
+            "hibernating": asleep,
             "uploading": counts[PAUSED, False],
             "durable": counts[PAUSED, True],
         }
@@ -29,6 +31,9 @@ def publish_gauges(roster: Roster, loader: LoaderLink) -> None:
     def cached() -> dict[str, int]:
         return {"blocks": loader.figures["cached"], "backlog": roster.services.repository.backlog.size}
 
+    def pools() -> dict[str, int]:
+        return {"cells": len(host.pool), "guests": len(host.standby)}
+
     def free() -> dict[str, int]:
         return {"memory": promises.memory.free_mib << 20, "disk": promises.disk.free_mib << 20}
 
@@ -36,7 +41,7 @@ def publish_gauges(roster: Roster, loader: LoaderLink) -> None:
     metrics.gauge("aenv_node_capacity", "What the node may promise", "resource", lambda: amounts(False))
     metrics.gauge("aenv_node_promised", "What the node has promised", "resource", lambda: amounts(True))
     metrics.gauge("aenv_node_free_bytes", "What is really free", "resource", free)
-    metrics.gauge("aenv_node_pool", "What is kept ready for starts", "kind", lambda: {"cells": len(pool)})
+    metrics.gauge("aenv_node_pool", "What is kept ready for starts", "kind", pools)
     metrics.gauge("aenv_cache_bytes", "Bytes in the cache", "kind", cached)
     metrics.gauge("aenv_cache_reads_total", "Reads", "result", lambda: {"miss": loader.figures["misses"]})
     metrics.gauge("aenv_loaded_bytes_total", "Bytes loaded", "source", lambda: loader.figures["fetched"])

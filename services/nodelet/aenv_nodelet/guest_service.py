@@ -14,7 +14,6 @@ from aenv_nodelet.guests import commands
 from aenv_nodelet.guests.exchange import exchange
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.sandboxes.roster import Roster
-from aenv_nodelet.sandboxes.states import Verb
 
 MAX_NAME_BYTES = 4096
 MAX_COMMAND_BYTES = 2 << 20
@@ -31,15 +30,15 @@ class GuestService(GuestServicer):
             raise InvalidArgument("cannot run the command: it names no program, or takes more than 2 MiB")
         _check_names(request.user, request.cwd)
         command = commands.Command(list(request.argv), request.user, request.cwd, dict(request.env))
-        guest, token = await self._reach(request.sandbox_id)
-        async with contextlib.aclosing(
-            commands.follow(guest, token, command, request.timeout_seconds)
-        ) as events:
+        async with (
+            self._reach(request.sandbox_id) as (guest, token),
+            contextlib.aclosing(commands.follow(guest, token, command, request.timeout_seconds)) as events,
+        ):
             async for event in events:
                 yield event
 
     async def ReadFile(self, request: pb.File, context: object) -> AsyncIterator[pb.FilePiece]:
-        async with contextlib.aclosing(await self._files(request, None)) as reply:
+        async with contextlib.aclosing(self._files(request, None)) as reply:
             async for data in reply:
                 yield pb.FilePiece(data=data)
 
@@ -54,7 +53,7 @@ class GuestService(GuestServicer):
                 async for piece in pieces:
                     yield piece.data
 
-            async for _ in await self._files(first.file, content()):
+            async for _ in self._files(first.file, content()):
                 pass
         return Empty()
 
@@ -64,16 +63,18 @@ class GuestService(GuestServicer):
         _check_names(file.user, file.path)
         target = "/files?" + urlencode({"path": file.path, "username": file.user}, quote_via=quote)
         headers = {"Content-Type": "application/octet-stream"} if content else {}
-        return exchange(*await self._reach(file.sandbox_id), target, headers, content)
+        async with (
+            self._reach(file.sandbox_id) as (guest, token),
+            contextlib.aclosing(exchange(guest, token, target, headers, content)) as reply,
+        ):
+            async for data in reply:
+                yield data
 
-    async def _reach(self, sandbox_id: str) -> tuple[Guest, str]:
+    @contextlib.asynccontextmanager
+    async def _reach(self, sandbox_id: str) -> AsyncIterator[tuple[Guest, str]]:
         sandbox = self._roster.find(sandbox_id)
-
-        async def running_guest() -> Guest:
-            sandbox.check(Verb.CONNECT)
-            return sandbox.running_guest()
-
-        return await sandbox.turns.take(running_guest), sandbox.record.sandbox.access_token
+        async with sandbox.visit() as guest:
+            yield guest, sandbox.record.sandbox.access_token
 
 
 def _check_names(*names: str) -> None:

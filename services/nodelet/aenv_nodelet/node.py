@@ -45,6 +45,8 @@ from aenv_nodelet.reports import report_forever
 from aenv_nodelet.runtimes.choice import open_runtime
 from aenv_nodelet.sandboxes import leases, upkeep
 from aenv_nodelet.sandboxes.capacity import Promises
+from aenv_nodelet.sandboxes.headroom import Headroom
+from aenv_nodelet.sandboxes.hibernation import Hibernator
 from aenv_nodelet.sandboxes.records import Records
 from aenv_nodelet.sandboxes.roster import Roster
 from aenv_nodelet.service import NodeletService
@@ -94,12 +96,13 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         around = Surroundings(
             blocks, cache, merger, MemoryFiles(blocks, cache), folders.run / "guests", scale
         )
-        host = Host(around, cells, runtime, repository, settings.node.pool_size)
+        host = Host(around, cells, runtime, repository, settings.node)
         templates = Templates(host, repository, cache, _boot_recipe(settings, assets, version))
         images = Images(settings, blocks, cache, repository)
         stack.push_async_callback(images.close)
         records = Records(folders.data / "sandboxes")
-        roster = Roster(host, cache, repository, templates, records, Promises(settings.node))
+        headroom = Headroom(settings.node, cells.cgroup, scale)
+        roster = Roster(host, cache, repository, templates, records, Promises(settings.node), headroom)
         await roster.recover(files_are_whole=files_are_whole)
         folders.mark_unsynced()
         stack.callback(folders.sync)
@@ -144,8 +147,10 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
                     leases.renew_forever(store.stub(CollectionStub), roster, around.records, settings)
                 ),
                 group.create_task(host.pool.fill_forever()),
+                group.create_task(host.standby.fill_forever(host.pool.quiet, headroom.is_ample)),
                 group.create_task(cache.sweep_forever()),
                 group.create_task(upkeep.sample_forever(roster, scale)),
+                group.create_task(Hibernator(roster, settings).run_forever()),
                 group.create_task(upkeep.end_those_that_lose_a_device(roster)),
             ]
             await stop.wait()

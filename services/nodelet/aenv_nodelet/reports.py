@@ -31,7 +31,7 @@ async def report_forever(registry: NodeRegistryStub, roster: Roster, node: NodeI
     while True:
         roster.news.clear()
         with contextlib.suppress(OSError):  # as when it is out of descriptors
-            roster.promises.measure(roster.services.records.folder)
+            roster.promises.measure(roster.services.headroom.supply(), roster.services.records.folder)
         node.memory_used_percent = roster.promises.memory.used_percent
         node.disk_used_percent = roster.promises.disk.used_percent
         node.stopping = roster.stopping

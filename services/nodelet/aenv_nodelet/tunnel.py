@@ -3,25 +3,26 @@
 The client sends `CONNECT <sandbox id>:<port> HTTP/1.1` with `Proxy-Authorization: Bearer <cluster
 credential>`, and waits for the reply. After 200 the connection carries the port's raw bytes. 404 means
 that the sandbox does not run here, 502 that nothing listens on the port, 403 that the port is envd's
-control port, and 407 that the credential is wrong.
+control port, 407 that the credential is wrong, and 429 that the sandbox hibernates and cannot be woken yet.
 """
 
 import asyncio
 import contextlib
+import json
 import re
 import time
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 from typing import cast
 
-from aenv_core.errors import NotFound, TimedOut, Unavailable, WrongState
-from aenv_core.guest import CONTROL_PORT
+from aenv_core.errors import AenvError, NoCapacity, NotFound, TimedOut, Unavailable, WrongState
+from aenv_core.guest import CONTROL_PORT, ENVD_PORT
 from aenv_core.ids import same_token
 from aenv_core.settings_types import Address
 from aenv_core.tasks import Tasks
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.sandboxes.roster import Roster
-from aenv_nodelet.sandboxes.states import Verb
+from aenv_nodelet.sandboxes.sandbox import Sandbox
 
 MAX_HEAD_BYTES = 4096
 HEAD_SECONDS = 30
@@ -34,57 +35,138 @@ class _End(asyncio.Protocol):
     """Writes what it reads to its peer, and reads no faster than the peer's socket takes it."""
 
     transport: asyncio.Transport
-
-    def __init__(self, guest: Guest, peer: "_End | None" = None) -> None:
-        self._guest = guest
-        self._at_eof = False
-        self.peer = peer or self
-        self.peer.peer = self
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self._guest.connections.add(self.transport.close)
+    guest: Guest
+    # The other end. None while the tunnel has only one.
+    peer: "_End | None" = None
+    at_eof = False
+    backed_up = False
 
     def data_received(self, data: bytes) -> None:
-        self._guest.last_traffic = time.monotonic()
-        if not self.peer.transport.is_closing():
-            self.peer.transport.write(data)
+        if onward := self._onward():
+            self.guest.last_traffic = time.monotonic()
+            onward.write(data)
 
     def eof_received(self) -> bool:
-        self._at_eof = True
-        if not self.peer.transport.is_closing():
-            self.peer.transport.write_eof()
-        return not self.peer._at_eof
+        self.at_eof = True
+        if onward := self._onward():
+            onward.write_eof()
+        return self.peer is not None and not self.peer.at_eof
 
     def pause_writing(self) -> None:
-        if not self.peer.transport.is_closing():
-            self.peer.transport.pause_reading()
+        self.backed_up = True
+        if onward := self._onward():
+            onward.pause_reading()
 
     def resume_writing(self) -> None:
-        if not self.peer.transport.is_closing():
-            self.peer.transport.resume_reading()
+        self.backed_up = False
+        if onward := self._onward():
+            onward.resume_reading()
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._guest.connections.discard(self.transport.close)
-        self.peer.transport.close()
+    def _onward(self) -> asyncio.Transport | None:
+        return self.peer.transport if self.peer and not self.peer.transport.is_closing() else None
 
 
 class _GuestEnd(_End):
+    def __init__(self, guest: Guest, client: "_ClientEnd") -> None:
+        self.guest = guest
+        self._client = client
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         # A stopped guest takes no more bytes, so there is no use in waiting to send them.
-        self._guest.connections.add(self.transport.abort)
-        client = self.peer.transport
-        if client.is_closing():
+        self.guest.connections.add(self.transport.abort)
+        if self.guest.stopped or self._client.transport.is_closing():
             self.transport.abort()
-            return
-        client.set_protocol(self.peer)
-        self.peer.connection_made(client)
-        client.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        else:
+            self._client.pair(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._guest.connections.discard(self.transport.abort)
-        super().connection_lost(exc)
+        self.guest.connections.discard(self.transport.abort)
+        if self.peer:
+            self.peer.transport.close()
+
+
+class _ClientEnd(_End):
+    """To close an idle tunnel when its sandbox hibernates would lose a request that is just being sent on it.
+
+    So it is parked: it keeps the gateway's side open, and finds the guest again when bytes come.
+    """
+
+    def __init__(self, transport: asyncio.Transport, sandbox: Sandbox, port: int, tasks: Tasks) -> None:
+        self.transport = transport
+        self._sandbox = sandbox
+        self._port = port
+        self._tasks = tasks
+        # What came while it was parked. None until it first has a peer.
+        self._early: bytes | None = None
+
+    @property
+    def can_park(self) -> bool:
+        peer = self.peer
+        ends = (self, peer) if peer else ()
+        unsettled = any(end.at_eof or end.backed_up or end.transport.get_write_buffer_size() for end in ends)
+        # Only envd can say that no request is open.
+        return self._port == ENVD_PORT and not self._early and not unsettled
+
+    def park(self) -> None:
+        if peer := self.peer:
+            self.peer = peer.peer = None
+            peer.transport.abort()
+
+    def close_if_parked(self) -> None:
+        if self.peer is None:
+            self.transport.close()
+
+    async def join(self) -> None:
+        async with self._sandbox.visit() as guest:
+            async with guest.deadline(DIAL_SECONDS, "the guest did not answer"):
+                connection = await guest.connect(self._port)
+            end = _GuestEnd(guest, self)
+            await asyncio.get_running_loop().create_connection(lambda: end, sock=connection)
+            if self.peer is None:
+                raise NotFound("the sandbox has stopped")
+
+    def pair(self, end: _GuestEnd) -> None:
+        self.guest, self.peer, end.peer = end.guest, end, self
+        if self._early is None:
+            self._sandbox.tunnels.add(self)
+            self.transport.set_protocol(self)
+            self.transport.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        else:
+            self.transport.resume_reading()
+            end.transport.write(self._early)
+        self._early = b""
+
+    def data_received(self, data: bytes) -> None:
+        if self.peer:
+            super().data_received(data)
+            return
+        if not self._early:
+            self.transport.pause_reading()
+            self._tasks.spawn(self._rejoin())
+        self._early = (self._early or b"") + data
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._sandbox.tunnels.discard(self)
+        if self.peer:
+            self.peer.transport.close()
+
+    async def _rejoin(self) -> None:
+        try:
+            await self.join()
+        except NoCapacity as error:
+            # In envd's place, since the request has been sent.
+            body = json.dumps({"code": 429, "message": str(error)}).encode()
+            _answer(self.transport, HTTPStatus.TOO_MANY_REQUESTS, body)
+        except (AenvError, OSError):
+            self.transport.close()
+
+
+def _answer(transport: asyncio.Transport, status: HTTPStatus, body: bytes = b"") -> None:
+    if not transport.is_closing():
+        head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Length: {len(body)}\r\n"
+        transport.write(f"{head}Content-Type: application/json\r\nConnection: close\r\n\r\n".encode() + body)
+        transport.close()
 
 
 class _Handshake(asyncio.Protocol):
@@ -120,35 +202,17 @@ class _Handshake(asyncio.Protocol):
             self._refuse(HTTPStatus.FORBIDDEN)
         else:
             try:
-                await self._join(request[1].decode(), port)
+                sandbox = self._roster.find(request[1].decode())
+                await _ClientEnd(self._transport, sandbox, port, self._tasks).join()
+            except NoCapacity:
+                self._refuse(HTTPStatus.TOO_MANY_REQUESTS)
             except (NotFound, WrongState):
                 self._refuse(HTTPStatus.NOT_FOUND)
             except (OSError, TimedOut):
                 self._refuse(HTTPStatus.BAD_GATEWAY)
 
-    async def _join(self, sandbox_id: str, port: int) -> None:
-        sandbox = self._roster.find(sandbox_id)
-
-        async def running_guest() -> Guest:
-            sandbox.check(Verb.CONNECT)
-            return sandbox.running_guest()
-
-        guest = await sandbox.turns.take(running_guest)
-        async with guest.deadline(DIAL_SECONDS, "the guest did not answer"):
-            connection = await guest.connect(port)
-        client = _End(guest)
-        client.transport = self._transport
-        end = _GuestEnd(guest, client)
-        await asyncio.get_running_loop().create_connection(lambda: end, sock=connection)
-        if guest.stopped:
-            end.transport.abort()
-
     def _refuse(self, status: HTTPStatus) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(
-                f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Length: 0\r\n\r\n".encode()
-            )
-            self._transport.close()
+        _answer(self._transport, status)
 
 
 @contextlib.asynccontextmanager

@@ -6,6 +6,7 @@ from itertools import permutations
 
 from aenv_core import egress
 from aenv_core.errors import InvalidArgument
+from aenv_core.guest import HIBERNATE_KEY
 from aenv_core.v1.sandbox_pb2 import Drive, Expiry, Resources, SandboxSpec
 
 DEFAULT_TIMEOUT_SECONDS = 300
@@ -32,6 +33,8 @@ _REQUEST_HOST = re.compile(r"(?:[A-Za-z0-9._:\[\]-]|\$\{PORT\}){0,255}")
 
 def check_spec(spec: SandboxSpec) -> None:
     check_metadata(spec.metadata)
+    if (choice := spec.metadata.get(HIBERNATE_KEY, "true")) not in ("true", "false"):
+        raise InvalidArgument(f'the metadata {HIBERNATE_KEY} is {choice[:40]!r}, not "true" or "false"')
     _check_env(spec.env)
     _check_size(spec.resources)
     _check_drives(spec.drives)

@@ -96,6 +96,10 @@ class Connection:
     def idle(self) -> bool:
         return not self._requests or (self._requests[0].answered and not self._requests[0].complete)
 
+    @property
+    def has_request(self) -> bool:
+        return bool(self._requests)
+
     async def next_request(self) -> Request:
         while not self._requests:
             await self.receive()

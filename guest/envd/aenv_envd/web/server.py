@@ -47,6 +47,9 @@ class Server:
             if connection is not but:
                 connection.close(reset=True)
 
+    def is_serving(self, *, but: Connection) -> bool:
+        return any(connection.has_request for connection in self._connections if connection is not but)
+
     def _resume(self) -> None:
         self._loop.add_reader(self._listener.fileno(), self._accept)
 

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from aenv_core import metrics
+from aenv_core import metrics, timings
 from aenv_core.errors import AenvError, InvalidArgument, Unauthenticated, Unsupported
 from aenv_core.ids import same_token
 from aenv_gateway.answers import HttpError, bind_request_id
@@ -75,6 +75,7 @@ def rest_api(backend: Backend) -> ASGIApp:
             return
         request_id = bind_request_id(scope["headers"])
         started = time.monotonic()
+        timings.begin(asked=timings.ASK_HEADER in request.headers)
         outcome = {}
         try:
             response = await answer(request)
@@ -88,6 +89,9 @@ def rest_api(backend: Backend) -> ASGIApp:
             log.exception("request failed")
             response = HttpError(500, f"the gateway failed; its log has more under {request_id}").response()
         response.headers["x-request-id"] = request_id
+        if timings.wanted():
+            timings.add("gateway", (time.monotonic() - started) * 1000)
+            response.headers[timings.ANSWER_HEADER] = timings.header()
         await response(scope, receive, send)
         ms = round((time.monotonic() - started) * 1000, 1)
         metrics.CALLS.labels(scope.get("call", "other"), response.status_code).observe(ms / 1000)

@@ -8,7 +8,7 @@ import contextlib
 import re
 import time
 
-from aenv_core.errors import AenvError, NotFound, Unavailable
+from aenv_core.errors import AenvError, NoCapacity, NotFound, Unavailable
 from aenv_core.guest import ENVD_PORT
 from aenv_core.settings_types import Address
 from aenv_gateway.proxy.directory import Directory, Route
@@ -19,7 +19,7 @@ _ENVD_IDLE_SECONDS = 60
 # Below any common server's keep-alive, so that none closes a connection just as a request is sent on it.
 _APP_IDLE_SECONDS = 1
 _DIAL_SECONDS = 5
-# The nodelet holds a CONNECT while it captures the sandbox.
+# The nodelet holds a CONNECT while it captures or wakes the sandbox.
 _ANSWER_SECONDS = 120
 # How long the scheduler may lag behind a node, or a nodelet take to restart.
 _SETTLE_SECONDS = 5
@@ -160,6 +160,10 @@ class Tunnels:
             raise Unavailable(f"{node} did not answer")
         if status == 404:
             raise _NotOnNode("it does not run on its node")
+        if status == 429:
+            raise NoCapacity(
+                f"sandbox {route.sandbox_id} hibernates, and its node has no room to wake it yet"
+            )
         if status == 502:
             raise PortClosed
         raise AenvError(f"{node} refused the gateway with status {status}")

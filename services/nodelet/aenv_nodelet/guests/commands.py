@@ -39,11 +39,12 @@ class Command:
     user: str = ""
     cwd: str = ""
     env: dict[str, str] = field(default_factory=dict)
+    tag: str = ""
 
 
-def in_login_shell(script: str, user: str = "", cwd: str = "") -> Command:
+def in_login_shell(script: str, user: str = "", cwd: str = "", tag: str = "") -> Command:
     """As the SDK runs a command."""
-    return Command(["/bin/bash", "-l", "-c", script], user, cwd)
+    return Command(["/bin/bash", "-l", "-c", script], user, cwd, tag=tag)
 
 
 class _End(BaseModel):
@@ -71,7 +72,7 @@ async def follow(
 ) -> AsyncGenerator[CommandEvent, None]:
     """Its pid, its output and then its exit, or an error. Closing this leaves the command running."""
     process = {"cmd": command.argv[0], "args": command.argv[1:], "cwd": command.cwd, "envs": command.env}
-    message = json.dumps({"process": process, "stdin": False}).encode()
+    message = json.dumps({"process": process, "stdin": False, "tag": command.tag}).encode()
     headers = {
         "Authorization": f"Basic {base64.b64encode(f'{command.user}:'.encode()).decode()}",
         "Content-Type": "application/connect+json",

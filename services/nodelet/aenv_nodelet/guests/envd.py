@@ -43,6 +43,12 @@ class _Usage(BaseModel):
     disk_used: Count
 
 
+class Activity(BaseModel):
+    # It has a request, a command, a connection out or a process that wants the CPU.
+    busy: bool
+    cpu_ms: Count
+
+
 class _Line(BaseModel):
     time_ns: Count = Field(alias="timeNs")
     level: Literal["debug", "info", "warn", "error"]
@@ -113,6 +119,12 @@ class Envd:
         )
         metric.time.GetCurrentTime()
         return metric
+
+    async def activity(self) -> Activity:
+        try:
+            return Activity.model_validate_json(await _exchange(await self._connect(), "GET /activity"))
+        except ValidationError:
+            raise AenvError("envd's account of its activity is malformed") from None
 
     async def logs(self, since_ns: int) -> list[LogEntry]:
         try:

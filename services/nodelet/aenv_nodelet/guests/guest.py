@@ -10,6 +10,7 @@ from pathlib import Path
 
 import structlog
 
+from aenv_core import metrics
 from aenv_core.errors import AenvError, InvalidArgument, NotFound, TimedOut
 from aenv_core.files import write_atomically
 from aenv_core.manifests import disks
@@ -53,7 +54,7 @@ def disks_by_device(cell_id: str, manifest: Manifest) -> dict[str, LayerStack]:
 
 
 class Guest:
-    """One task calls `start` and `capture`. `Host` makes a guest, and stops it."""
+    """One task calls `load`, `start` and `capture`. `Host` makes a guest, and stops it."""
 
     def __init__(self, around: Surroundings, cell: Cell, machine: Machine, record: GuestRecord) -> None:
         self._around = around
@@ -67,23 +68,48 @@ class Guest:
         # When a client last sent or was sent anything.
         self.last_traffic = time.monotonic()
         self._dialling = Tasks()
+        self._to_boot: Hardware | None = None
         self.stopped = False
 
     @property
     def disks(self) -> dict[str, LayerStack]:
         return disks_by_device(self.cell.id, self.record.below)
 
-    async def start(self, state_id: str, identity: Identity, egress: EgressPolicy, *, reusable: bool) -> None:
-        """Restores the saved state, or boots if there is none. Returns once envd has its identity."""
-        try:
-            async with self.deadline(START_SECONDS, "the guest did not answer"):
-                await self._run(state_id, egress, reusable)
-                await self._greet(identity, restored=bool(state_id))
-        except (AenvError, OSError) as error:
-            if isinstance(error, InvalidArgument):
-                raise
-            lines = self.machine.diagnosis().strip()
-            raise AenvError(f"{error}; it last logged: {lines}" if lines else str(error)) from None
+    async def load(self, state_id: str, *, reusable: bool) -> None:
+        """Opens its disks, and restores the saved state if there is one. Nothing of the guest runs yet."""
+        around, below = self._around, self.record.below
+        async with self._starting():
+            with metrics.stage("open_disks"):
+                root, *others = [
+                    await around.blocks.open_disk(name, [layer.id for layer in disk.layers], disk.size)
+                    for name, disk in self.disks.items()
+                ]
+                memory = None
+                if below.machine.memory.layers:
+                    self.record.memory_device = memory_name(below.machine.memory)
+                    memory = await around.memory.open(below.machine.memory, self.cell.id, reusable=reusable)
+            drives = [
+                Drive(device, drive.mount_path, drive.sub_path, drive.writable)
+                for device, drive in zip(others, below.drives, strict=True)
+            ]
+            hardware = Hardware(below.resources, root, around.cache.tools(below.machine.tools), drives)
+            if state_id:
+                with metrics.stage("restore"):
+                    await self.machine.restore(hardware, around.cache.state(state_id), memory)
+            else:
+                self._to_boot = hardware
+
+    async def start(self, identity: Identity, egress: EgressPolicy) -> None:
+        """Lets what was loaded run, or boots it. Returns once envd has its identity."""
+        async with self._starting():
+            with metrics.stage("policy"):
+                await self.cell.network.set_policy(egress, list(self.record.below.machine.admissions))
+            self._save()
+            with metrics.stage("boot" if self._to_boot else "release"):
+                await (self.machine.boot(self._to_boot) if self._to_boot else self.machine.release())
+            with metrics.stage("greet"):
+                await self._greet(identity, restored=not self._to_boot)
+        self.last_traffic = time.monotonic()
 
     async def capture(
         self, *, disk_only: bool, commit: Callable[[Manifest], None] | None = None
@@ -105,15 +131,20 @@ class Guest:
                 async with self.deadline(SYNC_SECONDS, "the guest did not flush its disk"):
                     await self.envd.sync()
             async with self.deadline(CAPTURE_SECONDS, "the guest was not saved"):
-                await self.machine.flush()
+                with metrics.stage("flush"):
+                    await self.machine.flush()
                 frozen = True
-                await self.machine.freeze(state)
-            await self._seal_disks()
+                with metrics.stage("freeze"):
+                    await self.machine.freeze(state)
+            with metrics.stage("seal"):
+                await self._seal_disks()
             if commit is None:
                 frozen = False
-                await self._thaw()
-            if state:
-                await self._pack_memory()
+                with metrics.stage("thaw"):
+                    await self._thaw()
+            if state and (diff := self.machine.memory_diff):
+                with metrics.stage("pack_memory"):
+                    await self._pack_memory(diff)
             manifest = self._manifest(state_id)
             lease.parts.update(cache.parts(manifest))
             if commit:
@@ -164,27 +195,16 @@ class Guest:
         except TimeoutError:
             raise TimedOut(f"{problem} within {seconds:g} s") from None
 
-    async def _run(self, state_id: str, egress: EgressPolicy, reusable: bool) -> None:
-        around, below = self._around, self.record.below
-        await self.cell.network.set_policy(egress, list(below.machine.admissions))
-        root, *others = [
-            await around.blocks.open_disk(name, [layer.id for layer in disk.layers], disk.size)
-            for name, disk in self.disks.items()
-        ]
-        drives = [
-            Drive(device, drive.mount_path, drive.sub_path, drive.writable)
-            for device, drive in zip(others, below.drives, strict=True)
-        ]
-        hardware = Hardware(below.resources, root, around.cache.tools(below.machine.tools), drives)
-        memory = None
-        if below.machine.memory.layers:
-            self.record.memory_device = memory_name(below.machine.memory)
-            memory = await around.memory.open(below.machine.memory, self.cell.id, reusable=reusable)
-        self._save()
-        if state_id:
-            await self.machine.restore(hardware, around.cache.state(state_id), memory)
-        else:
-            await self.machine.boot(hardware)
+    @contextlib.asynccontextmanager
+    async def _starting(self) -> AsyncIterator[None]:
+        try:
+            async with self.deadline(START_SECONDS, "the guest did not answer"):
+                yield
+        except InvalidArgument:
+            raise
+        except (AenvError, OSError) as error:
+            lines = self.machine.diagnosis().strip()
+            raise AenvError(f"{error}; it last logged: {lines}" if lines else str(error)) from None
 
     async def _greet(self, identity: Identity, *, restored: bool) -> None:
         below = self.record.below
@@ -223,15 +243,14 @@ class Guest:
             if await self._around.blocks.seal(name, layer_id):
                 disk.layers.append(Layer(id=layer_id))
 
-    async def _pack_memory(self) -> None:
-        if diff := self.machine.memory_diff:
-            layer_id, memory = self._new_layer(), self.record.below.machine.memory
-            memory.size = diff.stat().st_size
-            if await self._around.blocks.pack(diff, layer_id):
-                memory.layers.append(Layer(id=layer_id))
-                self._save()
-            # Only now that the record has them: the runtime will not give these pages again.
-            diff.unlink()
+    async def _pack_memory(self, diff: Path) -> None:
+        layer_id, memory = self._new_layer(), self.record.below.machine.memory
+        memory.size = diff.stat().st_size
+        if await self._around.blocks.pack(diff, layer_id):
+            memory.layers.append(Layer(id=layer_id))
+            self._save()
+        # Only now that the record has them: the runtime will not give these pages again.
+        diff.unlink()
 
     async def _shorten_chains(self) -> None:
         around, below = self._around, self.record.below

@@ -1,14 +1,17 @@
 """The host's guests: each is made here and released here, after success, an error or a crash alike."""
 
 import asyncio
+import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
 
 import structlog
 from google.protobuf.message import DecodeError
 
-from aenv_core.errors import Unsupported
+from aenv_core import metrics
+from aenv_core.errors import AenvError, Unsupported
 from aenv_core.manifests import layers_of
+from aenv_core.tables.node import NodeSettings
 from aenv_core.tasks import Tasks
 from aenv_core.v1.record_pb2 import GuestRecord
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources, RuntimeInfo
@@ -17,6 +20,7 @@ from aenv_nodelet.cells import Cells
 from aenv_nodelet.guests.envd import Identity
 from aenv_nodelet.guests.guest import RECORD_VERSION, Guest, Surroundings, disks_by_device
 from aenv_nodelet.guests.pool import Pool
+from aenv_nodelet.guests.standby import Standby
 from aenv_nodelet.runtimes.interface import Runtime
 from aenv_nodelet.storage.repository import Repository
 from aenv_nodelet.storage.states import descend
@@ -28,13 +32,19 @@ STUCK_SECONDS = 0.5
 
 class Host:
     def __init__(
-        self, around: Surroundings, cells: Cells, runtime: Runtime, repository: Repository, pool_size: int
+        self,
+        around: Surroundings,
+        cells: Cells,
+        runtime: Runtime,
+        repository: Repository,
+        settings: NodeSettings,
     ) -> None:
         self._around = around
         self._cells = cells
         self._runtime = runtime
         self._repository = repository
-        self.pool = Pool(cells, runtime, pool_size)
+        self.pool = Pool(cells, runtime, settings.pool_size)
+        self.standby = Standby(settings.warm_pool_size, self._restore_ahead, self.stop)
         # More starts at once would only make each slower, and a burst would miss its deadlines.
         self._start_turns = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
         self._clearing = Tasks()
@@ -54,32 +64,16 @@ class Host:
         reusable: bool = False,
     ) -> Guest:
         """Restores the manifest's machine, or boots its disk at this size. `reusable`: others will too."""
-        for origin in {layer.blob.origin for layer in layers_of(source)} - {""}:
-            self._runtime.check_origin(origin)
-        record = GuestRecord(format_version=RECORD_VERSION, below=source)
-        below = record.below
-        if source.HasField("machine"):
-            if source.machine.runtime != self.runtime:
-                raise Unsupported(
-                    f"it was captured on {describe(source.machine.runtime)}, "
-                    f"and this node has {describe(self.runtime)}"
-                )
-        else:
-            below.resources.CopyFrom(resources)
-            below.machine.runtime.CopyFrom(self.runtime)
-            below.machine.tools.CopyFrom(self._repository.tools)
-
-        with self._around.cache.lease(below), self.pool.starting():
-            await self._repository.fetch(below)
-            descend(below.machine, source.machine.id)
-            async with self._start_turns:
-                guest = Guest(self._around, *await self.pool.take(), record)
+        with self.pool.starting():
+            if guest := self.standby.take(source):
                 try:
-                    await guest.start(source.machine.id, identity, egress, reusable=reusable)
-                except BaseException:
-                    await self.stop(guest)
-                    raise
-        return guest
+                    with metrics.stage("warm"):
+                        return await self._start(guest, identity, egress)
+                except AenvError as error:
+                    log.warning("a guest from the warm pool did not start", error=str(error))
+            async with self._loaded(source, resources, reusable=reusable) as guest:
+                await guest.start(identity, egress)
+            return guest
 
     async def stop(self, guest: Guest) -> None:
         """Returns once the guest's processes are gone. The rest is given back a moment later."""
@@ -89,7 +83,8 @@ class Host:
         )
         try:
             await guest.disconnect()
-            await guest.machine.stop()
+            with metrics.stage("stop"):
+                await guest.machine.stop()
         finally:
             impatience.cancel()
             self._clearing.spawn(self._clear(guest.cell.id, guest.disks, guest))
@@ -128,14 +123,61 @@ class Host:
     async def lost_devices(self) -> list[str]:
         """Waits for a block server to die, and names the devices that went with it."""
         names = await self._around.blocks.lost()
+        self.standby.distrust()
         for name in names:
             self._around.memory.forget(name)
         return names
 
     async def close(self) -> None:
         """Gives back the cells that no guest uses."""
+        await self.standby.close()
         await self.pool.close()
         await self._clearing.drain()
+
+    @contextlib.asynccontextmanager
+    async def _loaded(
+        self, source: Manifest, resources: Resources, *, reusable: bool
+    ) -> AsyncIterator[Guest]:
+        """The guest is stopped if the block fails, and is the caller's if not."""
+        for origin in {layer.blob.origin for layer in layers_of(source)} - {""}:
+            self._runtime.check_origin(origin)
+        record = GuestRecord(format_version=RECORD_VERSION, below=source)
+        below = record.below
+        if source.HasField("machine"):
+            if source.machine.runtime != self.runtime:
+                raise Unsupported(
+                    f"it was captured on {describe(source.machine.runtime)}, "
+                    f"and this node has {describe(self.runtime)}"
+                )
+        else:
+            below.resources.CopyFrom(resources)
+            below.machine.runtime.CopyFrom(self.runtime)
+            below.machine.tools.CopyFrom(self._repository.tools)
+
+        with self._around.cache.lease(below):
+            await self._repository.fetch(below)
+            descend(below.machine, source.machine.id)
+            async with self._start_turns:
+                guest = Guest(self._around, *await self.pool.take(), record)
+                try:
+                    await guest.load(source.machine.id, reusable=reusable)
+                    yield guest
+                except BaseException:
+                    await self.stop(guest)
+                    raise
+
+    async def _restore_ahead(self, source: Manifest) -> Guest:
+        with self.pool.starting():
+            async with self._loaded(source, source.resources, reusable=True) as guest:
+                return guest
+
+    async def _start(self, guest: Guest, identity: Identity, egress: EgressPolicy) -> Guest:
+        try:
+            await guest.start(identity, egress)
+        except BaseException:
+            await self.stop(guest)
+            raise
+        return guest
 
     def _read_record(self, cell_id: str) -> GuestRecord | None:
         try:

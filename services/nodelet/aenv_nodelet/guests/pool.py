@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import time
 from collections import deque
 from collections.abc import Iterator
 
@@ -26,6 +28,9 @@ class Pool:
         self._ready: deque[tuple[Cell, Machine]] = deque()
         self._starts = 0
         self._short = asyncio.Event()
+        # Refills go on beside fewer starts than this, and last had to give way at that time.
+        self._crowd = max(len(os.sched_getaffinity(0)) // 2, 1)
+        self._crowded_at = 0.0
 
     def __len__(self) -> int:
         return len(self._ready)
@@ -37,8 +42,15 @@ class Pool:
         try:
             yield
         finally:
+            if self._starts >= self._crowd:
+                self._crowded_at = time.monotonic()
             self._starts -= 1
             self._short.set()
+
+    async def quiet(self) -> None:
+        """Returns once there are CPUs to spare."""
+        while self._starts >= self._crowd or time.monotonic() < self._crowded_at + QUIET_SECONDS:
+            await asyncio.sleep(QUIET_SECONDS / 2)
 
     async def take(self) -> tuple[Cell, Machine]:
         with metrics.stage("take_cell"):
@@ -48,14 +60,14 @@ class Pool:
         while True:
             self._short.clear()
             try:
-                while len(self._ready) < self._size and not self._starts:
+                while len(self._ready) < self._size:
+                    await self.quiet()
                     self._ready.append(await self._prepare())
             except Exception:
                 log.exception("cannot prepare a cell")
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
             await self._short.wait()
-            await asyncio.sleep(QUIET_SECONDS)
 
     async def close(self) -> None:
         while self._ready:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from aenv_core.errors import AenvError, TimedOut
+from aenv_core.guest import START_TAG
 from aenv_nodelet.guests import commands
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.guests.transcript import Transcript
@@ -29,7 +30,7 @@ async def start_up(guest: Guest, token: str, say: Callable[[str], object] = lamb
     running = asyncio.Event()
 
     async def start() -> None:
-        command = commands.in_login_shell(startup.command, startup.user, startup.workdir)
+        command = commands.in_login_shell(startup.command, startup.user, startup.workdir, START_TAG)
         try:
             failure = await commands.run(guest, token, command, started.write, running.set)
         finally:

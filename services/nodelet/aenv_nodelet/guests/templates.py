@@ -55,6 +55,7 @@ class Templates:
             if len(self._warm) > MAX_REMEMBERED:
                 del self._warm[next(iter(self._warm))]
             manifest = await asyncio.shield(task)
+            self._host.standby.expect(manifest)
         self._cache.keep(self._cache.parts(manifest))
         return manifest
 

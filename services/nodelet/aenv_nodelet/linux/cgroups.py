@@ -84,6 +84,26 @@ class Cgroup:
         text = (self.memory / ("memory.events" if self.unified else "memory.oom_control")).read_text()
         return int(dict(line.split() for line in text.splitlines())["oom_kill"])
 
+    def memory_held(self) -> int:
+        """In bytes, less the page cache, which the kernel takes back by itself."""
+        return self._held(self.memory)
+
+    def ceilings(self, below: int) -> list[tuple[int, int]]:
+        """For each group above this one that has such a limit on its memory: the limit, and what it holds."""
+        found = []
+        for folder in self.memory.parents:
+            path = folder / ("memory.max" if self.unified else "memory.limit_in_bytes")
+            text = path.read_text().strip() if path.exists() else ""
+            if text.isdigit() and int(text) < below:
+                found.append((int(text), self._held(folder)))
+        return found
+
+    def _held(self, folder: Path) -> int:
+        charged = int((folder / ("memory.current" if self.unified else "memory.usage_in_bytes")).read_text())
+        counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        prefix = "" if self.unified else "total_"
+        return max(charged - sum(int(counters[f"{prefix}{age}_file"]) for age in ("active", "inactive")), 0)
+
     def processes(self) -> set[int]:
         found: set[int] = set()
         for folder in self.folders:

@@ -158,6 +158,13 @@ def _raise_downlink(slot: Links) -> None:
     slot.set_neighbour(downlink, guest.ADDRESS, guest.MAC)
 
 
+def count_packets(namespace: Path) -> int:
+    with inside(namespace):
+        table = Path("/proc/thread-self/net/dev").read_text()
+    counters = table.partition(f"{UPLINK}:")[2].split()
+    return int(counters[1]) + int(counters[9])
+
+
 def set_held(pin: Path, held: bool) -> None:
     """Held frames go to a MAC that is not the guest's, so its kernel ignores them and no sender is told."""
     with _unless_gone(), _links_of(pin) as slot:

@@ -59,6 +59,10 @@ class Slot:
             raise
         return connection
 
+    def packets(self) -> int:
+        """How many have passed between the guest and all but the nodelet, either way."""
+        return plumbing.count_packets(self.namespace)
+
     def hold(self) -> None:
         """Silently drops packets to the guest until `let_through`. Senders retransmit them."""
         plumbing.set_held(self.namespace, True)

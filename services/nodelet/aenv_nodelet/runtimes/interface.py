@@ -69,7 +69,13 @@ class Machine(Protocol):
         """Starts `guest.INIT` with the file systems and the network up. envd may not answer yet."""
 
     async def restore(self, hardware: Hardware, state: Path, memory: Path | None) -> None:
-        """Continues from the folder that `freeze` wrote. Others share it and `memory`: neither may change."""
+        """Loads the folder that `freeze` wrote. Others share it and `memory`: neither may change.
+
+        The guest is held, for any length of time, until `release` or `stop`.
+        """
+
+    async def release(self) -> None:
+        """Lets a restored guest run."""
 
     async def flush(self) -> None:
         """Writes what the host has cached to the disk, while the guest runs, so that `freeze` is short."""

@@ -1,7 +1,6 @@
 """What a node may promise, and whether one more sandbox fits."""
 
 import os
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,10 +44,9 @@ class Promises:
     def promised(self) -> Capacity:
         return Capacity(cpu_count=self._cpus, memory_mib=self._memory_mib, sandboxes=len(self._held))
 
-    def measure(self, folder: Path) -> None:
-        """Notes what is really free, of the host's memory and of the folder's disk."""
-        available = re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[0]
-        self.memory = Supply(int(available) >> 10, self._host_memory_mib)
+    def measure(self, memory: Supply, folder: Path) -> None:
+        """Notes what is really free, of memory and of the folder's disk."""
+        self.memory = memory
         disk = os.statvfs(folder)
         self.disk = Supply(disk.f_bavail * disk.f_frsize >> 20, disk.f_blocks * disk.f_frsize >> 20)
 
@@ -63,7 +61,7 @@ class Promises:
         elif wanted.memory_mib > self._host_memory_mib:
             limit = f"it has only {self._host_memory_mib} MiB of memory"
         elif self.memory.exhausted:
-            limit = f"only {self.memory.free_mib} MiB of its host's memory are free"
+            limit = f"only {self.memory.free_mib} MiB of its memory are free"
         elif self.disk.exhausted:
             limit = f"only {self.disk.free_mib} MiB of its disk are free"
         else:

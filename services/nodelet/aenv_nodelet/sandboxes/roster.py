@@ -15,6 +15,7 @@ from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.guests.host import Host
 from aenv_nodelet.guests.templates import Templates
 from aenv_nodelet.sandboxes.capacity import Promises
+from aenv_nodelet.sandboxes.headroom import Headroom
 from aenv_nodelet.sandboxes.records import Records
 from aenv_nodelet.sandboxes.sandbox import Sandbox, Services
 from aenv_nodelet.sandboxes.states import ENDED, PAUSED, RUNNING, STARTING, Verb
@@ -34,8 +35,9 @@ class Roster:
         templates: Templates,
         records: Records,
         promises: Promises,
+        headroom: Headroom,
     ) -> None:
-        self.services = Services(host, cache, repository, records, Tasks(), Tasks(), self._changed)
+        self.services = Services(host, cache, repository, records, headroom, Tasks(), Tasks(), self._changed)
         self._templates = templates
         self.promises = promises
         self.sandboxes: dict[str, Sandbox] = {}
@@ -98,13 +100,14 @@ class Roster:
         for record in records:
             sandbox = self.sandboxes[record.sandbox.id] = Sandbox(self.services, record)
             state, guest = sandbox.status.state, guests.get(record.cell_id)
-            if state == RUNNING and not guest:
+            if state == RUNNING and not guest and not sandbox.asleep:
                 await sandbox.end(pb.END_REASON_NODE_LOST, "its guest was gone when the nodelet came back")
-            elif state == PAUSED and not files_are_whole and not sandbox.status.durable_manifest:
+            elif record.HasField("paused") and not files_are_whole and not sandbox.status.durable_manifest:
                 await sandbox.end(pb.END_REASON_NODE_LOST, "its host crashed before the store had its state")
             else:
-                if guest:
+                if state == RUNNING:
                     self.promises.hold(sandbox.id, record.sandbox.spec.resources)
+                if guest:
                     await guest.cell.network.set_policy(record.sandbox.spec.egress)
                 sandbox.carry_on(guest)
 

@@ -1,6 +1,9 @@
 """One sandbox on this node: its operations, its expiry and its ending.
 
-Each public coroutine here must run in one of the sandbox's turns.
+Each public coroutine here must run in one of the sandbox's turns. `visit` takes its own.
+
+A sandbox that hibernates is running as far as anyone outside can tell: its record holds a capture where a
+cell would be, and whatever needs its guest restores that first.
 """
 
 import asyncio
@@ -8,13 +11,14 @@ import contextlib
 import contextvars
 import functools
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import structlog
 
-from aenv_core.errors import AenvError, NoCapacity, StaleEpoch
+from aenv_core import metrics
+from aenv_core.errors import AenvError, NoCapacity, NotFound, StaleEpoch, Unavailable
 from aenv_core.tasks import Tasks
 from aenv_core.v1 import sandbox_pb2 as pb
 from aenv_core.v1.record_pb2 import SandboxRecord
@@ -23,6 +27,7 @@ from aenv_nodelet.guests.envd import Identity
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.guests.host import Host
 from aenv_nodelet.guests.startup import start_up
+from aenv_nodelet.sandboxes.headroom import Headroom
 from aenv_nodelet.sandboxes.journal import Journal
 from aenv_nodelet.sandboxes.records import Records
 from aenv_nodelet.sandboxes.states import PAUSED, RUNNING, Verb, after
@@ -35,6 +40,7 @@ log = structlog.get_logger()
 # A sandbox that is resumed within this time is spared the upload.
 PUBLISH_DELAY_SECONDS = 1
 MAX_RETRY_SECONDS = 30
+WAKE_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -45,11 +51,24 @@ class Services:
     cache: Cache
     repository: Repository
     records: Records
+    headroom: Headroom
     # Turns, which are waited for when the nodelet exits; and what waits on something, which is cancelled.
     turns: Tasks
     watchers: Tasks
     # Told of each change of status.
     changed: Callable[[str], None]
+
+
+class Tunnel(Protocol):
+    """A gateway's connection to the sandbox."""
+
+    @property
+    def can_park(self) -> bool: ...
+
+    def park(self) -> None:
+        """Lets go of the guest, unknown to the gateway, until that sends its next request."""
+
+    def close_if_parked(self) -> None: ...
 
 
 class Sandbox:
@@ -60,6 +79,8 @@ class Sandbox:
         self.turns = Turns(self.id, services.turns)
         self.journal = Journal()
         self.guest: Guest | None = None
+        self.visitors = 0
+        self.tunnels: set[Tunnel] = set()
         # On the paused state.
         self._lease: Lease | None = None
         # While it runs: the wait for its guest's end. While it is paused: its publishing.
@@ -69,6 +90,26 @@ class Sandbox:
     @property
     def status(self) -> pb.SandboxStatus:
         return self.record.sandbox.status
+
+    @property
+    def asleep(self) -> bool:
+        return self.status.state == RUNNING and self.record.HasField("paused")
+
+    @contextlib.asynccontextmanager
+    async def visit(self) -> AsyncIterator[Guest]:
+        """Its guest, woken if need be, and kept from hibernating meanwhile."""
+
+        async def turn() -> Guest:
+            self.check(Verb.CONNECT)
+            return await self._awake()
+
+        self.visitors += 1
+        try:
+            yield await self.turns.take(turn)
+        finally:
+            self.visitors -= 1
+            if self.guest:
+                self.guest.last_traffic = time.monotonic()
 
     def check(self, verb: Verb, epoch: int | None = None) -> None:
         after(self.status.state, verb, self.id)
@@ -81,14 +122,18 @@ class Sandbox:
         """Sets up what the recorded state needs: the timer and watcher of a guest, or the publisher."""
         self._leave_state()
         self.guest = guest
+        if self.status.state == RUNNING:
+            self._arm(self.status.deadline.ToNanoseconds() / 1e9 - time.time())
+        else:
+            for tunnel in list(self.tunnels):
+                tunnel.close_if_parked()
         if guest:
             self._watch(self._await_ending(guest))
-            self._arm(self.status.deadline.ToNanoseconds() / 1e9 - time.time())
-        elif self.status.state == PAUSED:
+        elif self.record.HasField("paused"):
             self._lease = self._services.cache.lease(self.record.paused)
             if self.status.durable_manifest:
                 self._lease.spare()
-            else:
+            elif self.status.state == PAUSED:
                 self._watch(self._publish(self.record))
 
     def enter_epoch(self, sandbox: pb.Sandbox) -> None:
@@ -147,33 +192,54 @@ class Sandbox:
             _mark_stopped(record)
             self._commit(record, report=False)
 
-        guest = self.running_guest()
-        with self._naming_failure(Verb.PAUSE):
-            _, lease = await guest.capture(disk_only=disk_only, commit=commit)
-        with lease:
+        if self.asleep and not disk_only:
+            with self._naming_failure(Verb.PAUSE):
+                commit(self.record.paused)
             self.carry_on(None)
-        await self._services.host.stop(guest)
+        else:
+            guest = await self._awake()
+            with self._naming_failure(Verb.PAUSE):
+                await self._capture_and_stop(guest, commit, disk_only=disk_only)
         self._services.changed(self.id)
         self.journal.note("paused")
 
+    async def hibernate(self, held_mib: int) -> None:
+        """For a guest that was found idle just now. Does nothing if a client has come since."""
+
+        def commit(manifest: Manifest) -> None:
+            record = self._draft()
+            record.paused.CopyFrom(manifest)
+            record.cell_id, record.held_mib = "", held_mib
+            self._save(record)
+
+        if self.guest and not self.visitors and all(tunnel.can_park for tunnel in self.tunnels):
+            for tunnel in self.tunnels:
+                tunnel.park()
+            with metrics.stage("hibernate"):
+                await self._capture_and_stop(self.guest, commit, disk_only=False)
+            self.journal.note("hibernated")
+
     async def capture(self, *, disk_only: bool) -> tuple[Manifest, Lease]:
+        guest = await self._awake()
         with self._naming_failure(Verb.CAPTURE):
-            return await self.running_guest().capture(disk_only=disk_only)
+            return await guest.capture(disk_only=disk_only)
 
     async def roll_back(self, source: Manifest) -> None:
         """The record names one guest or the other, and a crash clears the one that it does not name."""
-        host, spec, old = self._services.host, self.record.sandbox.spec, self.running_guest()
+        host, spec, old = self._services.host, self.record.sandbox.spec, self.guest
         with self._naming_failure(Verb.ROLL_BACK):
             guest = await host.start(source, spec.resources, self._identity(), spec.egress, reusable=True)
             try:
                 record = self._draft(Verb.ROLL_BACK)
                 record.cell_id = guest.cell.id
+                record.ClearField("paused")
                 self._commit(record)
-            except OSError as error:
+            except OSError:
                 await host.stop(guest)
-                raise AenvError(error.strerror) from None
+                raise
         self.carry_on(guest)
-        await host.stop(old)
+        if old:
+            await host.stop(old)
         self.journal.note("rolled back")
 
     async def end(self, reason: pb.EndReason.ValueType, detail: str) -> None:
@@ -206,9 +272,12 @@ class Sandbox:
             self._arm(timeout_seconds)
 
     async def set_egress(self, egress: pb.EgressPolicy) -> None:
-        slot = self.running_guest().cell.network
         record = self._draft(Verb.ADJUST)
         record.sandbox.spec.egress.CopyFrom(egress)
+        if self.guest is None:
+            self._commit(record)
+            return
+        slot = self.guest.cell.network
         await slot.set_policy(egress)
         try:
             self._commit(record)
@@ -225,8 +294,7 @@ class Sandbox:
             self.carry_on(None)
 
     async def expire(self, attempt: int = 0) -> None:
-        guest = self.guest
-        if guest is None:
+        if self.status.state != RUNNING:
             return
         # An extension may have had its turn after the timer fired.
         if (left := self.status.deadline.ToNanoseconds() / 1e9 - time.time()) > 0:
@@ -246,9 +314,45 @@ class Sandbox:
         """The nodelet is exiting, and the next one carries on."""
         self._leave_state()
 
-    def running_guest(self) -> Guest:
-        assert self.guest is not None, "the caller has checked the state"
-        return self.guest
+    async def _capture_and_stop(
+        self, guest: Guest, commit: Callable[[Manifest], None], *, disk_only: bool
+    ) -> None:
+        _, lease = await guest.capture(disk_only=disk_only, commit=commit)
+        with lease:
+            self.carry_on(None)
+        await self._services.host.stop(guest)
+
+    async def _awake(self) -> Guest:
+        """The caller has checked the state. One that cannot be woken, now or later, is ended."""
+        if self.guest:
+            return self.guest
+        what = f"wake sandbox {self.id}"
+        with metrics.stage("wake"):
+            async with self._services.headroom.claim(self.record.held_mib, what):
+                for _ in range(WAKE_ATTEMPTS):
+                    try:
+                        return await self._restore()
+                    except (Unavailable, OSError) as error:
+                        raise NoCapacity(f"cannot {what} yet: {error}") from None
+                    except AenvError as error:
+                        problem = f"it did not wake from hibernation: {error}"
+        await self.end(pb.END_REASON_NODE_FAULT, problem)
+        raise NotFound(f"sandbox {self.id} has ended: {problem}")
+
+    async def _restore(self) -> Guest:
+        host, spec = self._services.host, self.record.sandbox.spec
+        guest = await host.start(self.record.paused, spec.resources, self._identity(), spec.egress)
+        record = self._draft()
+        record.cell_id = guest.cell.id
+        record.ClearField("paused")
+        try:
+            self._save(record)
+        except OSError:
+            await host.stop(guest)
+            raise
+        self.carry_on(guest)
+        self.journal.note("woke")
+        return guest
 
     def _identity(self) -> Identity:
         sandbox = self.record.sandbox
@@ -272,10 +376,13 @@ class Sandbox:
 
     def _commit(self, record: SandboxRecord, *, report: bool = True) -> None:
         record.sandbox.status.revision += 1
-        self._services.records.save(record)
-        self.record = record
+        self._save(record)
         if report:
             self._services.changed(self.id)
+
+    def _save(self, record: SandboxRecord) -> None:
+        self._services.records.save(record)
+        self.record = record
 
     def _leave_state(self) -> None:
         for waiting in (self._timer, self._watcher):
@@ -330,8 +437,8 @@ class Sandbox:
     def _naming_failure(self, verb: Verb) -> Iterator[None]:
         try:
             yield
-        except AenvError as error:
-            message = f"cannot {verb.value} sandbox {self.id}: {error}"
+        except (AenvError, OSError) as error:
+            message = f"cannot {verb.value} sandbox {self.id}: {getattr(error, 'strerror', None) or error}"
             self.journal.note(message, "error")
             raise AenvError(message) from None
 

@@ -153,8 +153,13 @@ class Container:
             await self._threads.run(guard_network, criu.pid)
             await criu.run_until("pre-resume")
             await self._threads.run(confine, criu.pid)
-            await criu.run_until(None)
-            self._started(criu.pid)
+
+    async def release(self) -> None:
+        assert self._restorer
+        assert self._init
+        with _cannot("restore the container"):
+            await self._restorer.run_until(None)
+            self._started(self._init.pid)
 
     async def flush(self) -> None:
         with _cannot("capture the container"):
@@ -320,6 +325,10 @@ class Container:
                 with contextlib.suppress(ChildProcessError):
                     os.waitpid(self._init.pid, os.WNOHANG)
         await self._threads.settle()
+        # A helper of CRIU's is no child of ours, and may take longer to die than CRIU did.
+        while self._cell.cgroup.processes():
+            self._kill_all()
+            await asyncio.sleep(0.001)
         await self._threads.run(self._let_go)
 
     def _let_go(self) -> None:

@@ -109,7 +109,7 @@ def peripherals(
 
 def load(version: Version, state_file: str) -> Request:
     memory = {"backend_type": "File", "backend_path": MEMORY}
-    body = {"snapshot_path": state_file, "mem_backend": memory, "resume_vm": True}
+    body = {"snapshot_path": state_file, "mem_backend": memory, "resume_vm": False}
     return Request("PUT", "/snapshot/load", body | {version.dirty_tracking_field: True})
 
 

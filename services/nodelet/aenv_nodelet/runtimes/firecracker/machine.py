@@ -99,6 +99,9 @@ class MicroVm:
             await self._ask(*devices.change_rates(self._description.rates, self._disks))
         self._description.working_set = saved.working_set
         self._inheritance.write_text(self._description.model_dump_json())
+
+    async def release(self) -> None:
+        await self._ask(devices.RESUME)
         self._upkeep.spawn(self._keep_up())
 
     async def record_working_set(self, state: Path) -> None:
