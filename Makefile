@@ -5,7 +5,7 @@ PYTHON := $(CURDIR)/.venv/bin/python
 ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PYTHONDONTWRITEBYTECODE=1)
 PYTEST := $(PYTHON) -m pytest -p no:cacheprovider
 
-.PHONY: setup demo test test-firecracker bench lint protos requirements
+.PHONY: setup demo test test-firecracker test-deploy bench bench-firecracker lint protos requirements
 
 .venv/installed: pyproject.toml requirements.txt
 	scripts/make_venv.sh
@@ -18,17 +18,27 @@ setup: .venv/installed
 demo: setup
 	$(ROOT) scripts/with_cluster.sh $(PYTHON) examples/rollouts.py
 
+# PARTS narrows a run, as in: make bench PARTS="life --rounds 5"
 bench: setup
-	$(ROOT) scripts/with_cluster.sh .venv/bin/aenv bench
+	$(ROOT) $(PYTHON) -m benchmarks.targets $(PARTS)
+	$(if $(PARTS),,$(ROOT) $(PYTHON) -m benchmarks.hibernation)
+
+bench-firecracker: setup
+	$(ROOT) $(PYTHON) -m tests.rig.prepare
+	$(ROOT) $(PYTHON) -m tests.rig.suite --run benchmarks.microvm
 
 # TESTS narrows a run, as in: make test TESTS="tests/contract -k fork"
 test: setup
 	$(ROOT) $(PYTHON) -m tests.prepare
-	$(ROOT) $(PYTEST) $(or $(TESTS),--ignore tests/firecracker)
+	$(ROOT) $(PYTEST) $(or $(TESTS),--ignore tests/firecracker --ignore tests/deploy)
 
 test-firecracker: setup
 	$(ROOT) $(PYTHON) -m tests.rig.prepare
 	$(ROOT) $(PYTHON) -m tests.rig.suite $(TESTS)
+
+test-deploy: setup
+	$(ROOT) $(PYTHON) -m tests.deploy.prepare
+	$(ROOT) $(PYTEST) $(or $(TESTS),tests/deploy)
 
 lint: .venv/installed
 	.venv/bin/ruff check .

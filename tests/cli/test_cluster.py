@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 from google.protobuf.empty_pb2 import Empty
@@ -143,19 +144,20 @@ def test_two_nodes_share_the_work_and_down_copes_with_a_killed_supervisor_and_a_
     assert [sh(resume(sandbox), "cat /dev/shm/note") for sandbox in sandboxes] == ["kept"] * 2
 
 
-def test_bench_times_each_step_and_cleans_up(cluster):
-    report = json.loads(cluster.aenv("bench", "--rounds", "1", "--output", "json").stdout)
+def test_bench_times_each_step_and_cleans_up(cluster, tmp_path):
+    chart = tmp_path / "chart.svg"
+    done = cluster.aenv(
+        "bench", "--rounds", "1", "--output", "json", "--chart", chart, "--check", check=False
+    )
 
-    steps = [
-        "create",
-        "first command",
-        "later command",
-        "pause",
-        "resume",
-        "snapshot",
-        "rollback",
-        "fork of 16",
-    ]
-    assert list(report["milliseconds"]) == steps
-    assert all(times["p50"] > 0 for times in report["milliseconds"].values())
+    alone, crowded = (json.loads(done.stdout)[section] for section in ("alone", "crowded"))
+    assert alone.keys() > {"first command", "pause", "resume", "snapshot", "rollback", "fork of 16"}
+    assert all(step["p99"] >= step["p50"] > 0 for step in (*alone.values(), *crowded.values()))
+    assert alone["resume"]["p50"] > alone["resume"]["stages"]["restore"] > 0
+    assert sum(step["samples"] for name, step in crowded.items() if name.startswith("create, pool")) == 16
+    figures = {"resume": 50, "pause": 100, "stall of a snapshot": 100}
+    missed = [name for name, most in figures.items() if alone[name]["p50"] >= most]
+    assert [name for name in figures if f"{name} took" in done.stderr] == missed
+    assert done.returncode == bool(missed)
+    assert {*alone, "16 at once"} <= {text.strip() for text in ElementTree.parse(chart).getroot().itertext()}
     assert cluster.api.get("/v2/sandboxes").json() == []

@@ -1,6 +1,7 @@
 """`python -m tests.rig.suite [PYTEST ARGUMENTS]` is what `make test-firecracker` runs.
 
-With no arguments: the disk tests on ublk, the core of the contract suite, and tests/firecracker.
+With no arguments: the disk tests on ublk, the core of the contract suite, and tests/firecracker. With
+`--run MODULE`: that module, in place of pytest.
 """
 
 import os
@@ -37,7 +38,8 @@ def main():
     # Held until the end, so that the rig boots once.
     rig = Connection() if needs_rig() or not (arguments or os.path.exists("/dev/ublk-control")) else None
     selection = arguments or ["-m", "core", "tests/contract", "tests/firecracker"]
-    status = subprocess.call([*PYTEST, *selection], env=env | os.environ)
+    command = [sys.executable, "-m", *arguments[1:]] if selection[0] == "--run" else [*PYTEST, *selection]
+    status = subprocess.call(command, env=env | os.environ)
     if not arguments:
         status = test_ublk() or status
     if rig:

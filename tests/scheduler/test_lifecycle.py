@@ -56,7 +56,7 @@ async def test_a_sandbox_is_created_paused_resumed_and_killed(scheduler, node):
 async def test_bad_requests_are_refused_by_cause_and_reach_no_node(scheduler, node):
     for options, cause in [
         ({"template": ""}, "is not a name"),
-        ({"template": "../../layout"}, "is not a name"),
+        ({"template": "../../layout"}, "is not an image's name"),
         ({"timeout": 366 * 86400}, "the timeout is"),
         ({"metadata": {str(n): "" for n in range(257)}}, "257 pairs"),
         ({"metadata": {"": "x"}}, "metadata key"),

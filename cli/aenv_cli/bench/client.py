@@ -1,6 +1,7 @@
 """As much of the E2B API as the benchmark times, with none of an SDK's own cost."""
 
 import json
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import httpx
 
 from aenv_cli.client.envd import FRAME_HEAD, frames
 from aenv_cli.client.login import Login
+from aenv_core import timings
 from aenv_core.errors import AenvError, Unavailable
 from aenv_core.guest import ENVD_PORT
 
@@ -20,6 +22,17 @@ class Sandbox:
     @classmethod
     def of(cls, body: dict[str, Any]) -> "Sandbox":
         return cls(body["sandboxID"], body["envdAccessToken"])
+
+    @property
+    def path(self) -> str:
+        return f"/sandboxes/{self.id}"
+
+
+@dataclass(frozen=True)
+class Timed:
+    body: Any
+    milliseconds: float
+    stages: dict[str, float]
 
 
 class Client:
@@ -39,6 +52,14 @@ class Client:
     async def call(self, method: str, path: str, body: object = None) -> Any:
         reply = await self._send(method, path, headers=self._key, json=body)
         return reply.json() if reply.content else None
+
+    async def timed(self, path: str, body: object) -> Timed:
+        """A POST, and what the cluster says of where its time went."""
+        began = time.perf_counter()
+        reply = await self._send("POST", path, headers=self._key | {timings.ASK_HEADER: "1"}, json=body)
+        milliseconds = (time.perf_counter() - began) * 1000
+        stages = timings.parse(reply.headers.get(timings.ANSWER_HEADER, ""))
+        return Timed(reply.json() if reply.content else None, milliseconds, stages)
 
     async def run(self, sandbox: Sandbox, command: str) -> None:
         """Runs it in a login shell, as the SDKs do. Raises unless it succeeds."""

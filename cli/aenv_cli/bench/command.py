@@ -1,47 +1,55 @@
 """The command `aenv bench`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from aenv_cli.doctor import Output
+from aenv_core.errors import AenvError
 
-RANKS = (50, 95, 99)
+# One crowded round gives as many samples as sixteen others.
+ROUNDS_PER_CROWD = 5
 
 
 def bench(
     rounds: Annotated[int, typer.Option(min=1, max=10000, help="How often to time each step.")] = 20,
     template: Annotated[str, typer.Option(help="What the sandboxes start from.")] = "base",
     output: Annotated[Output, typer.Option(help="How to print the times.")] = Output.TEXT,
+    chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Also draw them, as SVG.")] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Fail unless resume is under 50 ms, and pause and capture 100.")
+    ] = False,
 ) -> None:
-    """Time create, commands, pause, resume, snapshot and fork, in milliseconds."""
+    """Time create, commands, pause, resume, snapshot and fork, alone and 16 at once."""
     import asyncio
+    import dataclasses
 
     from aenv_cli.bench.client import Client
-    from aenv_cli.bench.rounds import Benchmark, percentile
+    from aenv_cli.bench.report import Report
+    from aenv_cli.bench.rounds import Benchmark
     from aenv_cli.client import login
 
-    async def measure() -> Benchmark:
+    async def measure() -> Report:
         client = Client(login.find())
         try:
             await Benchmark(client, template).round()  # the first use of a template boots it
             benchmark = Benchmark(client, template)
             for _ in range(rounds):
                 await benchmark.round()
-            return benchmark
+            for _ in range(0, rounds, ROUNDS_PER_CROWD):
+                await benchmark.crowded_round()
+            return Report(benchmark.runtime, benchmark.alone.summary(), benchmark.crowded.summary())
         finally:
             await client.close()
 
-    benchmark = asyncio.run(measure())
-    steps = {
-        step: {f"p{rank}": round(percentile(samples, rank), 1) for rank in RANKS}
-        for step, samples in benchmark.milliseconds.items()
-    }
-    if output is Output.JSON:
-        typer.echo(json.dumps({"runtime": benchmark.runtime, "rounds": rounds, "milliseconds": steps}))
-        return
-    typer.echo(f"Milliseconds on the {benchmark.runtime} runtime, over {rounds} rounds")
-    typer.echo(" " * 14 + "".join(f"{f'p{rank}':>10}" for rank in RANKS))
-    for step, times in steps.items():
-        typer.echo(f"{step:14}" + "".join(f"{value:10.1f}" for value in times.values()))
+    report = asyncio.run(measure())
+    typer.echo(json.dumps(dataclasses.asdict(report)) if output is Output.JSON else "\n".join(report.table()))
+    if chart:
+        try:
+            chart.write_text(report.chart())
+        except OSError as error:
+            raise AenvError(f"cannot write the chart to {chart}: {error.strerror}") from None
+    if check and (misses := report.misses()):
+        raise AenvError(f"this cluster misses the figures: {'; '.join(misses)}")

@@ -1,18 +1,21 @@
-"""One round of the benchmark: a sandbox's life, with each step timed."""
+"""The rounds of the benchmark: a sandbox's life, alone and in a crowd, with each step timed."""
 
 import asyncio
 import contextlib
-import math
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
+from typing import Any
 from urllib.parse import quote
 
 from aenv_cli.bench.client import Client, Sandbox
+from aenv_cli.bench.report import CROWD, STALL, Samples
 from aenv_core.errors import AenvError
 
-FORKS = 16
 # Lets the node finish what the last step left in the background, so that each step is timed alone.
 SETTLE_SECONDS = 0.25
+LIFE = {"autoPause": False, "timeout": 3600}
+# While these run, the guest does not.
+STALLING_STAGES = ("freeze", "seal", "thaw")
 
 
 class Benchmark:
@@ -20,59 +23,96 @@ class Benchmark:
         self._client = client
         self._template = template
         self.runtime = ""
-        self.milliseconds: dict[str, list[float]] = {}
+        self.alone, self.crowded = Samples(), Samples()
 
     async def round(self) -> None:
-        client = self._client
-        async with contextlib.AsyncExitStack() as stack:
+        async with self._round(self.alone) as life:
+            sandbox = await life.create_and_command(self._template)
+            await asyncio.sleep(SETTLE_SECONDS)
+            await life.command("later command", sandbox)
+            self.runtime = (await self._client.call("GET", sandbox.path))["runtime"]
+            for step in (life.pause, life.resume):
+                await asyncio.sleep(SETTLE_SECONDS)
+                await step(sandbox)
+            await asyncio.sleep(SETTLE_SECONDS)
+            snapshot = await life.snapshot(sandbox)
+            await asyncio.sleep(SETTLE_SECONDS)
+            life.own(await life.post("create from a snapshot", "/v2/sandboxes", templateID=snapshot, **LIFE))
+            await asyncio.sleep(SETTLE_SECONDS)
+            await life.post("rollback", f"{sandbox.path}/rollback", snapshotID=snapshot)
+            await asyncio.sleep(SETTLE_SECONDS)
+            await life.fork(sandbox)
 
-            def own(body: dict[str, object]) -> Sandbox:
-                sandbox = Sandbox.of(body)
-                stack.push_async_callback(client.call, "DELETE", f"/sandboxes/{sandbox.id}")
-                return sandbox
-
-            async with self._alone("create"):
-                order = {"templateID": self._template, "autoPause": False, "timeout": 3600}
-                sandbox = own(await client.call("POST", "/v2/sandboxes", order))
-            with self._timed("first command"):
-                await client.run(sandbox, "true")
-            async with self._alone("later command"):
-                await client.run(sandbox, "true")
-            path = f"/sandboxes/{sandbox.id}"
-            self.runtime = (await client.call("GET", path))["runtime"]
-
-            async with self._alone("pause"):
-                await client.call("POST", f"{path}/pause")
-            async with self._alone("resume"):
-                await client.call("POST", f"/v2{path}/connect", {"timeout": 3600})
-            async with self._alone("snapshot"):
-                snapshot = await client.call("POST", f"{path}/snapshots", {})
-            stack.push_async_callback(
-                client.call, "DELETE", f"/templates/{quote(snapshot['snapshotID'], '')}"
-            )
-            async with self._alone("rollback"):
-                await client.call("POST", f"{path}/rollback", {"snapshotID": snapshot["snapshotID"]})
-            async with self._alone(f"fork of {FORKS}"):
-                results = await client.call("POST", f"{path}/fork", {"count": FORKS, "timeout": 3600})
-            children = [own(result["sandbox"]) for result in results if result.get("sandbox")]
-            if len(children) < FORKS:
-                raise AenvError(next(result["error"]["message"] for result in results if result.get("error")))
-            await asyncio.gather(*(client.run(child, "true") for child in children))
-        await asyncio.sleep(4 * SETTLE_SECONDS)
+    async def crowded_round(self) -> None:
+        async with self._round(self.crowded) as life:
+            async with asyncio.TaskGroup() as group:
+                starts = [group.create_task(life.create_and_command(self._template)) for _ in range(CROWD)]
+            for step in (life.pause, life.resume, life.snapshot):
+                await asyncio.sleep(4 * SETTLE_SECONDS)
+                async with asyncio.TaskGroup() as group:
+                    for start in starts:
+                        group.create_task(step(start.result()))
 
     @contextlib.asynccontextmanager
-    async def _alone(self, step: str) -> AsyncIterator[None]:
-        await asyncio.sleep(SETTLE_SECONDS)
-        with self._timed(step):
-            yield
+    async def _round(self, samples: Samples) -> AsyncIterator["_Life"]:
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                yield _Life(self._client, samples, stack)
+        except* AenvError as errors:
+            raise errors.exceptions[0] from None
+        await asyncio.sleep(8 * SETTLE_SECONDS)
 
-    @contextlib.contextmanager
-    def _timed(self, step: str) -> Iterator[None]:
+
+class _Life:
+    """The steps of one round. What they make is deleted with `stack`."""
+
+    def __init__(self, client: Client, samples: Samples, stack: contextlib.AsyncExitStack) -> None:
+        self._client = client
+        self._samples = samples
+        self._stack = stack
+
+    def own(self, body: dict[str, Any]) -> Sandbox:
+        sandbox = Sandbox.of(body)
+        self._stack.push_async_callback(self._client.call, "DELETE", sandbox.path)
+        return sandbox
+
+    async def post(self, step: str, path: str, **body: object) -> Any:
+        reply = await self._client.timed(path, body)
+        self._samples.add(step, reply.milliseconds, reply.stages)
+        return reply.body
+
+    async def create_and_command(self, template: str) -> Sandbox:
+        reply = await self._client.timed("/v2/sandboxes", {"templateID": template, **LIFE})
+        sandbox, pool = self.own(reply.body), "miss" if "restore" in reply.stages else "hit"
+        self._samples.add(f"create, pool {pool}", reply.milliseconds, reply.stages)
+        both = reply.milliseconds + await self.command("first command", sandbox)
+        self._samples.add(f"create and command, pool {pool}", both)
+        return sandbox
+
+    async def command(self, step: str, sandbox: Sandbox) -> float:
         began = time.perf_counter()
-        yield
-        self.milliseconds.setdefault(step, []).append((time.perf_counter() - began) * 1000)
+        await self._client.run(sandbox, "true")
+        self._samples.add(step, milliseconds := (time.perf_counter() - began) * 1000)
+        return milliseconds
 
+    async def pause(self, sandbox: Sandbox) -> None:
+        await self.post("pause", f"{sandbox.path}/pause")
 
-def percentile(samples: list[float], rank: int) -> float:
-    """The smallest sample that at least `rank` percent of them do not exceed."""
-    return sorted(samples)[math.ceil(len(samples) * rank / 100) - 1]
+    async def resume(self, sandbox: Sandbox) -> None:
+        await self.post("resume", f"/v2{sandbox.path}/connect", timeout=LIFE["timeout"])
+
+    async def snapshot(self, sandbox: Sandbox) -> str:
+        reply = await self._client.timed(f"{sandbox.path}/snapshots", {})
+        snapshot: str = reply.body["snapshotID"]
+        self._stack.push_async_callback(self._client.call, "DELETE", f"/templates/{quote(snapshot, '')}")
+        self._samples.add("snapshot", reply.milliseconds, reply.stages)
+        self._samples.add(STALL, sum(reply.stages.get(stage, 0) for stage in STALLING_STAGES))
+        return snapshot
+
+    async def fork(self, sandbox: Sandbox) -> None:
+        path = f"{sandbox.path}/fork"
+        results = await self.post(f"fork of {CROWD}", path, count=CROWD, timeout=LIFE["timeout"])
+        children = [self.own(result["sandbox"]) for result in results if result.get("sandbox")]
+        if len(children) < CROWD:
+            raise AenvError(next(result["error"]["message"] for result in results if result.get("error")))
+        await asyncio.gather(*(self._client.run(child, "true") for child in children))

@@ -1,0 +1,44 @@
+"""Rows that set a measurement beside its baseline and its target."""
+
+import statistics
+import time
+
+
+def milliseconds(work, *arguments, **options):
+    began = time.perf_counter()
+    work(*arguments, **options)
+    return (time.perf_counter() - began) * 1000
+
+
+def median_of(rounds, measure, rest=0.25):
+    """One round comes first that is not counted. Each follows `rest` seconds of quiet."""
+    samples = []
+    for _ in range(rounds + 1):
+        time.sleep(rest)
+        samples.append(measure())
+    return statistics.median(samples[1:])
+
+
+def head():
+    print("\n| Work | aenv | Baseline | Ratio | Target | |\n|---|---|---|---|---|---|", flush=True)
+
+
+def row(work, ours, baseline, ratio, target, met):
+    print(
+        f"| {work} | {ours} | {baseline} | {ratio} | {target} | {'met' if met else '**missed**'} |",
+        flush=True,
+    )
+
+
+def at_most(work, ours, name, baseline, ratio, unit="ms"):
+    figures = (f"{ours:,.1f} {unit}", f"{name}: {baseline:,.1f} {unit}", f"{ours / baseline:.2f}")
+    row(work, *figures, f"at most {ratio:g}", ours <= ratio * baseline)
+
+
+def faster(work, ours, name, baseline, times):
+    figures = (f"{ours:,.1f} ms", f"{name}: {baseline:,.1f} ms", f"{baseline / ours:.1f} times faster")
+    row(work, *figures, f"{times:g} times", ours * times <= baseline)
+
+
+def under(work, ours, unit, limit):
+    row(work, f"{ours:,.1f} {unit}", "", "", f"under {limit:g} {unit}", ours < limit)
