@@ -11,6 +11,7 @@ import pytest
 from aenv_cli.setup import guest_kernel
 from aenv_core.errors import AenvError, Corrupt
 from aenv_core.v1 import sandbox_pb2 as pb
+from aenv_nodelet.guests.envd import Memory
 from aenv_nodelet.runtimes.firecracker import balloon, endings, saved_state, working_set
 from aenv_nodelet.runtimes.firecracker.api import Api, VmmGone
 from aenv_nodelet.runtimes.firecracker.devices import Rates
@@ -85,9 +86,7 @@ async def test_a_log_is_bounded_free_of_control_characters_and_kept_for_the_next
 
 
 def claims(total, free, available):
-    return balloon.Statistics(
-        actual_mib=0, total_memory=total * MIB, free_memory=free * MIB, available_memory=available * MIB
-    )
+    return Memory(total=total * MIB, free=free * MIB, available=available * MIB)
 
 
 def test_the_balloon_takes_what_was_freed_and_leaves_what_is_in_use():

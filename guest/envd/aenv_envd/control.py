@@ -6,7 +6,7 @@ from aenv_envd import journal
 from aenv_envd.errors import INVALID, NOT_FOUND, Refusal, attempt
 from aenv_envd.sandbox import Sandbox
 from aenv_envd.system import activity, drives, image, kernel
-from aenv_envd.system.usage import Usage
+from aenv_envd.system.usage import Usage, kernel_memory
 from aenv_envd.web.connection import Connection, Request
 from aenv_envd.web.message import Message
 from aenv_envd.web.replies import reply, to_json
@@ -44,6 +44,8 @@ class Control:
                 await reply(request, 204)
             case "GET", "/metrics":
                 await reply(request, 200, to_json(self._usage.metrics()))
+            case "GET", "/memory":
+                await reply(request, 200, to_json(kernel_memory()))
             case "GET", "/activity":
                 cpu_ms, running = activity.processes()
                 busy = running or self._is_at_work(request.connection) or activity.has_connections()

@@ -25,6 +25,11 @@ def _ticks_of_processes() -> int:
     return sum(sum(map(int, read(f"/proc/{pid}/stat").rpartition(")")[2].split()[11:15])) for pid in pids)
 
 
+def kernel_memory() -> dict[str, int]:
+    info = read("/proc/meminfo")
+    return {name: _field(info, f"Mem{name.title()}") * 1024 for name in ("total", "free", "available")}
+
+
 class Usage:
     def __init__(self) -> None:
         self._own_kernel = read("/proc/self/uid_map").split() in ([], ["0", "0", "4294967295"])

@@ -9,7 +9,7 @@ import socket
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
@@ -22,6 +22,7 @@ from aenv_nodelet.network import Slot
 MAX_HEAD_BYTES = 8192
 MAX_REPLY_BYTES = 2 << 20
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+Model = TypeVar("Model", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,18 @@ class Activity(BaseModel):
     # It has a request, a command, a connection out or a process that wants the CPU.
     busy: bool
     cpu_ms: Count
+
+
+class Memory(BaseModel):
+    """In bytes, and as a microVM's kernel claims."""
+
+    total: Count
+    free: Count
+    available: Count
+
+    @property
+    def used(self) -> int:
+        return self.total - self.free
 
 
 class _Line(BaseModel):
@@ -104,10 +117,7 @@ class Envd:
         await _exchange(await self._connect(), "POST /sync")
 
     async def metric(self) -> Metric:
-        try:
-            usage = _Usage.model_validate_json(await _exchange(await self._connect(), "GET /metrics"))
-        except ValidationError:
-            raise AenvError("envd's metrics are malformed") from None
+        usage = await self._get("/metrics", _Usage)
         metric = Metric(
             cpu_count=usage.cpu_count,
             cpu_used_percent=usage.cpu_used_pct,
@@ -121,10 +131,10 @@ class Envd:
         return metric
 
     async def activity(self) -> Activity:
-        try:
-            return Activity.model_validate_json(await _exchange(await self._connect(), "GET /activity"))
-        except ValidationError:
-            raise AenvError("envd's account of its activity is malformed") from None
+        return await self._get("/activity", Activity)
+
+    async def memory(self) -> Memory:
+        return await self._get("/memory", Memory)
 
     async def logs(self, since_ns: int) -> list[LogEntry]:
         try:
@@ -156,6 +166,12 @@ class Envd:
             connection.close()
             raise
         return connection
+
+    async def _get(self, path: str, model: type[Model]) -> Model:
+        try:
+            return model.model_validate_json(await _exchange(await self._connect(), f"GET {path}"))
+        except ValidationError:
+            raise AenvError(f"envd's reply to GET {path} is malformed") from None
 
     async def _connect(self) -> socket.socket:
         try:

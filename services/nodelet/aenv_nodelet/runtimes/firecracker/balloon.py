@@ -7,8 +7,8 @@ and deflates at once. The guest keeps all of its memory, and the host backs a pa
 Where Firecracker has free page reporting the guest gives back large free blocks by itself, and sweeps are
 left with small ones and with the page cache.
 
-Statistics are asked for when they are needed, not on Firecracker's timer. That leaves small guests asleep,
-and matters on release 1.12, which never gets statistics again if a snapshot catches a guest answering.
+The guest's statistics come from envd, when they are needed. The device's own are of no use: before 1.14,
+Firecracker gives up on them at the first counter that it does not know, and Linux 6.12 sends several.
 """
 
 import asyncio
@@ -20,35 +20,22 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import BaseModel, Field, ValidationError
-
 from aenv_core.errors import AenvError
 from aenv_core.tables.firecracker import FirecrackerSettings
+from aenv_nodelet.guests.envd import Envd, Memory
 from aenv_nodelet.runtimes.firecracker.api import Api
 
 MIB = 1 << 20
 # A sweep dirties about 2% of what it passes over, so less than this is not worth one.
 WORTHWHILE = 32 * MIB
-# Statistics are one interval old when they are read, so they count only if less than this has changed.
+# A guest whose memory has changed by more than this in an interval is left to its work.
 STEADY = 8 * MIB
 IDLE_CPU_SHARE = 0.25
-ANSWER_SECONDS = 0.05
+ANSWER_SECONDS = 5
+POLL_SECONDS = 0.05
 STALL_SECONDS = 1
-# The timer cannot be turned off. Changing its period is the only way to ask the guest at once.
+# Of the device's statistics. With them off, Firecracker would not tell the balloon's size.
 LONGEST_PERIOD = 0xFFFF
-
-
-class Statistics(BaseModel):
-    """In bytes, and as the guest claims."""
-
-    actual_mib: int = Field(ge=0)
-    total_memory: int = Field(ge=0)
-    free_memory: int = Field(ge=0)
-    available_memory: int = Field(ge=0)
-
-    @property
-    def used(self) -> int:
-        return self.total_memory - self.free_memory
 
 
 @dataclass(frozen=True)
@@ -73,62 +60,58 @@ def is_idle(now: Usage, before: Usage) -> bool:
     return now.cpu_seconds - before.cpu_seconds <= IDLE_CPU_SHARE * (now.taken - before.taken)
 
 
-def inflation(guest: Statistics, private: int, swept: Swept | None, *, squeeze: bool) -> int:
+def inflation(guest: Memory, private: int, swept: Swept | None, *, squeeze: bool) -> int:
     """How many MiB to sweep. With `squeeze`, so many that the guest has to drop its page cache."""
-    reserve = max(guest.total_memory // 20, 16 * MIB)
+    reserve = max(guest.total // 20, 16 * MIB)
     wasted = (private - swept.private) - (guest.used - swept.used) if swept else private
     if squeeze:
-        wanted = guest.available_memory - reserve
+        wanted = guest.available - reserve
     elif wasted >= WORTHWHILE:
         # The guest hands out first what it freed last, but not exactly.
-        wanted = min(guest.free_memory - reserve, 2 * min(wasted, private))
+        wanted = min(guest.free - reserve, 2 * min(wasted, private))
     else:
         return 0
-    return max(min(wanted, guest.total_memory - reserve), 0) // MIB
+    return max(min(wanted, guest.total - reserve), 0) // MIB
 
 
 class Balloon:
-    def __init__(self, api: Api, settings: FirecrackerSettings, deadline_scale: float) -> None:
+    def __init__(self, api: Api, envd: Envd, settings: FirecrackerSettings, deadline_scale: float) -> None:
         self._api = api
+        self._envd = envd
         self._settings = settings
         self._scale = deadline_scale
         self._swept: Swept | None = None
         self._private_after_squeeze = 0
-        # At the last check, if that asked for statistics.
-        self._asked: Usage | None = None
+        # At the last check, if there was enough to gain then.
+        self._before: Usage | None = None
         # Whether Firecracker may have a target above 0.
         self.inflated = False
 
     async def check(self) -> None:
         """To be called once an interval. If it is cancelled, `settle` must follow."""
-        before, private = self._asked, self._private_bytes()
-        self._asked = None
+        before, self._before, private = self._before, None, self._private_bytes()
         self._private_after_squeeze = min(self._private_after_squeeze, private)
         if private < WORTHWHILE:
             self._swept = None
             return
-        now = self._usage()
-        if before and abs(now.private - before.private) <= STEADY and (guest := await self._statistics()):
-            cache = min(guest.available_memory - guest.free_memory, now.private - self._private_after_squeeze)
-            squeeze = cache >= WORTHWHILE and is_idle(now, before) and self._host_is_short()
-            if not guest.actual_mib and (mib := inflation(guest, now.private, self._swept, squeeze=squeeze)):
-                await self._sweep(mib)
-                self._swept = Swept(self._private_bytes(), guest.used - squeeze * cache)
-                if squeeze:
-                    self._private_after_squeeze = self._swept.private
-                return
-        period = (await self._api.call("GET", "/balloon"))["stats_polling_interval_s"]
-        self._asked = self._usage()
-        other = LONGEST_PERIOD - (period == LONGEST_PERIOD)
-        await self._api.call("PATCH", "/balloon/statistics", {"stats_polling_interval_s": other})
+        now = self._before = self._usage()
+        if not before or abs(now.private - before.private) > STEADY:
+            return
+        async with asyncio.timeout(ANSWER_SECONDS * self._scale):
+            guest = await self._envd.memory()
+        cache = min(guest.available - guest.free, now.private - self._private_after_squeeze)
+        squeeze = cache >= WORTHWHILE and is_idle(now, before) and self._host_is_short()
+        if mib := inflation(guest, now.private, self._swept, squeeze=squeeze):
+            await self._sweep(mib)
+            self._swept = Swept(self._private_bytes(), guest.used - squeeze * cache)
+            if squeeze:
+                self._private_after_squeeze = self._swept.private
 
     async def settle(self) -> None:
-        """Leaves the guest with all of its memory, and no question to answer."""
+        """Leaves the guest with all of its memory."""
         if self.inflated:
             await self._api.call("PATCH", "/balloon", {"amount_mib": 0})
             self.inflated = False
-        if self._asked and (left := self._asked.taken + ANSWER_SECONDS * self._scale - time.monotonic()) > 0:
-            await asyncio.sleep(left)
 
     async def _sweep(self, mib: int) -> None:
         self.inflated = True
@@ -136,16 +119,10 @@ class Balloon:
             await self._api.call("PATCH", "/balloon", {"amount_mib": mib})
             reached, since = 0, time.monotonic()
             while reached < mib and time.monotonic() - since < STALL_SECONDS * self._scale:
-                await asyncio.sleep(ANSWER_SECONDS * self._scale)
-                if (guest := await self._statistics()) and guest.actual_mib > reached:
-                    reached, since = guest.actual_mib, time.monotonic()
+                await asyncio.sleep(POLL_SECONDS * self._scale)
+                if (actual := (await self._api.call("GET", "/balloon/statistics"))["actual_mib"]) > reached:
+                    reached, since = actual, time.monotonic()
         await self.settle()
-
-    async def _statistics(self) -> Statistics | None:
-        """None until the guest's driver has sent some."""
-        with contextlib.suppress(ValidationError):
-            return Statistics.model_validate(await self._api.call("GET", "/balloon/statistics"))
-        return None
 
     def _private_bytes(self) -> int:
         """All that a check of an idle guest reads, so it is the shortest file that tells."""

@@ -11,6 +11,7 @@ from aenv_core.config import Settings
 from aenv_core.errors import AenvError, Corrupt, TimedOut
 from aenv_core.tasks import Tasks
 from aenv_core.v1 import sandbox_pb2 as pb
+from aenv_nodelet.guests.envd import Envd
 from aenv_nodelet.network.rules import DOWNLINK
 from aenv_nodelet.runtimes.firecracker import devices, endings, receive_ring, saved_state, working_set
 from aenv_nodelet.runtimes.firecracker.api import VmmGone
@@ -180,7 +181,8 @@ class MicroVm:
 
     def _move_into(self, jail: Jail) -> None:
         self._jail = jail
-        self._balloon = Balloon(jail.api, self._settings, self._shared.settings.deadline_scale)
+        envd = Envd(self._cell.network)
+        self._balloon = Balloon(jail.api, envd, self._settings, self._shared.settings.deadline_scale)
         jail.console.on_output = self._watch_console
 
     async def _ask(self, *requests: devices.Request) -> None:
