@@ -65,11 +65,10 @@ def test_a_capture_copies_none_of_what_was_written_to_the_disk(cluster, sandbox,
     assert cluster.host.sh(f"stat -c %i {layers / below.disk.layers[-1].id}").strip() == top
     assert layer_bytes(cluster, below.disk.layers[-1:]) >= mebibytes * MIB
     assert before >= mebibytes * MIB
-    beside_memory = (
-        written_by_block_servers() - before - layer_bytes(cluster, below.machine.memory.layers[-1:])
-    )
-    measured("MiB written for the disk by a capture", beside_memory / MIB)
-    assert beside_memory < 4 * MIB
+    # Memory is packed by other processes.
+    written = written_by_block_servers() - before
+    measured("MiB written for the disk by a capture", written / MIB)
+    assert 0 < written < 4 * MIB
 
 
 def test_a_disk_captured_under_heavy_writes_boots_with_all_that_was_written_before(cluster, sandbox):

@@ -43,7 +43,7 @@ class Host:
         self._cells = cells
         self._runtime = runtime
         self._repository = repository
-        self.pool = Pool(cells, runtime, settings.pool_size)
+        self.pool = Pool(cells, runtime, settings.pool_size, settings.warm_pool_size)
         self.standby = Standby(settings.warm_pool_size, self._restore_ahead, self.stop)
         # More starts at once would only make each slower, and a burst would miss its deadlines.
         self._start_turns = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))

@@ -11,6 +11,7 @@ import structlog
 
 from aenv_core import metrics
 from aenv_nodelet.cells import Cells
+from aenv_nodelet.guests.demand import REMEMBER_SECONDS, Demand, largest_burst
 from aenv_nodelet.runtimes.interface import Cell, Machine, Runtime
 
 log = structlog.get_logger()
@@ -21,10 +22,12 @@ RETRY_SECONDS = 5
 
 
 class Pool:
-    def __init__(self, cells: Cells, runtime: Runtime, size: int) -> None:
+    def __init__(self, cells: Cells, runtime: Runtime, least: int, most: int) -> None:
+        """It grows beyond `least` to meet bursts like the recent ones."""
         self._cells = cells
         self._runtime = runtime
-        self._size = size
+        self._least, self._most = least, most
+        self._demand = Demand()
         self._ready: deque[tuple[Cell, Machine]] = deque()
         self._starts = 0
         self._short = asyncio.Event()
@@ -53,24 +56,33 @@ class Pool:
             await asyncio.sleep(QUIET_SECONDS / 2)
 
     async def take(self) -> tuple[Cell, Machine]:
+        self._demand.note()
         with metrics.stage("take_cell"):
             return self._ready.popleft() if self._ready else await self._prepare()
 
     async def fill_forever(self) -> None:
         while True:
             self._short.clear()
+            await self.quiet()
+            size = max(self._least, min(largest_burst(self._demand.recent()), self._most))
             try:
-                while len(self._ready) < self._size:
+                while len(self._ready) < size:
                     await self.quiet()
                     self._ready.append(await self._prepare())
+                await self._shrink(size)
             except Exception:
                 log.exception("cannot prepare a cell")
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
-            await self._short.wait()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(REMEMBER_SECONDS if size > self._least else None):
+                    await self._short.wait()
 
     async def close(self) -> None:
-        while self._ready:
+        await self._shrink(0)
+
+    async def _shrink(self, size: int) -> None:
+        while len(self._ready) > size:
             cell, machine = self._ready.popleft()
             await machine.stop()
             await self._cells.remove(cell.id)

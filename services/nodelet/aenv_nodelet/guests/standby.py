@@ -5,50 +5,28 @@ the user left running would see a gap that differs from start to start.
 """
 
 import asyncio
-import bisect
 import contextlib
-import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 import structlog
 
 from aenv_core.errors import AenvError
 from aenv_core.v1.store_pb2 import Manifest
+from aenv_nodelet.guests.demand import Demand, largest_burst, shares
 from aenv_nodelet.guests.guest import Guest
 
 log = structlog.get_logger()
 
-REMEMBER_SECONDS = 60
-BURST_SECONDS = 1
 CHECK_SECONDS = 1
-MAX_REMEMBERED_STARTS = 1000
 
 
 @dataclass
 class _Template:
     source: Manifest
-    starts: deque[float] = field(default_factory=lambda: deque(maxlen=MAX_REMEMBERED_STARTS))
+    demand: Demand = field(default_factory=Demand)
     ready: deque[Guest] = field(default_factory=deque)
-
-
-def demand(starts: Sequence[float]) -> int:
-    """The largest burst among these times, which are in order. A single start is no demand."""
-    if len(starts) < 2:
-        return 0
-    return max(bisect.bisect_right(starts, at + BURST_SECONDS) - index for index, at in enumerate(starts))
-
-
-def shares(demands: Sequence[int], size: int) -> list[int]:
-    """Deals out `size` places one at a time, the first first, to those that want more."""
-    given = [0] * len(demands)
-    for level in range(min(max(demands, default=0), size)):
-        for index, wanted in enumerate(demands):
-            if wanted > level and size:
-                given[index] += 1
-                size -= 1
-    return given
 
 
 class Standby:
@@ -74,7 +52,7 @@ class Standby:
         """Counts a start from this warm snapshot."""
         if self._size:
             template = self._templates.pop(source.machine.id, None) or _Template(source)
-            template.starts.append(time.monotonic())
+            template.demand.note()
             self._templates[source.machine.id] = template
             self._changed.set()
 
@@ -112,17 +90,14 @@ class Standby:
     def _plan(self, size: int) -> _Template | None:
         """Lets go of what is not wanted, and returns the template that most needs another guest."""
         templates = list(reversed(self._templates.values()))
-        for template in templates:
-            while template.starts and template.starts[0] < time.monotonic() - REMEMBER_SECONDS:
-                template.starts.popleft()
         short = []
-        targets = shares([demand(list(template.starts)) for template in templates], size)
+        targets = shares([largest_burst(template.demand.recent()) for template in templates], size)
         for template, target in zip(templates, targets, strict=True):
             while len(template.ready) > target:
                 self._unfit.append(template.ready.popleft())
             if len(template.ready) < target:
                 short.append(template)
-            if not template.starts:
+            if not template.ready and not template.demand.recent():
                 del self._templates[template.source.machine.id]
         return min(short, key=lambda template: len(template.ready), default=None)
 
@@ -132,7 +107,7 @@ class Standby:
             guest = await self._restore(template.source)
         except (AenvError, OSError) as error:
             log.warning("cannot restore a guest for the warm pool", error=str(error))
-            template.starts.clear()
+            template.demand = Demand()
         else:
             (template.ready if losses == self._losses else self._unfit).append(guest)
 

@@ -1,14 +1,14 @@
 import random
 
-from aenv_nodelet.guests.standby import BURST_SECONDS, demand, shares
+from aenv_nodelet.guests.demand import BURST_SECONDS, largest_burst, shares
 
 
 def test_demand_is_the_largest_burst():
-    assert [demand(starts) for starts in ([], [5], [5, 9], [0, 5, 5.2, 5.9, 9])] == [0, 0, 1, 3]
+    assert [largest_burst(starts) for starts in ([], [5], [5, 9], [0, 5, 5.2, 5.9, 9])] == [0, 0, 1, 3]
     rng = random.Random(1)
     for _ in range(200):
         starts = sorted(rng.uniform(0, 10) for _ in range(rng.randint(2, 40)))
-        assert demand(starts) == max(sum(a <= b <= a + BURST_SECONDS for b in starts) for a in starts)
+        assert largest_burst(starts) == max(sum(a <= b <= a + BURST_SECONDS for b in starts) for a in starts)
 
 
 def test_places_are_shared_evenly_among_those_that_want_them():
