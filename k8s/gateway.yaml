@@ -23,10 +23,12 @@ spec:
           image: aenv
           args: [serve, gateway]
           envFrom: [configMapRef: { name: aenv }, secretRef: { name: aenv }]
-          ports: [{ name: http, containerPort: 8080 }]
-          startupProbe: { httpGet: { path: /health, port: http }, periodSeconds: 2, failureThreshold: 150 }
-          readinessProbe: { httpGet: { path: /health, port: http }, timeoutSeconds: 5 }
-          livenessProbe: { httpGet: { path: /health, port: http }, timeoutSeconds: 5, failureThreshold: 6 }
+          ports:
+            - { name: http, containerPort: 8080 }
+            - { name: metrics, containerPort: 9100 }
+          startupProbe: { httpGet: { path: /livez, port: metrics }, periodSeconds: 2, failureThreshold: 150 }
+          readinessProbe: { httpGet: { path: /readyz, port: metrics }, timeoutSeconds: 5 }
+          livenessProbe: { httpGet: { path: /livez, port: metrics }, timeoutSeconds: 5, failureThreshold: 6 }
           resources:
             requests: { cpu: 500m, memory: 512Mi }
             limits: { memory: 4Gi }

@@ -19,4 +19,5 @@ configMapGenerator:
       - AENV_STORE_ADDRESS=snapshot-store:9091
       - AENV_NODE_LISTEN=0.0.0.0:9092
       - AENV_NODE_TRAFFIC_LISTEN=0.0.0.0:9093
+      - AENV_METRICS_LISTEN=0.0.0.0:9100
       - AENV_NODE_RUNTIME=firecracker

@@ -26,11 +26,14 @@ spec:
           env:
             - { name: AENV_NODE_ID, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
             - { name: AENV_NODE_ADVERTISE_HOST, valueFrom: { fieldRef: { fieldPath: status.podIP } } }
-          ports: [{ name: grpc, containerPort: 9092 }, { name: traffic, containerPort: 9093 }]
+          ports:
+            - { name: grpc, containerPort: 9092 }
+            - { name: traffic, containerPort: 9093 }
+            - { name: metrics, containerPort: 9100 }
           # The first start makes the base image. There is no liveness probe, since a restart of the
           # container would end its sandboxes: a nodelet that dies is restarted inside it.
-          startupProbe: { tcpSocket: { port: grpc }, periodSeconds: 5, failureThreshold: 360 }
-          readinessProbe: { tcpSocket: { port: grpc }, timeoutSeconds: 5 }
+          startupProbe: { httpGet: { path: /livez, port: metrics }, periodSeconds: 5, failureThreshold: 360 }
+          readinessProbe: { httpGet: { path: /readyz, port: metrics }, timeoutSeconds: 5 }
           # For the nodelet and its block servers. It sizes its sandboxes by the whole host.
           resources:
             requests: { cpu: "2", memory: 4Gi }

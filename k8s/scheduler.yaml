@@ -25,10 +25,12 @@ spec:
           image: aenv
           args: [serve, scheduler]
           envFrom: [configMapRef: { name: aenv }, secretRef: { name: aenv }]
-          ports: [{ name: grpc, containerPort: 9090 }]
-          startupProbe: { tcpSocket: { port: grpc }, periodSeconds: 2, failureThreshold: 150 }
-          readinessProbe: { tcpSocket: { port: grpc }, timeoutSeconds: 5 }
-          livenessProbe: { tcpSocket: { port: grpc }, timeoutSeconds: 5, failureThreshold: 6 }
+          ports:
+            - { name: grpc, containerPort: 9090 }
+            - { name: metrics, containerPort: 9100 }
+          startupProbe: { httpGet: { path: /livez, port: metrics }, periodSeconds: 2, failureThreshold: 150 }
+          readinessProbe: { httpGet: { path: /readyz, port: metrics }, timeoutSeconds: 5 }
+          livenessProbe: { httpGet: { path: /livez, port: metrics }, timeoutSeconds: 5, failureThreshold: 6 }
           resources:
             requests: { cpu: 500m, memory: 512Mi }
             limits: { memory: 2Gi }

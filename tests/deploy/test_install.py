@@ -11,10 +11,10 @@ from tests.framework.waiting import until
 
 URL = "http://127.0.0.1:8081"
 UNITS = ["aenv@store", "aenv@scheduler", "aenv@gateway", "aenv-nodelet"]
-# The container gets devices of its own, and systemd must not set the host's sysctls as it starts.
+# The container gets devices of its own, and may set no sysctl but those of its own network.
 BOOT = """
 for point in $(findmnt -nl -t cgroup,cgroup2 -o TARGET); do mount -o remount,bind,rw $point; done
-mount --bind -o ro /proc/sys /proc/sys
+for part in /proc/sys/*; do [ $part = /proc/sys/net ] || mount --bind -o ro $part $part; done
 mknod -m 666 /dev/fuse c 10 229; mknod /dev/loop-control c 10 237
 for n in $(seq 0 1023); do mknod /dev/loop$n b 7 $n; done
 systemctl mask systemd-sysctl systemd-binfmt proc-sys-fs-binfmt_misc.automount systemd-modules-load \
@@ -33,7 +33,7 @@ def host(docker, source, cache):
     options += [f"--device-cgroup-rule={rule} rwm" for rule in ("b 7:*", "c 10:237", "c 10:229")]
     options += ["--cgroupns=private", "--tmpfs=/run:exec", "-econtainer=docker", "--stop-signal=SIGRTMIN+3"]
     options += [f"-v{source}:/src:ro", f"-v{cache}:/var/cache/aenv", "-p127.0.0.1:8081:8080"]
-    docker("create", "--name=host", "--hostname=Test_Host", *options, "base", "sh", "-ec", BOOT)
+    docker("create", "--name=host", "--hostname=Test-Host", *options, "base", "sh", "-ec", BOOT)
 
     def host(script):
         return docker("exec", "host", "sh", "-ec", script)
@@ -45,7 +45,6 @@ def host(docker, source, cache):
             "it boots",
             120,
         )
-        host("umount /proc/sys")
 
     host.boot = boot
     boot()

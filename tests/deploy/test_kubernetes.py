@@ -85,4 +85,7 @@ def test_the_api_server_takes_the_manifests_and_their_parts_fit(kubectl, source,
         assert (
             table.listen.port == container["ports"][0]["containerPort"] == ports.get(name, table.listen.port)
         )
+        assert {"name": "metrics", "containerPort": settings.metrics_listen.port}.items() <= container[
+            "ports"
+        ][-1].items()
         assert {settings.scheduler_address, settings.store_address} < set(ports.items())
