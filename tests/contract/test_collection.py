@@ -27,7 +27,8 @@ def outlast_the_grace(cluster):
 
 
 def test_a_deleted_snapshot_stays_for_its_sandboxes_and_is_freed_after_them(own_cluster):
-    cluster = own_cluster(AENV_STORE_GRACE_SECONDS=str(3 * SCALE**0.5))
+    cluster = own_cluster(AENV_STORE_GRACE_SECONDS=str(3 * SCALE))
+    until(lambda: "warm" in usage(cluster), "the template's warm snapshot is stored", seconds=60)
     blobs = cluster.home / "repository" / "blobs"
     source = create()
     checksum = sh(source, f"head -c {SIZE} /dev/urandom >data; md5sum data")

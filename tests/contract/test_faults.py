@@ -28,6 +28,12 @@ def assert_holds(sandbox, *values):
     assert remember(sandbox) == sandbox.files.read("note").split() == list(values)
 
 
+def flush(cluster, sandbox):
+    """A microVM's own flush stops at the host's cache."""
+    sh(sandbox, "sync")
+    cluster.host.sh(f"sync /run/aenv/{leaks.tag(cluster)}/cells/*/disk.link || true")
+
+
 @contextlib.contextmanager
 def unwritable(cluster, folder):
     """Makes one of the node's folders refuse new files, as a full or failing disk does."""
@@ -43,6 +49,8 @@ def unwritable(cluster, folder):
 @pytest.mark.parametrize("folder", ["cache/states", "cache/layers", "sandboxes"])
 def test_a_pause_that_fails_leaves_the_sandbox_running_and_the_next_one_whole(cluster, folder):
     sandbox = busy_sandbox()
+    # Its first write makes a file in that folder.
+    flush(cluster, sandbox)
 
     with unwritable(cluster, folder), pytest.raises(SandboxException, match="cannot pause sandbox"):
         sandbox.pause()
@@ -51,6 +59,26 @@ def test_a_pause_that_fails_leaves_the_sandbox_running_and_the_next_one_whole(cl
     change(sandbox, "second")
     sandbox.pause()
     assert_holds(resume(sandbox), "first", "second")
+
+
+def test_a_sandbox_whose_disk_fails_ends_as_the_platforms_fault(cluster, sandbox):
+    neighbour = busy_sandbox()
+    flush(cluster, neighbour)
+    tops = cluster.host.node_folder(cluster) / "cache" / "layers" / "tops"
+    sh(sandbox, "tr '\\0' x </dev/zero | dd of=data bs=1M count=8 iflag=fullblock oflag=direct")
+    flush(cluster, sandbox)
+
+    cluster.host.sh(f"find {tops} -type f -size +7M -exec truncate -s 4096 {{}} +")
+
+    def last_event():
+        with contextlib.suppress(SandboxException):
+            sh(sandbox, "dd if=data of=/dev/null bs=1M iflag=direct")
+        return cluster.api.get(f"/sandboxes/{sandbox.sandbox_id}/events").json()[-1]
+
+    until(lambda: last_event()["type"] == "ended", "it is ended")
+    assert (last_event()["reason"], last_event()["platformFault"]) == ("node_fault", True)
+    assert "its disk failed" in last_event()["detail"]
+    assert_holds(neighbour, "first")
 
 
 def test_a_pause_on_a_full_disk_fails_cleanly(cluster):
@@ -79,12 +107,13 @@ def test_a_resume_that_fails_leaves_the_sandbox_paused(cluster):
     assert_holds(resume(sandbox), "first")
 
 
-@pytest.mark.parametrize("folder", ["cache/layers", "sandboxes"])
-def test_a_create_that_fails_leaves_nothing(cluster, folder):
-    create().kill()
+def test_a_create_that_fails_leaves_nothing(cluster, sandbox):
+    snapshot = sandbox.create_snapshot().snapshot_id
+    sandbox.kill()
 
-    with unwritable(cluster, folder), pytest.raises(SandboxException, match="cannot start sandbox"):
-        create()
+    for source in ("base", snapshot):
+        with unwritable(cluster, "sandboxes"), pytest.raises(SandboxException, match="cannot start sandbox"):
+            create(source)
 
     assert cluster.api.get("/v2/sandboxes").json() == []
     until(lambda: not leaks.guests(cluster), "its cell is cleared")

@@ -1,6 +1,7 @@
 """The image, alone and under Compose."""
 
 import json
+from pathlib import Path
 
 import httpx
 import pytest
@@ -94,7 +95,10 @@ def test_one_container_runs_every_service(docker, compose, cache):
     options = [f"--cap-add={name}" for name in node["cap_add"]]
     options += [f"--security-opt={option}" for option in node["security_opt"]]
     options += [f"--device-cgroup-rule={rule}" for rule in node["device_cgroup_rules"]]
-    options += ["--cgroupns=private", "--tmpfs=/run:exec", "-v/dev:/dev", f"-v{cache}:/var/cache/aenv"]
+    # Under cgroup v1, Kubernetes gives a pod no cgroup namespace.
+    unified = Path("/sys/fs/cgroup/cgroup.controllers").exists()
+    options += [f"--cgroupns={'private' if unified else 'host'}"]
+    options += ["--tmpfs=/run:exec", "-v/dev:/dev", f"-v{cache}:/var/cache/aenv"]
     options += ["-eAENV_NODE_RUNTIME=container", "-eAENV_NODE_DISK_TRANSPORT=fuse"]
     docker("run", "--detach", "--name=all", *options, "aenv")
     try:

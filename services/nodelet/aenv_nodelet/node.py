@@ -151,6 +151,7 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
                 group.create_task(cache.sweep_forever()),
                 group.create_task(upkeep.sample_forever(roster, scale)),
                 group.create_task(Hibernator(roster, settings).run_forever()),
+                group.create_task(upkeep.end_those_whose_disk_fails(roster)),
                 group.create_task(upkeep.end_those_that_lose_a_device(roster)),
             ]
             await stop.wait()

@@ -20,7 +20,8 @@ class Device:
     layer_ids: list[str]
     writable: bool
     report: Callable[[str, Exception], None]
-    troubled: bool = False
+    # The first, whose traceback is dropped as it holds the request's data.
+    trouble: Exception | None = None
     abandoned: bool = False
     _waiting: set[asyncio.Task[object]] = field(default_factory=set)
 
@@ -47,8 +48,8 @@ class Device:
 
     def failed(self, error: Exception) -> int:
         """The errno for a request that raised. Only the first is reported: a guest can repeat it at will."""
-        if not self.troubled:
-            self.troubled = True
+        if not self.trouble:
+            self.trouble = error.with_traceback(None)
             self.report(self.name, error)
         return errno.EIO
 

@@ -79,6 +79,9 @@ class BlockServer:
             del self._latest[name]
 
     async def hello(self) -> messages.Message:
+        for name, (device, _, _) in self._devices.items():
+            if device.trouble:
+                self._report(name, device.trouble)
         paths = {name: str(path) for name, (_, _, path) in self._devices.items()}
         return {"version": messages.VERSION, "pid": os.getpid(), "devices": paths}
 

@@ -6,6 +6,7 @@ import itertools
 import json
 import shutil
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,11 @@ DEAD = messages.failure(Unavailable("its block server is gone"))
 class ServerLink:
     """`home` holds the server's socket, mount and log; `tops` its writable layers."""
 
-    def __init__(self, home: Path, layers: Path, tops: Path, deadline_scale: float) -> None:
+    def __init__(
+        self, home: Path, layers: Path, tops: Path, deadline_scale: float, failed: Callable[[str, str], None]
+    ) -> None:
+        """`failed` is given a device's name and the cause, when it first gives an I/O error."""
+        self._failed = failed
         self._greeting_seconds = GREETING_SECONDS * deadline_scale
         # As opposed to found running.
         self.spawned = False
@@ -131,6 +136,7 @@ class ServerLink:
                 message = json.loads(line)
                 if "trouble" in message:
                     log.error("a device gave an I/O error", device=message["trouble"], cause=message["text"])
+                    self._failed(message["trouble"], message["text"])
                 elif not (reply := self._waiting.pop(message["id"])).done():
                     reply.set_result(message)
         self._fail_waiting()

@@ -57,6 +57,9 @@ class BlockService:
         # A name has its server from the moment that it is asked for, and its path once it is open.
         self._owners: dict[str, ServerLink] = {}
         self._paths: dict[str, Path] = {}
+        # The open devices that have given an I/O error, and its cause.
+        self.failures: dict[str, str] = {}
+        self.failed = asyncio.Event()
         self._losses: asyncio.Queue[list[str]] = asyncio.Queue()
 
     @classmethod
@@ -113,6 +116,7 @@ class BlockService:
         path = self._paths.pop(name, None)
         with contextlib.suppress(Unavailable):
             await server.call(f"close {name}", "close", name=name)
+        self.failures.pop(name, None)
         if path:
             # A look-up makes the kernel drop the file's pages now, rather than when memory is short.
             asyncio.get_running_loop().run_in_executor(None, os.path.exists, path)
@@ -151,6 +155,10 @@ class BlockService:
         for folder in (self._home, self._layers / "tops", self._layers / "drafts"):
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
+    def _fail(self, name: str, cause: str) -> None:
+        self.failures[name] = cause
+        self.failed.set()
+
     async def _start(self, count: int) -> None:
         if self._wanted != "fuse":
             if not (problem := ublk.problem()):
@@ -166,7 +174,8 @@ class BlockService:
         (self._layers / "drafts").mkdir(parents=True, exist_ok=True)
 
         self._servers = [
-            ServerLink(self._home / name, self._layers, tops / name, self._scale) for name in names
+            ServerLink(self._home / name, self._layers, tops / name, self._scale, self._fail)
+            for name in names
         ]
         found = await asyncio.gather(*(server.start() for server in self._servers), return_exceptions=True)
         for server, paths in zip(self._servers, found, strict=True):

@@ -75,6 +75,12 @@ class Guest:
     def disks(self) -> dict[str, LayerStack]:
         return disks_by_device(self.cell.id, self.record.below)
 
+    @property
+    def disk_failure(self) -> str:
+        """Why one of its disks has given an I/O error, if one has. Writes may have been lost since."""
+        failures = self._around.blocks.failures
+        return next((f"its disk failed: {failures[name]}" for name in self.disks if name in failures), "")
+
     async def load(self, state_id: str, *, reusable: bool) -> None:
         """Opens its disks, and restores the saved state if there is one. Nothing of the guest runs yet."""
         around, below = self._around, self.record.below
@@ -109,6 +115,8 @@ class Guest:
                 await (self.machine.boot(self._to_boot) if self._to_boot else self.machine.release())
             with metrics.stage("greet"):
                 await self._greet(identity, restored=not self._to_boot)
+            if self.disk_failure:
+                raise AenvError(self.disk_failure)
         self.last_traffic = time.monotonic()
 
     async def capture(
@@ -138,6 +146,8 @@ class Guest:
                     await self.machine.freeze(state)
             with metrics.stage("seal"):
                 await self._seal_disks()
+            if self.disk_failure:
+                raise AenvError(self.disk_failure)
             if commit is None:
                 frozen = False
                 with metrics.stage("thaw"):

@@ -128,6 +128,10 @@ class Host:
             self._around.memory.forget(name)
         return names
 
+    async def await_disk_failure(self) -> None:
+        await self._around.blocks.failed.wait()
+        self._around.blocks.failed.clear()
+
     async def close(self) -> None:
         """Gives back the cells that no guest uses."""
         await self.standby.close()

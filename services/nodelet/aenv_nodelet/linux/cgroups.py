@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aenv_core.errors import AenvError
+from aenv_nodelet.linux import mounts
 
 ROOT = Path("/sys/fs/cgroup")
 CONTROLLERS = ("cpu", "memory", "pids")
@@ -32,10 +33,17 @@ class Cgroup:
         own: dict[str, str] = {}
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            own |= dict.fromkeys(controllers.split(","), path.lstrip("/"))
+            own |= dict.fromkeys(controllers.split(","), path)
         if missing := [controller for controller in CONTROLLERS if controller not in own]:
             raise AenvError(f"cannot limit sandboxes: this host has no {missing[0]} cgroup controller")
-        return cls(*(ROOT / controller / own[controller] / name for controller in CONTROLLERS))
+        # A container with no cgroup namespace is told its group's whole path, but shown only that group.
+        shown = mounts.mounted_folders()
+
+        def folder(controller: str) -> Path:
+            top = shown.get((ROOT / controller).resolve(), "/")
+            return ROOT / controller / Path(own[controller]).relative_to(top) / name
+
+        return cls(*map(folder, CONTROLLERS))
 
     @property
     def unified(self) -> bool:

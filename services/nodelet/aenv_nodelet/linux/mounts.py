@@ -69,10 +69,21 @@ def mount_points() -> list[Path]:
 
 def mounted_devices(pid: int | str) -> Iterator[tuple[int, Path]]:
     """The device number and the point of each mount that a process sees."""
-    for line in Path(f"/proc/{pid}/mountinfo").read_bytes().split(b"\n")[:-1]:
-        _, _, device, _, escaped, *_ = line.split(b" ")
-        point = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), escaped)
-        yield os.makedev(*map(int, device.split(b":"))), Path(os.fsdecode(point))
+    for _, _, device, _, point, *_ in _table(pid):
+        yield os.makedev(*map(int, device.split(b":"))), _path(point)
+
+
+def mounted_folders() -> dict[Path, Path]:
+    """For each mount point, the folder of its file system that shows there."""
+    return {_path(point): _path(folder) for _, _, _, folder, point, *_ in _table("self")}
+
+
+def _table(pid: int | str) -> list[list[bytes]]:
+    return [line.split(b" ") for line in Path(f"/proc/{pid}/mountinfo").read_bytes().split(b"\n")[:-1]]
+
+
+def _path(escaped: bytes) -> Path:
+    return Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), escaped)))
 
 
 def bind_id_mapped(source: Path, target: Path, user_namespace: int) -> None:

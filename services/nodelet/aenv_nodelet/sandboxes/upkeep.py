@@ -31,6 +31,15 @@ async def end_those_that_lose_a_device(roster: Roster) -> None:
                 sandbox.lose(guest, pb.END_REASON_NODE_FAULT, "the server of its disk or memory died")
 
 
+async def end_those_whose_disk_fails(roster: Roster) -> None:
+    """To run on would pass the node's I/O errors off as the work of whatever runs in the sandbox."""
+    while True:
+        await roster.services.host.await_disk_failure()
+        for sandbox in roster.sandboxes.values():
+            if sandbox.guest and (failure := sandbox.guest.disk_failure):
+                sandbox.lose(sandbox.guest, pb.END_REASON_NODE_FAULT, failure)
+
+
 async def pause_all(roster: Roster, scale: float, *, force: bool) -> None:
     """Takes no more sandboxes, pauses those that run, and waits for the store to have them."""
     turns = asyncio.Semaphore(PAUSES_AT_ONCE)
