@@ -4,7 +4,16 @@ import re
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, SecretStr
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    SecretStr,
+)
 
 
 class Table(BaseModel):
@@ -38,6 +47,14 @@ def _absolute(path: Path) -> Path:
     return path.expanduser().absolute()
 
 
+def _whole_size(value: object) -> object:
+    """pydantic reads as much as it understands, and would take "1,000 MB" for one byte."""
+    if isinstance(value, str) and not re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*[a-zA-Z]*\s*", value):
+        raise ValueError("expected a size, such as 10GB or 1.5 GiB")
+    return value
+
+
+Size = Annotated[ByteSize, BeforeValidator(_whole_size), Field(ge=0)]
 HostPort = Annotated[Address, PlainValidator(Address.parse)]
 AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 Secret = Annotated[SecretStr, Field(min_length=8, max_length=512)]

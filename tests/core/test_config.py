@@ -92,3 +92,10 @@ def test_the_manual_lists_every_setting_and_no_other():
     listed = re.findall(r"^\| `([a-z0-9_.]+)` \|", page, re.MULTILINE)
 
     assert sorted(listed) == sorted(".".join(place) for place in variables().values())
+
+
+@pytest.mark.parametrize("size", ["1,000 MB", "1,5 GiB", "1 000", "10 GiB 2", "-1", "10 apples"])
+@pytest.mark.parametrize("name", ["NODE_CACHE_SIZE", "NODE_MEMORY_LIMIT", "IMAGES_DISK_SIZE"])
+def test_a_size_is_understood_whole_or_refused(tmp_path, name, size):
+    with pytest.raises(InvalidArgument, match=f"AENV_{name}"):
+        load(tmp_path, b"", **{f"AENV_{name}": size})

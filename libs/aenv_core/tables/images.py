@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ByteSize, Field, field_validator
 
 from aenv_core.errors import InvalidArgument
 from aenv_core.references import Reference, canonical_host
-from aenv_core.settings_types import AbsolutePath, Commas, Table
+from aenv_core.settings_types import AbsolutePath, Commas, Size, Table
 
 MIN_DISK_MIB = 64
 MAX_DISK_MIB = 1 << 20
@@ -47,7 +47,7 @@ class ImageSettings(Table):
     mirrors: Pairs = {}
     aliases: Pairs = {}
     docker_config: AbsolutePath = Path("~/.docker/config.json")
-    disk_size: ByteSize = Field(ByteSize(8 << 30), ge=MIN_DISK_MIB << 20, le=MAX_DISK_MIB << 20)
+    disk_size: Size = Field(ByteSize(8 << 30), ge=MIN_DISK_MIB << 20, le=MAX_DISK_MIB << 20)
     metadata_key: str = ""
     refresh_seconds: float = Field(300, ge=0)
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import ByteSize, Field
 
-from aenv_core.settings_types import Address, HostPort, Table
+from aenv_core.settings_types import Address, HostPort, Size, Table
 
 
 class NodeSettings(Table):
@@ -19,7 +19,7 @@ class NodeSettings(Table):
     cpu_overcommit: float = Field(256, gt=0)
     memory_overcommit: float = Field(16, gt=0)
     # What all sandboxes together may hold. 0: whatever the host has. See docs/training.md.
-    memory_limit: ByteSize = ByteSize(0)
+    memory_limit: Size = ByteSize(0)
     # 0 turns either off.
     hibernate_below_percent: float = Field(15, ge=0, le=100)
     hibernate_after_seconds: float = Field(0, ge=0, le=365 * 86400)
@@ -31,6 +31,6 @@ class NodeSettings(Table):
     # How root disks reach the kernel. `auto` takes ublk where the host has the driver.
     disk_transport: Literal["auto", "ublk", "fuse"] = "auto"
     # How much is kept on the node's disk of what the repository also has. See docs/cache.md.
-    cache_size: ByteSize = ByteSize(20 << 30)
+    cache_size: Size = ByteSize(20 << 30)
     # Fetch blocks from other nodes before the store, and serve them, over iroh.
     peers: bool = False
