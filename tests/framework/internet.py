@@ -25,6 +25,7 @@ import dns.rrset
 
 from aenv_nodelet.linux import mounts
 from aenv_nodelet.linux.namespaces import in_network
+from tests.rig.layout import RIG_ADDRESS
 
 # The host's own public address.
 HOST = "198.51.100.2"
@@ -108,6 +109,7 @@ class Internet:
             addresses = (NAME_SERVER, EXAMPLE, API, OTHER, *CLOSED)
             ip("link set lo up", "link set lan up", f"address add {GATEWAY}/24 dev lan")
             ip(*(f"address add {address}/32 dev lo" for address in addresses))
+            ip(f"route add {RIG_ADDRESS} via {HOST}")
         ip(f"address add {HOST}/24 dev wan", "link set wan up", f"route add default via {GATEWAY}")
         self._undo.callback(FORWARDING.write_text, FORWARDING.read_text())
         FORWARDING.write_text("1")

@@ -22,6 +22,7 @@ from aenv_core import rpc
 from aenv_core.v1.nodelet_pb2 import ShutdownRequest
 from aenv_core.v1.nodelet_pb2_grpc import NodeletStub
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
+from tests.framework import internet
 from tests.framework.waiting import SCALE, until
 from tests.rig import layout
 from tests.rig.connection import Connection
@@ -42,7 +43,7 @@ class ThisMachine:
 
     def __init__(self):
         # Of the test run's own network namespace.
-        Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
+        internet.FORWARDING.write_text("1")
 
     def spawn(self, command, env, output):
         env = {"PATH": os.environ["PATH"], **env}
@@ -64,6 +65,10 @@ class Rig:
         assert SCALE > 1, "the rig needs longer deadlines: run these tests with `make test-firecracker`"
         self._connection = Connection()
         self.own_address = self._connection.address
+        # The way to a test's internet leads through the test run's own network namespace.
+        internet.FORWARDING.write_text("1")
+        for address in (internet.NAME_SERVER, internet.EXAMPLE, internet.API, internet.OTHER):
+            assert self.run(["ip", "route", "replace", address, "via", self.own_address], {})[0] == 0
 
     def spawn(self, command, env, output):
         return RemoteProcess(command, env=env, output=output)
@@ -91,6 +96,7 @@ def runtime_variables():
         "AENV_FIRECRACKER_BINARY": str(layout.FIRECRACKER),
         "AENV_FIRECRACKER_JAILER": str(layout.JAILER),
         "AENV_FIRECRACKER_EXTRA_BOOT_ARGS": machine().boot_args,
+        "AENV_NETWORK_DNS_SERVERS": internet.NAME_SERVER,
     }
     return defaults | {name: value for name, value in os.environ.items() if name.startswith("AENV_")}
 

@@ -16,7 +16,7 @@ KEEPER_SOCKET = CACHE / "keeper.sock"
 DISK = Path("/run/disk")
 
 # One link joins the rig, its keeper, and each process that uses it.
-NETWORK = "10.99.0"
+NETWORK = "10.98.0"
 KEEPER_ADDRESS = f"{NETWORK}.1"
 RIG_ADDRESS = f"{NETWORK}.2"
 AGENT_PORT = 7000

@@ -1,6 +1,6 @@
 """`python -m tests.rig.suite [PYTEST ARGUMENTS]` is what `make test-firecracker` runs.
 
-With no arguments: the disk tests on ublk, the core of the contract suite, and tests/firecracker. With
+With no arguments: the disk tests on ublk, the tests that are marked `core`, and tests/firecracker. With
 `--run MODULE`: that module, in place of pytest.
 """
 
@@ -19,6 +19,7 @@ RIG_SCALE = "10"
 IN_THE_RIG = {"AENV_TEST_SCALE": RIG_SCALE, "AENV_FIRECRACKER_RECLAIM_SECONDS": "10"}
 # Tests of the warm pool ask for one. It would blur the others' counts of jails and pages.
 ON_FIRECRACKER = {"AENV_TEST_RUNTIME": "firecracker", "AENV_NODE_WARM_POOL_SIZE": "0"}
+SUITES = ["tests/contract", "tests/e2b", "tests/envd/test_captures.py", "tests/firecracker"]
 PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
 
 
@@ -37,7 +38,7 @@ def main():
     env = ON_FIRECRACKER | (IN_THE_RIG if needs_rig() else {})
     # Held until the end, so that the rig boots once.
     rig = Connection() if needs_rig() or not (arguments or os.path.exists("/dev/ublk-control")) else None
-    selection = arguments or ["-m", "core", "tests/contract", "tests/firecracker"]
+    selection = arguments or ["-m", "core", *SUITES]
     command = [sys.executable, "-m", *arguments[1:]] if selection[0] == "--run" else [*PYTEST, *selection]
     status = subprocess.call(command, env=env | os.environ)
     if not arguments:

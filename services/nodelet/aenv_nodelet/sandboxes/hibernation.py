@@ -38,6 +38,7 @@ class Hibernator:
         self._headroom = roster.services.headroom
         self._idle_seconds = settings.node.hibernate_after_seconds
         self._glance = GLANCE_SECONDS * settings.deadline_scale
+        self._tick = TICK_SECONDS * settings.deadline_scale
         self._candidates: dict[str, _Candidate] = {}
         # The MiB that each attempt under way would free.
         self._attempts: dict[str, int] = {}
@@ -56,7 +57,7 @@ class Hibernator:
             await asyncio.sleep(SHORT_TICK_SECONDS)
             if lacking <= 0 and not self._attempts:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(TICK_SECONDS):
+                    async with asyncio.timeout(self._tick):
                         await self._headroom.wanted.wait()
 
     def _choose(self, lacking_mib: int) -> None:
