@@ -99,7 +99,10 @@ def test_a_resume_that_fails_leaves_the_sandbox_paused(cluster):
     sandbox = busy_sandbox()
     sandbox.pause()
 
-    with unwritable(cluster, "cache/layers"), pytest.raises(SandboxException, match="cannot resume sandbox"):
+    # A guest's record is written once it has been restored.
+    records = f"/run/aenv/{leaks.tag(cluster)}/guests"
+    until(lambda: not leaks.guests(cluster), "its cell is cleared")
+    with unwritable(cluster, records), pytest.raises(SandboxException, match="cannot resume sandbox"):
         resume(sandbox)
 
     assert cluster.detail(sandbox.sandbox_id)["state"] == "paused"

@@ -9,11 +9,13 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from aenv_cli.setup import debian
 from aenv_cli.setup.host import install_packages, missing
 from aenv_core.config import load_settings
+from tests.framework import conda
 
 CHECKOUT = Path(__file__).parents[2]
 HOST_PACKAGES = {"docker.io": "dockerd", "git": "git", "mmdebstrap": "mmdebstrap", "shellcheck": "shellcheck"}
@@ -34,11 +36,8 @@ WHEELS = _folder("wheels", PYTHON)
 
 
 def _get_programs(folder):
-    installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    if not installer:
-        sys.exit("the deployment tests need micromamba, to fetch Compose and Kubernetes from conda-forge")
-    options = ["--yes", "--quiet", "--prefix", folder, "--override-channels", "--channel", "conda-forge"]
-    subprocess.run([installer, "create", *options, *CONDA_PACKAGES], check=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        conda.install(" ".join(CONDA_PACKAGES), folder, Path(scratch))
 
 
 def _get_root(folder):

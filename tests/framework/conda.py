@@ -12,10 +12,10 @@ _INSTALL = """
 import asyncio, pathlib, sys
 import rattler
 
-async def install(package, prefix, scratch):
+async def install(packages, prefix, scratch):
     records = await rattler.solve(
         ["conda-forge"],
-        [package],
+        packages.split(),
         gateway=rattler.Gateway(cache_dir=scratch / "index"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
@@ -25,12 +25,13 @@ asyncio.run(install(sys.argv[1], *map(pathlib.Path, sys.argv[2:])))
 """
 
 
-def install(package, prefix, scratch):
+def install(packages, prefix, scratch):
+    """`packages` has spaces between them."""
     if conda := next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None):
         options = ["--yes", "--quiet", "--prefix", prefix, "--override-channels", "--channel", "conda-forge"]
-        subprocess.run([conda, "create", *options, package], check=True)
+        subprocess.run([conda, "create", *options, *packages.split()], check=True)
         return
     uv = [Path(sys.executable).with_name("uv"), "pip", "install", "--quiet", "--python", sys.executable]
     subprocess.run([*uv, "--target", scratch / "python", _RATTLER], check=True)
     variables = os.environ | {"PYTHONPATH": str(scratch / "python")}
-    subprocess.run([sys.executable, "-c", _INSTALL, package, prefix, scratch], env=variables, check=True)
+    subprocess.run([sys.executable, "-c", _INSTALL, packages, prefix, scratch], env=variables, check=True)

@@ -203,7 +203,8 @@ class Host:
         for name in disks:
             await self._around.blocks.close(name)
         await self._around.memory.release(cell_id)
-        (self._around.records / cell_id).unlink(missing_ok=True)
+        if (record := self._around.records / cell_id).exists():
+            record.unlink()
         if guest:
             guest.lease.release()
 
