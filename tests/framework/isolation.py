@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import subprocess
 
 CLONE_NEWNS = 0x20000
@@ -15,6 +16,8 @@ def isolate():
         raise SystemExit(f"the tests need root, as `make test` gives them: {os.strerror(ctypes.get_errno())}")
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    # A job in the background ignores it, and so would the programs that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in list(os.environ):
         if name.startswith("E2B_") or name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
             del os.environ[name]
