@@ -116,9 +116,13 @@ class Container:
             self._started(pid)
 
     async def restore(self, hardware: Hardware, state: Path, memory: Path | None) -> None:
-        cgroup, criu = self._cell.cgroup, self._restorer
-        if not criu:
+        if not self._restorer:
             raise WrongState("cannot restore the container: its cell has been used")
+        if self._restorer.process.ended:  # while it waited in the pool
+            await self._close_criu()
+            with _cannot("restore the container"):
+                self._restorer = self._host.restorer(self._stage.fd, self._cell.cgroup)
+        cgroup, criu = self._cell.cgroup, self._restorer
         self._take_share(hardware)
 
         def furnish(description: capture.Description) -> None:
