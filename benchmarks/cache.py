@@ -2,7 +2,7 @@
 
     reads   A cold read of a disk from end to end, beside a read of its blob's file; and each service's memory
     s3      The same with the repository in MinIO, beside a GET of the object
-    peers   The same read from a peer
+    peers   The same read from a peer, and the transfer alone
     starts  A create from a sandbox's first and 50th snapshots, with the node's cache warm and empty
 
 Layers are random bytes, so a blob is as large as its disk. All runs in a network namespace of its own.
@@ -18,11 +18,16 @@ import tempfile
 import time
 from pathlib import Path
 
+import iroh
 import uvloop
 
 from aenv_core import logs
 from aenv_core.config import load_settings
-from tests.cache.nodes import MIB, Site, content, join
+from aenv_core.settings_types import Address
+from aenv_nodelet.disks.remote import Remote
+from aenv_nodelet.loader.fetching import CHUNK, CHUNKS_PER_FETCH
+from aenv_nodelet.loader.peers import ALPN, Peer, Peers
+from tests.cache.nodes import MIB, TOKEN, Site, content, join
 from tests.framework.isolation import isolate
 from tests.store.storages import Bucket, Folder, Minio
 from tests.store.stores import Stores
@@ -132,13 +137,32 @@ async def s3(folder, mib):
 async def peers(folder, mib):
     async with SiteOfProcesses(folder, Folder(folder / "repository")) as site:
         template = await site.large_template(mib)
-        (first, *others), _ = await join(site, 1 + ROUNDS, limit=2 * mib * MIB, disks=True)
+        (first, *others), addresses = await join(site, 1 + ROUNDS, limit=2 * mib * MIB, disks=True)
         await read_disk(first, template)
         speeds = [await read_disk(node, template) for node in others]
         sent = sum(node.loader.figures["fetched"].get("store", 0) for node in (first, *others))
         print(
             f"{mib} MiB from a peer: {statistics.median(speeds):.0f} MiB/s; the store sent {sent >> 20} MiB"
         )
+        blob = template.disk.layers[0].blob
+        found = await over_iroh(first.folder.name, addresses, Remote(blob.digest, blob.size))
+        print(f"The transfer alone, with no hashing, caching or disk: {found:.0f} MiB/s")
+
+
+async def over_iroh(holder, addresses, blob):
+    caller, step = Peers("caller", TOKEN, None, 10), CHUNKS_PER_FETCH * CHUNK
+    endpoint = await caller.bind(Address("127.0.0.1", 0))
+    address = iroh.EndpointAddr(caller._public(holder), None, [str(addresses[holder])])
+    peer = Peer(holder, await endpoint.connect(address, ALPN))
+
+    async def fetch(offset):
+        return len(await caller.read(peer, blob, offset, min(step, blob.size - offset)))
+
+    started = time.perf_counter()
+    assert sum(await asyncio.gather(*map(fetch, range(0, blob.size, step)))) == blob.size
+    seconds = time.perf_counter() - started
+    await endpoint.close()
+    return blob.size / MIB / seconds
 
 
 def starts():

@@ -16,6 +16,7 @@ from benchmarks.targets import running
 from tests.framework import leaks
 from tests.framework.isolation import isolate
 from tests.framework.sandboxes import create, sh
+from tests.framework.waiting import until
 
 HOLDER = """
 import os, sys, zlib
@@ -48,6 +49,8 @@ def main(options):
         awake = median_of(10, lambda: milliseconds(check, *first))
         rollouts = [first, *(start(options.each) for _ in range(count - 1))]
         cgroup, done, held = Cgroup.subtree(f"aenv-{leaks.tag(cluster)}"), threading.Event(), []
+        # Each new one takes its memory unasked, and the node makes room afterwards.
+        until(lambda: cgroup.memory_held() >> 20 <= options.allowed, "the node is within its limit")
 
         def watch():
             while not done.wait(0.05):

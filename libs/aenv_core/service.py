@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 import sys
 from collections.abc import Awaitable, Callable
@@ -29,6 +30,8 @@ def run_service(name: str, main: Callable[[Settings, asyncio.Event], Awaitable[N
         settings = load_settings()
         logs.configure(name, settings.log_level)
         rpc.secure(settings.tls)
+        # A full collection would otherwise walk every imported module, in the middle of some request.
+        gc.freeze()
         uvloop.run(run(settings))
     except AenvError as error:
         structlog.get_logger().error(str(error))

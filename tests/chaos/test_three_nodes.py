@@ -32,7 +32,8 @@ SEED = int(os.environ.get("AENV_TEST_SEED", "1"))
 FAULTS = ["gateway", "scheduler", "store", "nodelet", "partition", "node lost", "drain"]
 if os.environ.get("AENV_TEST_FAULTS") == "0":
     FAULTS = ["none"]
-STEPS = 4
+# Of each client, beside each fault.
+STEPS = 4 + LIFECYCLES // 50
 
 
 class Trial:

@@ -1,8 +1,10 @@
 """Sandboxes that a node captures and stops unasked, and wakes at their next request."""
 
+import contextlib
 import json
 import random
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -191,12 +193,28 @@ def test_a_capture_that_fails_leaves_it_running(cluster):
     assert remember(sandbox) == ["kept"]
 
 
+@contextlib.contextmanager
+def unreadable_store(cluster):
+    path = cluster.home / "repository"
+    subprocess.run(["mount", "-t", "tmpfs", "outage", path], check=True)
+    try:
+        (path / "chunks").touch()
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", path], check=True)
+
+
 def test_one_that_cannot_wake_ends_as_the_platforms_fault(cluster):
     sandbox = holding("lost")
     await_sleep(cluster, sandbox)
     cluster.host.sh(
         f"cd {cluster.host.node_folder(cluster)}/cache/states; truncate -s 9 $(ls -t | head -1)/*"
     )
+
+    # Not while the cause may be an outage, which passes.
+    with unreadable_store(cluster), pytest.raises(SandboxException, match="yet: cannot use the repository"):
+        remember(sandbox)
+    assert cluster.detail(sandbox.sandbox_id)["state"] == "running"
 
     with pytest.raises(SandboxException):
         remember(sandbox)

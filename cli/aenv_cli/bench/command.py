@@ -42,7 +42,7 @@ def bench(
                 await benchmark.crowded_round()
             return Report(benchmark.runtime, benchmark.alone.summary(), benchmark.crowded.summary())
         finally:
-            await client.close()
+            client.close()
 
     report = asyncio.run(measure())
     typer.echo(json.dumps(dataclasses.asdict(report)) if output is Output.JSON else "\n".join(report.table()))

@@ -32,6 +32,14 @@ _SHUTDOWN_SECONDS = 2
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, stop: asyncio.Event) -> None:
+        super().__init__(config)
+        self._stop = stop
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second."""
+        await self._stop.wait()
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # `run_service` has them
@@ -78,15 +86,13 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             )
             config.load()
             config.ssl = tls
-            server = _Server(config)
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(server.serve([listener]))
+                tasks.create_task(_Server(config, stop).serve([listener]))
                 sweeper = tasks.create_task(tunnels.close_idle_forever())
                 # Whatever the scheduler does, as traffic to sandboxes needs none.
                 metrics.ready()
                 log.info("listening", address=str(address), domain=domain, tls=tls is not None)
                 await stop.wait()
-                server.should_exit = True
                 sweeper.cancel()
 
 

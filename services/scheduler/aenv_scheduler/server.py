@@ -51,12 +51,12 @@ async def serving(settings: Settings) -> AsyncIterator[tuple[Address, Parts]]:
         stack.push_async_callback(_wind_down, operations, parts.timing.report)
         upkeep.start(parts, chores)
         runs = Runs(parts, chores)
-        chores.spawn(upkeep.repeat(runs.take_over_abandoned, parts.timing.tick))
+        chores.spawn(upkeep.repeat(runs.take_over_abandoned, parts.timing.slow_tick))
         chores.spawn(upkeep.repeat(lambda: database.write(builds.forget_old), 600 * parts.timing.tick))
         templates = TemplatesService(parts, runs, operations, settings.scheduler.build_seconds)
         vitals = health.aio.HealthServicer()
         await _check_health(parts, vitals)
-        chores.spawn(upkeep.repeat(lambda: _check_health(parts, vitals), parts.timing.tick))
+        chores.spawn(upkeep.repeat(lambda: _check_health(parts, vitals), parts.timing.slow_tick))
 
         def register(server: grpc.aio.Server) -> None:
             add_SchedulerServicer_to_server(Scheduler(parts, operations), server)

@@ -9,8 +9,9 @@ class Timing:
         timeout = settings.scheduler.node_timeout_seconds
         self.node_timeout = timeout * scale
         self.queue = settings.scheduler.queue_seconds * scale
-        # Between rounds of upkeep.
+        # Between rounds of upkeep, and of the part of it that seldom finds work.
         self.tick = min(1, timeout / 10)
+        self.slow_tick = 3 * self.tick
         # A node that has been silent for this long gets sandboxes only if no other can take them.
         self.late = min(4, timeout / 2) * scale
         # After this long with no word from its replica, an operation is taken to be abandoned.

@@ -42,14 +42,10 @@ def start(parts: Parts, tasks: Tasks) -> None:
         await parts.database.flush()
 
     tick = parts.timing.tick
-    for job in (
-        watch_nodes,
-        parts.claims.renew,
-        tidy,
-        partial(prune, parts),
-        partial(finish_abandoned, parts),
-    ):
+    for job in (watch_nodes, parts.claims.renew, tidy):
         tasks.spawn(repeat(job, tick))
+    for chore in (prune, finish_abandoned):
+        tasks.spawn(repeat(partial(chore, parts), parts.timing.slow_tick))
     tasks.spawn(repeat(lambda: forget(parts, time.time()), 10 * tick))
 
 

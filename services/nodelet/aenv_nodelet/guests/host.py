@@ -18,7 +18,7 @@ from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources, RuntimeInfo
 from aenv_core.v1.store_pb2 import Layer, Manifest
 from aenv_nodelet.cells import Cells
 from aenv_nodelet.guests.envd import Identity
-from aenv_nodelet.guests.guest import RECORD_VERSION, Guest, Surroundings, disks_by_device
+from aenv_nodelet.guests.guest import RECORD_VERSION, START_SECONDS, Guest, Surroundings, disks_by_device
 from aenv_nodelet.guests.pool import Pool
 from aenv_nodelet.guests.standby import Standby
 from aenv_nodelet.runtimes.interface import Runtime
@@ -28,6 +28,8 @@ from aenv_nodelet.storage.states import descend
 log = structlog.get_logger()
 
 STUCK_SECONDS = 0.5
+# The reply to whoever stopped a guest gets the CPU first.
+REPLY_SECONDS = 0.01
 
 
 class Host:
@@ -68,7 +70,9 @@ class Host:
             if guest := self.standby.take(source):
                 try:
                     with metrics.stage("warm"):
-                        return await self._start(guest, identity, egress)
+                        async with self._stopped_on_failure(guest):
+                            await guest.start(identity, egress)
+                    return guest
                 except AenvError as error:
                     log.warning("a guest from the warm pool did not start", error=str(error))
             async with self._loaded(source, resources, reusable=reusable) as guest:
@@ -81,13 +85,21 @@ class Host:
         impatience = asyncio.get_running_loop().call_later(
             STUCK_SECONDS, lambda: self._clearing.spawn(self._abandon(guest.disks))
         )
+
+        async def give_back() -> None:
+            await asyncio.sleep(REPLY_SECONDS)
+            try:
+                await guest.machine.stop()
+            finally:
+                impatience.cancel()
+                await self._clear(guest.cell.id, guest.disks, guest)
+
         try:
             await guest.disconnect()
             with metrics.stage("stop"):
-                await guest.machine.stop()
+                await guest.machine.kill()
         finally:
-            impatience.cancel()
-            self._clearing.spawn(self._clear(guest.cell.id, guest.disks, guest))
+            self._clearing.spawn(give_back())
 
     async def recover(self, wanted: Collection[str]) -> dict[str, Guest]:
         """Takes over the wanted cells' guests from an earlier nodelet, and clears all else that it left."""
@@ -163,25 +175,24 @@ class Host:
             descend(below.machine, source.machine.id)
             async with self._start_turns:
                 guest = Guest(self._around, *await self.pool.take(), record)
-                try:
+                async with self._stopped_on_failure(guest):
                     await guest.load(source.machine.id, reusable=reusable)
                     yield guest
-                except BaseException:
-                    await self.stop(guest)
-                    raise
 
     async def _restore_ahead(self, source: Manifest) -> Guest:
         with self.pool.starting():
             async with self._loaded(source, source.resources, reusable=True) as guest:
+                async with guest.deadline(START_SECONDS, "its disk was not read"):
+                    await guest.machine.read_ahead()
                 return guest
 
-    async def _start(self, guest: Guest, identity: Identity, egress: EgressPolicy) -> Guest:
+    @contextlib.asynccontextmanager
+    async def _stopped_on_failure(self, guest: Guest) -> AsyncIterator[None]:
         try:
-            await guest.start(identity, egress)
+            yield
         except BaseException:
             await self.stop(guest)
             raise
-        return guest
 
     def _read_record(self, cell_id: str) -> GuestRecord | None:
         try:

@@ -74,6 +74,9 @@ class Machine(Protocol):
         The guest is held, for any length of time, until `release` or `stop`.
         """
 
+    async def read_ahead(self) -> None:
+        """Spends time, while a restored guest is held, to make its first command quicker."""
+
     async def release(self) -> None:
         """Lets a restored guest run."""
 
@@ -89,8 +92,11 @@ class Machine(Protocol):
     async def thaw(self) -> None:
         """Lets the guest run again. Harmless if it runs, and right after a cancelled `freeze`."""
 
+    async def kill(self) -> None:
+        """Returns once the guest's processes are gone. A frozen guest does not run meanwhile."""
+
     async def stop(self) -> None:
-        """Returns once the guest's processes are gone and its disk is let go. A frozen one stays so."""
+        """Kills the guest if need be, and returns once its disk is let go."""
 
     async def wait(self) -> Ending:
         """Returns once a guest that was started has ended, for whatever reason."""

@@ -17,7 +17,7 @@ MAX_REPLY_ENTRIES = 1000
 MAX_SAMPLES = 240
 # Asking costs the guest some CPU and dirties its memory, so one that nobody talks to is asked seldom.
 BUSY_SECONDS = 5
-IDLE_SECONDS = 60
+IDLE_SECONDS = 300
 
 
 class Journal:

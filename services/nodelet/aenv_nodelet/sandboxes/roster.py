@@ -17,7 +17,8 @@ from aenv_nodelet.guests.templates import Templates
 from aenv_nodelet.sandboxes.capacity import Promises
 from aenv_nodelet.sandboxes.headroom import Headroom
 from aenv_nodelet.sandboxes.records import Records
-from aenv_nodelet.sandboxes.sandbox import Sandbox, Services
+from aenv_nodelet.sandboxes.sandbox import Sandbox
+from aenv_nodelet.sandboxes.services import Services
 from aenv_nodelet.sandboxes.states import ENDED, PAUSED, RUNNING, STARTING, Verb
 from aenv_nodelet.storage.cache import Cache
 from aenv_nodelet.storage.repository import Repository

@@ -12,51 +12,25 @@ import contextvars
 import functools
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from dataclasses import dataclass
 from typing import Any, Protocol
-
-import structlog
 
 from aenv_core import metrics
 from aenv_core.errors import AenvError, NoCapacity, NotFound, StaleEpoch, Unavailable
-from aenv_core.tasks import Tasks
 from aenv_core.v1 import sandbox_pb2 as pb
 from aenv_core.v1.record_pb2 import SandboxRecord
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.guests.envd import Identity
 from aenv_nodelet.guests.guest import Guest
-from aenv_nodelet.guests.host import Host
 from aenv_nodelet.guests.startup import start_up
-from aenv_nodelet.sandboxes.headroom import Headroom
 from aenv_nodelet.sandboxes.journal import Journal
-from aenv_nodelet.sandboxes.records import Records
+from aenv_nodelet.sandboxes.publishing import publish_paused
+from aenv_nodelet.sandboxes.services import Services
 from aenv_nodelet.sandboxes.states import PAUSED, RUNNING, Verb, after
 from aenv_nodelet.sandboxes.turns import Turns
-from aenv_nodelet.storage.cache import Cache, Lease
-from aenv_nodelet.storage.repository import Repository
+from aenv_nodelet.storage.cache import Lease
 
-log = structlog.get_logger()
-
-# A sandbox that is resumed within this time is spared the upload.
-PUBLISH_DELAY_SECONDS = 1
 MAX_RETRY_SECONDS = 30
 WAKE_ATTEMPTS = 3
-
-
-@dataclass(frozen=True)
-class Services:
-    """What all sandboxes of a node share."""
-
-    host: Host
-    cache: Cache
-    repository: Repository
-    records: Records
-    headroom: Headroom
-    # Turns, which are waited for when the nodelet exits; and what waits on something, which is cancelled.
-    turns: Tasks
-    watchers: Tasks
-    # Told of each change of status.
-    changed: Callable[[str], None]
 
 
 class Tunnel(Protocol):
@@ -336,6 +310,11 @@ class Sandbox:
                         raise NoCapacity(f"cannot {what} yet: {error}") from None
                     except AenvError as error:
                         problem = f"it did not wake from hibernation: {error}"
+        try:
+            # Its disk may lie on layers that only the store has, and an outage will pass.
+            await self._services.repository.check_reach(self.record.paused)
+        except AenvError as error:
+            raise NoCapacity(f"cannot {what} yet: {error}") from None
         await self.end(pb.END_REASON_NODE_FAULT, problem)
         raise NotFound(f"sandbox {self.id} has ended: {problem}")
 
@@ -417,21 +396,10 @@ class Sandbox:
         self.turns.later(end)
 
     async def _publish(self, record: SandboxRecord) -> None:
-        structlog.contextvars.bind_contextvars(sandbox_id=self.id)
-        repository, delay = self._services.repository, PUBLISH_DELAY_SECONDS
-        manifest = Manifest()
-        manifest.CopyFrom(record.paused)
-        async with repository.backlog.counting(repository.unpublished(manifest)):
-            while True:
-                await asyncio.sleep(delay)
-                try:
-                    digest = await repository.publish(manifest)
-                    await repository.name(f"paused/{self.id}/{record.sandbox.status.epoch}", digest)
-                    await self.turns.take(functools.partial(self.make_durable, record, manifest, digest))
-                    return
-                except (AenvError, OSError) as error:
-                    log.warning("cannot publish the paused state yet", error=str(error))
-                    delay = min(delay * 2, MAX_RETRY_SECONDS)
+        async def note(manifest: Manifest, digest: str) -> None:
+            await self.turns.take(functools.partial(self.make_durable, record, manifest, digest))
+
+        await publish_paused(self._services.repository, record, note)
 
     @contextlib.contextmanager
     def _naming_failure(self, verb: Verb) -> Iterator[None]:

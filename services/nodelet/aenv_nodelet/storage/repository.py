@@ -110,6 +110,11 @@ class Repository:
         self._remember(digest, manifest)
         return digest
 
+    async def check_reach(self, manifest: Manifest) -> None:
+        """Raises unless the store can tell which of the manifest's parts it has."""
+        asked = Digests(digests=[blob.digest for _, blob in self._blobs_of(manifest) if blob.digest])
+        await self._store.FindMissingBlobs(asked, timeout=self._timeout)
+
     def unpublished(self, manifest: Manifest) -> list[Path]:
         """The parts that, for all this node knows, only it has."""
         return [part for part, blob in self._blobs_of(manifest) if not (blob.digest or part in self._blobs)]

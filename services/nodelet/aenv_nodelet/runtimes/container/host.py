@@ -16,6 +16,8 @@ from aenv_nodelet.runtimes.container.threads import Threads
 SEIZE_SECONDS = 10
 # No dump is tried again later than this after the first began.
 RETRY_SECONDS = 5
+# By then a dump is past its first stages, at each of which it waits for the event loop.
+SPARE_SECONDS = 0.01
 
 
 class Host:
@@ -44,7 +46,7 @@ class Host:
         if criu and criu.process.ended:
             self.tasks.spawn(criu.close())
             criu = None
-        asyncio.get_running_loop().call_soon(self._start_spare)
+        asyncio.get_running_loop().call_later(SPARE_SECONDS, self._start_spare)
         return criu or Criu(self._criu, self.stage.fd)
 
     async def close(self) -> None:

@@ -18,7 +18,7 @@ from aenv_core.errors import AenvError, WrongState
 from aenv_core.files import write_atomically
 from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED, END_REASON_OUT_OF_MEMORY
 from aenv_nodelet.linux.processes import Process
-from aenv_nodelet.runtimes.container import guest_network, layout, limits, standins
+from aenv_nodelet.runtimes.container import guest_network, layout, limits, shell_files, standins
 from aenv_nodelet.runtimes.container import state as capture
 from aenv_nodelet.runtimes.container.boot import Launcher
 from aenv_nodelet.runtimes.container.criu import Criu, CriuDied, CriuFailed
@@ -62,6 +62,7 @@ class Container:
         self._init: Process | None = None
         self._restorer: Criu | None = None
         self._dumper: Criu | None = None
+        self._killing: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
         # Why we killed the guest, if we did so unasked.
         self._fault = ""
@@ -158,6 +159,10 @@ class Container:
             await criu.run_until("pre-resume")
             await self._threads.run(confine, criu.pid)
 
+    async def read_ahead(self) -> None:
+        with _cannot("read the container's disk"):
+            await self._threads.run(shell_files.read_ahead, self._handles.root)
+
     async def release(self) -> None:
         assert self._restorer
         assert self._init
@@ -201,6 +206,10 @@ class Container:
         self._let_packets_through()
         self._host.tasks.spawn(criu.close())
 
+    async def kill(self) -> None:
+        self._killing = self._killing or self._host.tasks.start(self._kill())
+        await asyncio.shield(self._killing)
+
     async def stop(self) -> None:
         self._stopping = self._stopping or self._host.tasks.start(self._stop())
         await asyncio.shield(self._stopping)
@@ -212,7 +221,7 @@ class Container:
         if self._fault:
             return Ending(END_REASON_GUEST_CRASHED, self._fault)
         with contextlib.suppress(OSError):
-            if code in (None, -signal.SIGKILL) and not self._stopping and self._cell.cgroup.oom_kills():
+            if code in (None, -signal.SIGKILL) and not self._killing and self._cell.cgroup.oom_kills():
                 size = self._record.memory_bytes >> 20
                 return Ending(END_REASON_OUT_OF_MEMORY, f"the sandbox ran out of its {size} MiB of memory")
         if code is None:
@@ -311,6 +320,10 @@ class Container:
         self._dumper = self._restorer = None
 
     async def _stop(self) -> None:
+        await self.kill()
+        await self._threads.run(self._let_go)
+
+    async def _kill(self) -> None:
         self._host.cpus.give_back(self._record.cpus)
         if (criu := self._restorer) and criu.busy and not self._init:
             # It may have made a child of ours, which we can reap only once it has said which.
@@ -333,7 +346,6 @@ class Container:
         while self._cell.cgroup.processes():
             self._kill_all()
             await asyncio.sleep(0.001)
-        await self._threads.run(self._let_go)
 
     def _let_go(self) -> None:
         self._stage.close()

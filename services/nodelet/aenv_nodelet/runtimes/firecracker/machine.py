@@ -101,6 +101,9 @@ class MicroVm:
         self._description.working_set = saved.working_set
         self._inheritance.write_text(self._description.model_dump_json())
 
+    async def read_ahead(self) -> None:
+        """`restore` has loaded the working set already."""
+
     async def release(self) -> None:
         await self._ask(devices.RESUME)
         self._upkeep.spawn(self._keep_up())
@@ -159,6 +162,9 @@ class MicroVm:
             await self._balloon.settle()
             self._frozen = False
             self._upkeep.spawn(self._keep_up())
+
+    async def kill(self) -> None:
+        await self.stop()
 
     async def stop(self) -> None:
         await self._end(Ending(pb.END_REASON_KILLED, "it was stopped"))
