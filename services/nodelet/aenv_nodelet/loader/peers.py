@@ -37,7 +37,7 @@ log = structlog.get_logger()
 
 ALPN = b"aenv/blocks/1"
 MAX_PEERS = 16
-LARGE_READS_AT_ONCE = 2
+LARGE_READS_AT_ONCE = 4
 MAX_REQUEST_BYTES = 1024
 MAX_BLOB_BYTES = 512 << 30
 MAX_HOLDINGS = 1024
