@@ -197,13 +197,30 @@ class Guest:
         await self._dialling.cancel()
 
     @contextlib.asynccontextmanager
-    async def deadline(self, seconds: float, problem: str) -> AsyncIterator[None]:
+    async def deadline(self, seconds: float, problem: str) -> AsyncIterator[asyncio.Timeout]:
         seconds *= self._around.deadline_scale
         try:
-            async with asyncio.timeout(seconds):
-                yield
+            async with asyncio.timeout(seconds) as timeout:
+                yield timeout
         except TimeoutError:
             raise TimedOut(f"{problem} within {seconds:g} s") from None
+
+    @contextlib.asynccontextmanager
+    async def asking(self) -> AsyncIterator[Envd]:
+        """For a quick call, which is cut short if the guest is stopped: nothing else would end it."""
+
+        def cut() -> None:
+            if not timeout.expired():
+                timeout.reschedule(0)
+
+        async with self.deadline(ENVD_SECONDS, "envd did not answer") as timeout:
+            self.connections.add(cut)
+            if self.stopped:
+                cut()
+            try:
+                yield self.envd
+            finally:
+                self.connections.discard(cut)
 
     @contextlib.asynccontextmanager
     async def _starting(self) -> AsyncIterator[None]:
@@ -244,8 +261,8 @@ class Guest:
         if self.machine.memory_diff is not None:
             # A microVM's clock may have stood still. One that is too busy to answer is no less whole.
             with contextlib.suppress(AenvError):
-                async with self.deadline(ENVD_SECONDS, "envd did not answer"):
-                    await self.envd.set_clock()
+                async with self.asking() as envd:
+                    await envd.set_clock()
 
     async def _seal_disks(self) -> None:
         for name, disk in self.disks.items():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from aenv_core.errors import AenvError
 from aenv_nodelet.guests.envd import Activity
-from aenv_nodelet.guests.guest import ENVD_SECONDS, Guest
+from aenv_nodelet.guests.guest import Guest
 
 # Of one core. A process that only wakes to look at the clock stays below it.
 IDLE_CPU_SHARE = 0.02
@@ -48,8 +48,8 @@ class Stillness:
         """For how many seconds it has been still. 0 the first time, and if envd does not tell."""
         guest, before, self._last = self.guest, self._last, None
         with contextlib.suppress(AenvError, OSError):
-            async with guest.deadline(ENVD_SECONDS, "envd did not answer"):
-                activity = await guest.envd.activity()
+            async with guest.asking() as envd:
+                activity = await envd.activity()
             self._last = Sample(activity, guest.cell.network.packets(), time.monotonic())
         self.looked_at = time.monotonic()
         if not (before and self._last and is_still(before, self._last)):

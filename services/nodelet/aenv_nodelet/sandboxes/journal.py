@@ -8,7 +8,7 @@ import structlog
 
 from aenv_core.errors import AenvError
 from aenv_core.v1.sandbox_pb2 import GetLogsRequest, GetMetricsRequest, LogEntry, Metric
-from aenv_nodelet.guests.guest import ENVD_SECONDS, Guest
+from aenv_nodelet.guests.guest import Guest
 
 log = structlog.get_logger()
 
@@ -40,8 +40,8 @@ class Journal:
     async def sample(self, guest: Guest) -> None:
         self._asked_at = time.monotonic()
         with contextlib.suppress(AenvError):
-            async with guest.deadline(ENVD_SECONDS, "envd did not answer"):
-                self._samples.append((await guest.envd.metric()).SerializeToString())
+            async with guest.asking() as envd:
+                self._samples.append((await envd.metric()).SerializeToString())
 
     async def metrics(self, request: GetMetricsRequest, guest: Guest | None) -> list[Metric]:
         if guest and (not self._samples or time.monotonic() - self._asked_at >= BUSY_SECONDS):
@@ -58,8 +58,8 @@ class Journal:
         entries = list(map(LogEntry.FromString, self._entries))
         if guest:
             with contextlib.suppress(AenvError):
-                async with guest.deadline(ENVD_SECONDS, "envd did not answer"):
-                    entries += await guest.envd.logs(max(since - 1, 0))
+                async with guest.asking() as envd:
+                    entries += await envd.logs(max(since - 1, 0))
         entries = [entry for entry in entries if entry.time.ToNanoseconds() >= since]
         entries.sort(key=lambda entry: entry.time.ToNanoseconds())
         return entries[: min(request.limit or MAX_REPLY_ENTRIES, MAX_REPLY_ENTRIES)]
