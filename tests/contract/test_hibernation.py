@@ -56,7 +56,9 @@ def holding(value, **options):
 @pytest.mark.core
 async def test_an_idle_sandbox_gives_up_its_guest_and_any_request_wakes_it(cluster):
     sandbox = holding("kept")
-    sh(sandbox, "echo served >page; python -m http.server &>/dev/null &")
+    # Left to wake twice a second, it would use more than an idle share of an emulated CPU.
+    server = "HTTPServer(('', 8000), SimpleHTTPRequestHandler).serve_forever(poll_interval=3600)"
+    sh(sandbox, f'echo served >page; python -c "from http.server import *; {server}" &>/dev/null &')
     url = f"{cluster.url}/page"
     port = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": "8000"}
     until(lambda: cluster.api.get(url, headers=port).is_success, "the server listens")

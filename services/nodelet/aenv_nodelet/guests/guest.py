@@ -68,6 +68,7 @@ class Guest:
         # When a client last sent or was sent anything.
         self.last_traffic = time.monotonic()
         self._dialling = Tasks()
+        self._asking = asyncio.Lock()
         self._to_boot: Hardware | None = None
         self.stopped = False
 
@@ -207,7 +208,10 @@ class Guest:
 
     @contextlib.asynccontextmanager
     async def asking(self) -> AsyncIterator[Envd]:
-        """For a quick call, which is cut short if the guest is stopped: nothing else would end it."""
+        """For a quick call, which is cut short if the guest is stopped: nothing else would end it.
+
+        They go one at a time, as envd takes any other request for a sign that the sandbox is at work.
+        """
 
         def cut() -> None:
             if not timeout.expired():
@@ -218,7 +222,8 @@ class Guest:
             if self.stopped:
                 cut()
             try:
-                yield self.envd
+                async with self._asking:
+                    yield self.envd
             finally:
                 self.connections.discard(cut)
 
@@ -261,8 +266,8 @@ class Guest:
         if self.machine.memory_diff is not None:
             # A microVM's clock may have stood still. One that is too busy to answer is no less whole.
             with contextlib.suppress(AenvError):
-                async with self.asking() as envd:
-                    await envd.set_clock()
+                async with self.deadline(ENVD_SECONDS, "envd did not answer"):
+                    await self.envd.set_clock()
 
     async def _seal_disks(self) -> None:
         for name, disk in self.disks.items():
