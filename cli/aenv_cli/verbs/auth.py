@@ -18,6 +18,7 @@ def auth(
 
     The key is asked for, or read from standard input, so that it is in no shell's history.
     """
+    import getpass
     import os
 
     from aenv_cli.client import login, output, saved
@@ -33,7 +34,8 @@ def auth(
         raise InvalidArgument("give the gateway's URL, as in: aenv auth https://aenv.example.com <api-key")
     url = login.checked_url(url or typer.prompt("URL", default="http://127.0.0.1:8080", err=True), "the URL")
     if asks:
-        key = typer.prompt("API key", hide_input=True, err=True)
+        # typer's prompt shows before the echo is off, and a key that came in between would be shown and lost.
+        key = getpass.getpass("API key: ")
     else:
         data = sys.stdin.buffer.read(8 * login.MAX_KEY_LENGTH)
         key = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace")
