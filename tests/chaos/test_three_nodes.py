@@ -129,7 +129,7 @@ def test_every_sandbox_keeps_its_data_or_ends_with_a_reason_and_nothing_is_left(
         work = [pool.submit(lambda one: [one.step() for _ in range(STEPS)], client) for client in clients]
         time.sleep(dice.random() / 2)  # where in the work it strikes
         node = max(dice.sample(trial.nodes, 2), key=lambda node: len(node.records()))
-        print(f"fault: {fault}, {node.id}")
+        print(f"fault: {fault}, {node.id}, after {sum(client.lifecycles for client in clients)} lifecycles")
         trial.inflict(fault, node, dice)
         for each in work:
             each.result()
