@@ -2,8 +2,8 @@
 
 import errno
 import os
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
+from io import FileIO
 from pathlib import Path
 
 import numpy as np
@@ -11,25 +11,38 @@ import numpy as np
 from overlaybd import lsmt
 from overlaybd.extent_map import ExtentMap
 from overlaybd.files import new_file, write_fully
-from overlaybd.index import ZERO
+from overlaybd.index import EMPTY, ZERO, Column, Index
 from overlaybd.stack import Stack
 
 PAGE = 4096
+# Copied at once. No packed extent is longer, so each is under the format's limit of 16383 sectors.
 CHUNK = 1 << 20
 
 
 def pack_sparse(source: Path, target: Path, layer_id: str) -> None:
-    """The file's holes let lower layers show. Its pages of zeros hide them, and take no room."""
+    """The file's holes let lower layers show. Its pages of zeros hide them, and take no room.
+
+    A guest's changed memory is hundreds of short runs, so all but their reading is done for many at once.
+    """
     with source.open("rb", buffering=0) as file, new_file(target) as fd:
         size = os.fstat(file.fileno()).st_size
-        writer = _Writer(fd, size + -size % lsmt.SECTOR)
-        for start, end in data_runs(file.fileno()):
-            for offset in range(start, end, CHUNK):
-                length = min(CHUNK, end - offset)
-                if len(data := os.pread(file.fileno(), length, offset)) < length:
-                    raise OSError(errno.EIO, "it shrank while it was being packed", str(source))
-                _add_pages(writer, offset, data + bytes(-length % lsmt.SECTOR))
-        writer.seal(layer_id)
+        size += -size % lsmt.SECTOR
+        lsmt.check_size(size)
+        buffer = np.empty((CHUNK // PAGE, PAGE // 8), np.uint64)
+        parts, done = [(EMPTY.starts, EMPTY.ends, EMPTY.positions)], lsmt.HEADER_BYTES
+        for runs in _batches(data_runs(file.fileno())):
+            starts, ends = _read_pages(file, runs, buffer.data.cast("B"))
+            pages = buffer[: len(starts)]
+            used = np.bitwise_or.reduce(pages, axis=1) != 0
+            positions = np.where(used, done + (np.cumsum(used) - 1) * PAGE, ZERO)
+            if (kept := pages if used.all() else pages[used]).size:
+                write_fully(fd, done, kept.data.cast("B"))
+                done += kept.nbytes
+            # A page carries on the extent before it if it is the next in the file, and of the same kind.
+            breaks = np.flatnonzero((np.diff(starts) != PAGE) | (ends - starts != PAGE)[:-1] | np.diff(used))
+            firsts, lasts = np.append(0, breaks + 1), np.append(breaks, -1)
+            parts.append((starts[firsts], ends[lasts], positions[firsts]))
+        lsmt.write_seal(fd, done, Index(*map(np.concatenate, zip(*parts, strict=True))), size, layer_id)
 
 
 def merge(stack: Stack, size: int, target: Path, layer_id: str, *, bottom: bool) -> None:
@@ -82,12 +95,33 @@ class _Writer:
         lsmt.write_seal(self._fd, self._end, self._extents.index(), self._size, layer_id)
 
 
-def _add_pages(writer: _Writer, offset: int, data: bytes) -> None:
-    words = np.frombuffer(data + bytes(-len(data) % PAGE), np.uint64).reshape(-1, PAGE // 8)
-    used = np.bitwise_or.reduce(words, axis=1) != 0
-    changes = np.flatnonzero(used[1:] != used[:-1]) + 1
-    for start, end in pairwise([0, *(changes * PAGE).tolist(), len(data)]):
-        if used[start // PAGE]:
-            writer.add(offset + start, memoryview(data)[start:end])
-        else:
-            writer.add_zeros(offset + start, offset + end)
+def _batches(runs: Iterable[tuple[int, int]]) -> Iterator[list[tuple[int, int]]]:
+    """Groups the runs, cut where need be, so that a group fits a chunk with each run in pages of its own."""
+    batch: list[tuple[int, int]] = []
+    room = CHUNK
+    for start, end in runs:
+        while start < end:
+            length = min(end - start, room)
+            batch.append((start, start + length))
+            start += length
+            if not (room := (room - length) // PAGE * PAGE):
+                yield batch
+                batch, room = [], CHUNK
+    if batch:
+        yield batch
+
+
+def _read_pages(file: FileIO, runs: list[tuple[int, int]], buffer: memoryview) -> tuple[Column, Column]:
+    """Fills the buffer from its start, and returns where in the file each of its pages starts and ends."""
+    done = 0
+    for start, end in runs:
+        length, padding = end - start, (start - end) % PAGE
+        if os.preadv(file.fileno(), (buffer[done : done + length],), start) < length:
+            raise OSError(errno.EIO, "it shrank while it was being packed", file.name)
+        if padding:
+            buffer[done + length : done + length + padding] = bytes(padding)
+        done += length + padding
+    firsts, lasts = np.array(runs, np.int64).T
+    counts = -((firsts - lasts) // PAGE)
+    starts = np.repeat(firsts - (np.cumsum(counts) - counts) * PAGE, counts) + np.arange(0, done, PAGE)
+    return starts, np.minimum(starts + PAGE, np.repeat(lasts + -lasts % lsmt.SECTOR, counts))

@@ -162,6 +162,30 @@ def test_a_packed_file_shows_what_is_below_through_holes_but_not_through_zeros(t
     assert (tmp_path / "packed").stat().st_size < 10 * MIB
 
 
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("block", [KIB, 4 * KIB])
+def test_a_packed_file_of_many_runs_agrees_with_a_byte_array(tmp_path, monkeypatch, seed, block):
+    """As on a file system with blocks of that size."""
+    rng, content, runs = random.Random(seed), bytearray(), []
+    for _ in range(rng.choice([0, 1, 400, 400])):
+        content += b"L" * block * rng.randint(1, 5)
+        start = len(content)
+        for _ in range(rng.randint(1, 3)):
+            length = block * (400 if rng.random() < 0.005 else rng.randint(1, 6))
+            content += rng.choice([bytes, rng.randbytes])(length)
+        runs.append((start, len(content)))
+    content += b"L" * block + b"end"
+    runs.append((len(content) - 3, len(content)))
+    size = len(content) + 509
+    lower = new_disk(tmp_path, size)
+    lower.write(0, b"L" * size)
+    (tmp_path / "sparse").write_bytes(content)
+    monkeypatch.setattr("overlaybd.packing.data_runs", lambda _: iter(runs))
+    pack_sparse(tmp_path / "sparse", tmp_path / "packed", "packed")
+    stack = Stack.of([seal(lower, tmp_path), Layer.open(tmp_path / "packed")])
+    assert stack.read(0, size) == content + bytes(509)
+
+
 def test_a_sealed_layer_has_the_bytes_that_upstream_checks(tmp_path):
     disk = new_disk(tmp_path, MIB)
     disk.write(0, b"x" * 4096)
