@@ -1,17 +1,18 @@
 """Firecracker with nothing around it: no jailer, plain files for disk and memory, and the standard library.
 
-It runs on the KVM host, in an empty folder, with a JSON plan as its argument, and prints medians as JSON.
-Untimed are a VMM's start and its network namespace. A restore ends when envd has answered.
+It runs on the KVM host with a JSON plan as its argument, and prints one round's seconds as JSON. The first
+round boots a guest and saves it in the current folder. Untimed are a VMM's start and its network namespace.
+A restore is always of that first guest, whose memory the host has cached, and ends when envd has answered.
 """
 
 import contextlib
 import ctypes
+import glob
 import http.client
 import itertools
 import json
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import time
@@ -70,16 +71,7 @@ class Vmm:
         self.thread.shutdown()
 
 
-def main():
-    samples = {"resume": [], "pause": [], "fork": []}
-
-    @contextlib.contextmanager
-    def timed(name):
-        time.sleep(1)
-        began = time.perf_counter()
-        yield
-        samples[name].append(time.perf_counter() - began)
-
+def boot():
     subprocess.run(["cp", "--sparse=always", PLAN["disk"], "disk"], check=True)
     for name, path in PLAN["files"].items():
         os.symlink(path, name)
@@ -87,25 +79,38 @@ def main():
     first.start(*PLAN["boot"]).result()
     first.save("first")
     first.stop()
-    scratch = f"/dev/shm/floor-{os.getpid()}"
-    for _ in range(PLAN["rounds"]):
-        vmm, children = Vmm(), [Vmm() for _ in range(PLAN["children"])]
-        with timed("resume"):
-            vmm.start(PLAN["load"], RESUME).result()
-        with timed("fork"):
-            vmm.save(scratch)
-            vmm.ask(RESUME)
-            for answer in [child.start(PLAN["load"], RESUME) for child in children]:
-                answer.result()
-        for child in children:
-            child.stop()
-        with timed("pause"):
-            vmm.save(scratch)
-            vmm.stop()
-        for suffix in ("state", "memory"):
-            os.unlink(f"{scratch}.{suffix}")
-    print(json.dumps({name: statistics.median(times) for name, times in samples.items()}))
+
+
+def one_round():
+    seconds, scratch = {}, f"/dev/shm/floor-{os.getpid()}"
+
+    @contextlib.contextmanager
+    def timed(name):
+        time.sleep(1)
+        began = time.perf_counter()
+        yield
+        seconds[name] = time.perf_counter() - began
+
+    vmm, parent, children = Vmm(), Vmm(), [Vmm() for _ in range(PLAN["children"])]
+    with timed("resume"):
+        vmm.start(PLAN["load"], RESUME).result()
+    with timed("pause"):
+        vmm.save(f"{scratch}-paused")
+        vmm.stop()
+    parent.start(PLAN["load"], RESUME).result()
+    with timed("fork"):
+        parent.save(f"{scratch}-forked")
+        parent.ask(RESUME)
+        for answer in [child.start(PLAN["load"], RESUME) for child in children]:
+            answer.result()
+    for each in (parent, *children):
+        each.stop()
+    for path in (*glob.glob(f"{scratch}-*"), *glob.glob("*.sock")):
+        os.unlink(path)
+    return seconds
 
 
 if __name__ == "__main__":
-    main()
+    if not os.path.exists("first.state"):
+        boot()
+    print(json.dumps(one_round()))
