@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from tests.framework import leaks
-from tests.framework.cluster import Cluster
+from tests.framework.fixtures import running_cluster
 from tests.framework.memory import remember, start_rememberer
 from tests.framework.sandboxes import create, resume, sh
 from tests.framework.waiting import until
@@ -23,12 +23,10 @@ SHORT_CHAIN = 24
 @pytest.fixture(scope="module")
 def shared_cluster():
     """Its node has one slot, and a cache that keeps nothing that the store has."""
-    cluster = Cluster(AENV_NODE_CACHE_SIZE="1MiB", AENV_NODE_MAX_SANDBOXES="1", AENV_NODE_POOL_SIZE="0")
-    try:
-        cluster.up()
+    # With either size above 0, the node keeps spare cells, as many as the speed of the last starts asks for.
+    no_spares = {"AENV_NODE_POOL_SIZE": "0", "AENV_NODE_WARM_POOL_SIZE": "0"}
+    with running_cluster(AENV_NODE_CACHE_SIZE="1MiB", AENV_NODE_MAX_SANDBOXES="1", **no_spares) as cluster:
         yield cluster
-    finally:
-        cluster.destroy()
 
 
 def the_only_guest(cluster):

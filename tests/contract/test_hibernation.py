@@ -16,7 +16,7 @@ from tests.contract.test_grpc import reach
 from tests.contract.test_rollback import roll_back
 from tests.framework import leaks
 from tests.framework.builds import build, from_base
-from tests.framework.cluster import Cluster
+from tests.framework.fixtures import running_cluster
 from tests.framework.internet import ECHO_PORT, EXAMPLE, OTHER, Internet
 from tests.framework.memory import remember, start_rememberer
 from tests.framework.sandboxes import create, fork, resume, sh
@@ -27,12 +27,8 @@ IDLE_SECONDS = 0.3 * SCALE
 
 @pytest.fixture(scope="module")
 def shared_cluster():
-    cluster = Cluster(AENV_NODE_HIBERNATE_AFTER_SECONDS=str(IDLE_SECONDS))
-    try:
-        cluster.up()
+    with running_cluster(AENV_NODE_HIBERNATE_AFTER_SECONDS=str(IDLE_SECONDS)) as cluster:
         yield cluster
-    finally:
-        cluster.destroy()
 
 
 def story(cluster, sandbox):

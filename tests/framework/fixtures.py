@@ -1,5 +1,7 @@
 """Clusters and sandboxes for any test."""
 
+import contextlib
+
 import pytest
 
 from tests.framework.waiting import SCALE
@@ -21,24 +23,24 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
-def _start(**options):
+@contextlib.contextmanager
+def running_cluster(**options):
+    """While it runs, the report of a failed test has its problems."""
     from tests.framework.cluster import Cluster
 
     cluster = Cluster(**options)
     _clusters.append(cluster)
     try:
         cluster.up()
-    except BaseException:
+        yield cluster
+    finally:
         cluster.destroy()
-        raise
-    return cluster
 
 
 @pytest.fixture(scope="session")
 def shared_cluster():
-    cluster = _start()
-    yield cluster
-    cluster.destroy()
+    with running_cluster() as cluster:
+        yield cluster
 
 
 @pytest.fixture
@@ -55,17 +57,15 @@ def cluster(shared_cluster, monkeypatch):
 @pytest.fixture
 def own_cluster(monkeypatch):
     """Starts a cluster with settings of the test's own, and points the SDK to it."""
-    started = []
+    with contextlib.ExitStack() as stack:
 
-    def start(**options):
-        started.append(_start(**options))
-        for name, value in started[-1].environment.items():
-            monkeypatch.setenv(name, value)
-        return started[-1]
+        def start(**options):
+            cluster = stack.enter_context(running_cluster(**options))
+            for name, value in cluster.environment.items():
+                monkeypatch.setenv(name, value)
+            return cluster
 
-    yield start
-    for cluster in started:
-        cluster.destroy()
+        yield start
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.framework.cluster import Cluster
+from tests.framework.fixtures import running_cluster
 from tests.images import trees
 from tests.images.front import Front
 
@@ -22,18 +22,14 @@ async def node(shared_cluster, services, tmp_path):
 def tuned(tmp_path_factory, registry):
     """A cluster of two nodes, to which `debian` is the file `archive`."""
     archive = tmp_path_factory.mktemp("archive") / "saved image.tar"
-    cluster = Cluster(
+    with running_cluster(
         nodes=2,
         AENV_IMAGES_ALIASES=f"debian=archive:{archive},moved:1={registry.tiny},gone=template:gone",
         AENV_IMAGES_METADATA_KEY="task/image",
         AENV_IMAGES_REFRESH_SECONDS="0",
-    )
-    try:
-        cluster.up()
+    ) as cluster:
         cluster.archive, cluster.found = archive, cluster.services()
         yield cluster
-    finally:
-        cluster.destroy()
 
 
 @pytest.fixture
