@@ -3,13 +3,25 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.firecracker.microvm import MIB, MicroVm, fields, saved_state
+from tests.firecracker.microvm import MIB, MicroVm, fields, python, saved_state
 from tests.framework import leaks
 from tests.framework.sandboxes import create, resume, sh
 from tests.framework.waiting import until
 from tests.rig.host import needs_rig
 
 HOLD = "import sys; held = b'x' * (128 << 20); print('held', flush=True); sys.stdin.read()"
+# Prints how many bytes of a file are cached, and how many of those are in pages full of "x".
+COUNT_CACHED = """
+import ctypes, mmap, os, sys
+fd = os.open(sys.argv[1], os.O_RDONLY)
+memory = mmap.mmap(fd, 0, flags=mmap.MAP_PRIVATE)
+start = ctypes.byref(ctypes.c_char.from_buffer(memory))
+flags = ctypes.create_string_buffer(len(memory) // 4096)
+assert ctypes.CDLL(None).mincore(start, ctypes.c_size_t(len(memory)), flags) == 0
+os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+cached = [page * 4096 for page, flag in enumerate(flags.raw) if flag & 1]
+print(4096 * len(cached), 4096 * sum(os.pread(fd, 4096, at) == b"x" * 4096 for at in cached))
+"""
 
 
 def host_memory_in_use(cluster):
@@ -23,8 +35,8 @@ def pool_is_full(cluster, running):
     return len(leaks.guests(cluster)) == running and jails.count("/vm/root") == running + 4
 
 
-def cached_bytes(cluster, path):
-    return int(cluster.host.sh(f"fincore --bytes --noheadings --output RES {path}"))
+def cached_bytes_and_ballast(cluster, vm):
+    return map(int, python(cluster, COUNT_CACHED, vm.memory_file()).split())
 
 
 def hold_128_mib(sandbox):
@@ -67,11 +79,17 @@ def test_a_resumed_guest_keeps_only_the_pages_that_it_touches(cluster, sandbox, 
     sh(resume(sandbox), "true")
     vm = MicroVm(cluster, sandbox)
 
-    at_first = cached_bytes(cluster, vm.memory_file())
-    measured("MiB of its memory file cached after a resume and a command", at_first / MIB)
+    # The rest is the kernel's, envd's and the command's, and differs from boot to boot.
+    cached, ballast = cached_bytes_and_ballast(cluster, vm)
+    measured("MiB of its memory file cached after a resume and a command", cached / MIB)
+    measured("MiB of that which is the ballast", ballast / MIB)
     measured("MiB mapped", fields(vm.proc("status"))["RssFile"] / MIB)
     measured("MiB private", vm.private_bytes() / MIB)
-    assert at_first < 48 * MIB
+    assert ballast < 12 * MIB
+
+    sh(sandbox, "cksum /dev/shm/ballast")
+    _, ballast = cached_bytes_and_ballast(cluster, vm)
+    assert ballast >= 48 * MIB
 
 
 def test_the_working_set_is_loaded_ahead_so_a_cold_restore_seldom_waits_for_a_page(cluster, measured):
