@@ -20,7 +20,7 @@ IN_THE_RIG = {"AENV_TEST_SCALE": RIG_SCALE, "AENV_FIRECRACKER_RECLAIM_SECONDS": 
 # Tests of the warm pool ask for one. It would blur the others' counts of jails and pages.
 ON_FIRECRACKER = {"AENV_TEST_RUNTIME": "firecracker", "AENV_NODE_WARM_POOL_SIZE": "0"}
 SUITES = ["tests/contract", "tests/e2b", "tests/envd/test_captures.py", "tests/firecracker"]
-PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
+PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short"]
 
 
 def test_ublk():
