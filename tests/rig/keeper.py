@@ -33,7 +33,7 @@ def running(program, *arguments, pass_fds):
     """Runs one of Debian's programs with Debian's libraries. It cannot outlive this process."""
     libraries = layout.DEBIAN / "usr/lib/x86_64-linux-gnu"
     loader = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries]
-    command = ["setpriv", "--pdeathsig", "KILL", *loader, layout.DEBIAN / program, *arguments]
+    command = ["setpriv", "--pdeathsig", "KILL", *loader, program, *arguments]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=pass_fds) as process:
         try:
             yield process
@@ -51,7 +51,7 @@ def share_root(stack):
     options = ["--shared-dir=/", "--readonly", "--sandbox=none", "--seccomp=none", "--rlimit-nofile=0"]
     options += ["--inode-file-handles=prefer", "--no-announce-submounts", "--log-level=error"]
     fd = listener.fileno()
-    stack.enter_context(running("usr/libexec/virtiofsd", f"--fd={fd}", *options, pass_fds=[fd]))
+    stack.enter_context(running(layout.VIRTIOFSD, f"--fd={fd}", *options, pass_fds=[fd]))
     return client.fileno()
 
 
@@ -103,7 +103,7 @@ def start_qemu(stack):
         ("-nodefaults", "-no-user-config", "-no-reboot"),
     ]
     arguments = [word for option in options for word in option]
-    return stack.enter_context(running("usr/bin/qemu-system-x86_64", *arguments, pass_fds=[files, disk]))
+    return stack.enter_context(running(layout.QEMU, *arguments, pass_fds=[files, disk]))
 
 
 def wait_for_agent(qemu):

@@ -7,6 +7,8 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 
 CACHE = Path(os.environ.get("AENV_TEST_RIG_CACHE", "/var/cache/aenv-rig"))
 DEBIAN = CACHE / "debian"
+QEMU = DEBIAN / "usr/bin/qemu-system-x86_64"
+VIRTIOFSD = DEBIAN / "usr/libexec/virtiofsd"
 FIRECRACKER = CACHE / "firecracker"
 JAILER = CACHE / "jailer"
 CONSOLE = CACHE / "console.log"

@@ -17,6 +17,7 @@ from aenv_core.config import load_settings
 from aenv_core.files import write_atomically
 from tests.prepare import PACKAGES as TEST_PROGRAMS
 from tests.rig import layout
+from tests.rig.mend import mend_qemu
 
 # QEMU before version 10 crashes a kernel that runs guests of its own.
 PACKAGES = ["qemu-system-x86", "virtiofsd", "linux-image-cloud-amd64", "busybox-static", "kmod", "liblzma5"]
@@ -80,6 +81,7 @@ def main():
         if lacking := missing({"mmdebstrap": "mmdebstrap", **TEST_PROGRAMS}):
             install_packages(lacking, print)
         fetch_packages()
+        mend_qemu()
         fetch_firecracker()
         compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2)
         compile_checkout()
