@@ -13,6 +13,8 @@ class Criu(BaseModel):
     # What to run in place of `criu`.
     command: list[str]
     version: str
+    # What to run to stop a guest's threads for the freezer. A CRIU without it lacks aenv's additions.
+    hold: list[str] = []
 
 
 class Tools(BaseModel):
@@ -53,7 +55,9 @@ class Assets(BaseModel):
         """The files that each asset consists of, by the name of its field."""
         files = {"tools": [self.tools.path], "base": [self.base.path]}
         if self.criu:
-            files["criu"] = [Path(word) for word in self.criu.command if word.startswith("/")]
+            files["criu"] = [
+                Path(word) for word in self.criu.command + self.criu.hold if word.startswith("/")
+            ]
         if self.firecracker:
             files["firecracker"] = [self.firecracker.binary, self.firecracker.jailer]
         if self.guest_kernel:

@@ -28,6 +28,10 @@ class WrongState(AenvError):
     """The object exists, but its state does not allow the operation."""
 
 
+class Uncapturable(AenvError):
+    """A guest is in a state that its runtime cannot save. Users get it as a WrongState."""
+
+
 class StaleEpoch(AenvError):
     """The sandbox has been resumed since the caller last looked."""
 

@@ -30,6 +30,7 @@ _STATUS: dict[type[errors.AenvError], grpc.StatusCode] = {
     errors.NotFound: grpc.StatusCode.NOT_FOUND,
     errors.AlreadyExists: grpc.StatusCode.ALREADY_EXISTS,
     errors.WrongState: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.Uncapturable: grpc.StatusCode.OUT_OF_RANGE,
     errors.StaleEpoch: grpc.StatusCode.ABORTED,
     errors.NoCapacity: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.Unsupported: grpc.StatusCode.UNIMPLEMENTED,

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import structlog
 
-from aenv_core.errors import AenvError, Corrupt
+from aenv_core.errors import AenvError, Corrupt, Uncapturable
 from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED
 from aenv_nodelet.linux import mounts
 from aenv_nodelet.linux.processes import run
@@ -125,7 +125,7 @@ async def test_a_traced_task_fails_the_capture_and_the_guest_runs_on(node):
     await guest.py(
         "traced = subprocess.Popen(['sleep', '600']); assert libc.ptrace(0x4206, traced.pid, 0, 0) == 0"
     )
-    with pytest.raises(AenvError, match=r"cannot capture the container: CRIU failed: .*a debugger"):
+    with pytest.raises(Uncapturable, match=r"process \d+ \(sleep\) is being traced by process 1 "):
         await guest.freeze()
     await guest.py("traced.kill(); traced.wait()")
     assert await guest.value("check('failed')") == ["boot", "failed"]

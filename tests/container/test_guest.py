@@ -84,8 +84,10 @@ async def test_the_guest_is_apart_from_the_host(start, monkeypatch):
     assert files.split() == ["/dev/console", "/dev/null"]
     points = (await guest.sh("cut -d' ' -f5 /proc/1/mountinfo")).split()
     assert [point for point in points if not point.startswith(("/dev", "/proc", "/sys"))] == ["/"]
-    for path in ("/dev/.aenv/file", "/dev/file", "/proc/meminfo"):
+    for path in ("/dev/.aenv/file", "/proc/meminfo"):
         assert (await guest.attempt(f"echo >>{path}"))[0]
+    for command in ("rm /dev/null", "mknod /dev/disk b 7 0", "sudo -u user touch /dev/file"):
+        assert (await guest.attempt(command))[0]
 
 
 async def test_what_is_dangerous_or_cannot_be_captured_is_refused(start):

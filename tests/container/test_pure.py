@@ -10,7 +10,8 @@ import pytest
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
 from aenv_core.errors import Corrupt
-from aenv_nodelet.runtimes.container import criu, limits, seccomp, wire
+from aenv_nodelet.linux.cgroups import MemoryUse
+from aenv_nodelet.runtimes.container import cpus, criu, meminfo, seccomp, wire
 
 
 def test_the_wire_format_agrees_with_the_protobuf_library():
@@ -47,7 +48,7 @@ def test_the_cause_of_a_failure_is_its_first_errors_made_printable():
 def verdict(machine, number, *arguments, arch=None):
     """The errno that the filter gives a call, or 0 if it allows it."""
     data = struct.pack("IIQ6Q", number, arch or seccomp.AUDIT_ARCH[machine], 0, *(*arguments, *[0] * 6)[:6])
-    program = list(struct.iter_unpack("HBBI", seccomp.program(machine)))
+    program = list(struct.iter_unpack("HBBI", seccomp.program()))
     at = word = 0
     while True:
         code, if_true, if_false, value = program[at]
@@ -56,13 +57,15 @@ def verdict(machine, number, *arguments, arch=None):
             return value & 0xFFFF
         if code == 0x20:
             (word,) = struct.unpack_from("I", data, value)
+        elif code == 0x05:
+            at += value
         elif code == 0x54:
             word &= value
         else:
             at += if_true if {0x15: word == value, 0x25: word > value, 0x45: word & value}[code] else if_false
 
 
-@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+@pytest.mark.parametrize("machine", ["x86_64", "i386"])
 def test_the_filter_refuses_what_it_lists_and_nothing_else(machine):
     def numbers(*calls):
         return {getattr(call, machine) for call in calls} - {None}
@@ -72,8 +75,8 @@ def test_the_filter_refuses_what_it_lists_and_nothing_else(machine):
     expected |= dict.fromkeys(numbers(seccomp.SOCKET, seccomp.SOCKETPAIR), errno.EAFNOSUPPORT)
     assert {number: refusal for number in range(480) if (refusal := verdict(machine, number))} == expected
 
-    i386, x32 = 0x40000003, 0x40000000
-    assert verdict(machine, 1, arch=i386) == verdict(machine, x32 | 1) == errno.ENOSYS
+    arm64, x32 = 0xC00000B7, 0x40000000
+    assert verdict(machine, 1, arch=arm64) == verdict(machine, x32 | 1) == errno.ENOSYS
     clone, make_socket = getattr(seccomp.CLONE, machine), getattr(seccomp.SOCKET, machine)
     thread, new_user = 0x3D0F00, 0x10000000
     assert (verdict(machine, clone, thread), verdict(machine, clone, new_user)) == (0, errno.EPERM)
@@ -83,11 +86,47 @@ def test_the_filter_refuses_what_it_lists_and_nothing_else(machine):
     assert verdict(machine, make_socket, socket.AF_NETLINK, socket.SOCK_RAW, 12) == errno.EPROTONOSUPPORT
 
 
+def test_a_32_bit_program_makes_no_socket_that_the_filter_cannot_check():
+    refused = [call for call in range(21) if verdict("i386", seccomp.SOCKETCALL.i386, call)]
+    assert refused == [1, 8, 14]
+
+
 def test_guests_get_the_least_shared_cpus(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {2, 3, 6, 7})
-    cpus = limits.Cpus()
-    cpus.take(first := cpus.choose(3))
-    cpus.take(second := cpus.choose(1))
-    assert sorted(first + second) == sorted(cpus.choose(99)) == [2, 3, 6, 7]
-    cpus.give_back(second)
-    assert cpus.choose(1) == second
+    node = cpus.Cpus()
+    node.take(first := cpus.Pinning(None, node.choose(3)))
+    node.take(second := cpus.Pinning(None, node.choose(1)))
+    assert sorted(first.cpus + second.cpus) == sorted(node.choose(99)) == [2, 3, 6, 7]
+    node.give_back(second)
+    assert node.choose(1) == second.cpus
+
+
+def test_busy_guests_are_spread_until_none_waits_beside_an_idle_cpu():
+    chance = random.Random(3)
+    for _ in range(300):
+        count = chance.randint(2, 8)
+        busy = {n: chance.sample(range(count), chance.randint(1, 2)) for n in range(chance.randint(0, 9))}
+        sizes = {guest: len(pinned) for guest, pinned in busy.items()}
+        for _ in range(10):
+            used = [cpu for pinned in busy.values() for cpu in pinned]
+            moves = cpus.spread(busy, {cpu: float(cpu not in used) for cpu in range(count)})
+            busy |= moves
+        sharing = [used.count(cpu) for cpu in range(count)]
+        assert not moves
+        assert max(sharing) - min(sharing) <= 1
+        assert {guest: len(set(pinned)) for guest, pinned in busy.items()} == sizes
+    assert not cpus.spread({"a": [0], "b": [0]}, {0: 0.5, 1: 1})
+
+
+def test_a_threads_own_choice_of_cpus_follows_its_guest():
+    assert cpus.translate({4, 5}, [4, 5], [8, 2]) == {2, 8}
+    assert cpus.translate({5}, [4, 5], [8, 2]) == {2}
+    assert cpus.translate({0, 4}, [4, 5], [8, 2]) == {0, 4}
+
+
+def test_meminfo_keeps_its_length_whatever_is_used():
+    chance = random.Random(4)
+    for _ in range(300):
+        total = chance.getrandbits(chance.randint(26, 42))
+        use = MemoryUse(*(chance.randrange(2 * total + 1) for _ in MemoryUse._fields))
+        assert len(meminfo.render(total, use)) == len(meminfo.render(total))

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from aenv_cli.setup import criu, host, install, tools
-from aenv_cli.setup.cache import Piece, locked
+from aenv_cli.setup.cache import locked
 from aenv_cli.setup.programs import ProgramFailed, run, silent
 from aenv_core.assets import Assets, Firecracker
 from aenv_core.config import Settings
@@ -201,18 +201,6 @@ def test_a_criu_counts_only_after_a_real_dump_and_restore(installed, tmp_path):
 
     with pytest.raises(Unsupported, match=r"not CRIU 4\.2\.1 or newer"):
         criu.identify(fake_criu(tmp_path / "fake", "4.1.1"))
-
-
-def test_a_host_criu_that_fails_the_trial_is_left_aside(cache, tmp_path, monkeypatch, capfd):
-    found = criu.identify(fake_criu(tmp_path / "fake", "9.0"))
-    monkeypatch.setattr(criu, "of_host", lambda: found)
-    piece = criu.piece(cache).folder
-    if not piece.exists():
-        # This host runs a CRIU of its own, so it has not fetched Debian's.
-        monkeypatch.setattr(criu, "piece", lambda cache: Piece.of(cache, "own", "Own", 0, lambda *_: None))
-        monkeypatch.setattr(criu, "of_piece", lambda _: criu.identify([host.find("criu")]))
-    assert install(Settings(cache=cache), CONTAINER).criu.version != "9.0"
-    assert "Leaving the host's CRIU aside" in capfd.readouterr().err
 
 
 def test_a_program_that_hangs_is_ended():

@@ -1,21 +1,43 @@
-"""CRIU, which captures containers.
+"""CRIU, which captures containers. It is built here, because programs notice a capture by the stock one.
 
 A release can pass `criu check` on a newer kernel and then fail every dump, so only a real dump counts.
 """
 
 import os
 import re
+import shlex
 import shutil
 from pathlib import Path
 
 from aenv_cli.setup import debian, libraries
 from aenv_cli.setup.cache import Piece
-from aenv_cli.setup.programs import ProgramFailed, Report, find, run
+from aenv_cli.setup.programs import Report, contained, run
 from aenv_core.assets import Criu
 from aenv_core.errors import Unsupported
 
 OLDEST = (4, 2, 1)
 SUITE = "unstable"
+ADDITIONS = Path(__file__).with_name("criu_additions")
+
+_PACKAGES = [
+    *("gcc", "libc6-dev", "make", "patch", "pkgconf", "xz-utils", "protobuf-c-compiler", "protobuf-compiler"),
+    *(f"{name}-dev" for name in ("libcap", "libnet1", "libnl-3", "libprotobuf", "libprotobuf-c", "uuid")),
+]
+# These two run in a new Debian, which is thrown away.
+_DOWNLOAD = (
+    f"read -r _ mirror _ </etc/apt/sources.list; echo deb-src $mirror {SUITE} main >/etc/apt/sources.list; "
+    "apt-get update; apt-get source --download-only --tar-only criu"
+)
+_BUILD = """
+cd /build
+tar --extract --strip-components=1 --file /criu_*.orig.tar.xz
+patch --strip=0 --fuzz=0 <criu/aenv/hooks.patch
+ln --symbolic --force /usr/include/google/protobuf/descriptor.proto images/google/protobuf/
+make --jobs="$(nproc)" WERROR=0 criu
+cd criu/aenv
+gcc -O2 -D_GNU_SOURCE -o ../hold hold.c clocks.c tracee.c transfers.c waits.c
+strip ../criu ../hold
+"""
 
 # Runs as process 1 of new namespaces. The subject keeps a word in memory alone, and says it once restored.
 _TRIAL = """
@@ -37,24 +59,19 @@ read word <answer
 """
 
 
-def of_host() -> Criu | None:
-    """The host's own, if it is new enough."""
-    program = find("criu")
-    try:
-        return identify([program]) if program else None
-    except (ProgramFailed, Unsupported):
-        return None
-
-
 def piece(cache: Path) -> Piece:
-    return Piece.of(cache, "criu", f"CRIU, from Debian {SUITE}", [SUITE, OLDEST], _build)
+    additions = {file.name: file.read_text() for file in sorted(ADDITIONS.iterdir())}
+    recipe = [SUITE, OLDEST, _PACKAGES, _DOWNLOAD, _BUILD, additions]
+    return Piece.of(cache, "criu", f"CRIU, built from the source in Debian {SUITE}", recipe, _build)
 
 
 def of_piece(folder: Path) -> Criu:
     """An option names the libraries, not a variable, so the programs that CRIU runs keep the host's."""
     lib = folder / "lib"
     loader = [str(lib / libraries.LOADER), "--inhibit-cache", "--library-path", str(lib)]
-    return identify([*loader, str(folder / "criu")])
+    found = identify([*loader, str(folder / "criu")])
+    found.hold = [*loader, str(folder / "hold")]
+    return found
 
 
 def identify(command: list[str]) -> Criu:
@@ -81,7 +98,11 @@ def trial(cache: Path, criu: Criu) -> Piece:
 
 def _build(draft: Path, work: Path, report: Report) -> None:
     tree = work / "tree"
-    debian.extract(SUITE, ["criu"], tree, report)
-    binary = Path(shutil.copy(tree / "usr/sbin/criu", draft))
-    libraries.gather(tree, [binary], draft / "lib")
+    options = ["--variant=apt", f"--include={','.join(_PACKAGES)}", "--dpkgopt=force-unsafe-io"]
+    options.append(f'--customize-hook=chroot "$1" sh -ec {shlex.quote(_DOWNLOAD)}')
+    debian.bootstrap(debian.STABLE, options, tree, report)
+    shutil.copytree(ADDITIONS, tree / "build/criu/aenv")
+    run(contained(["chroot", tree, "sh", "-ec", _BUILD]), "build CRIU with aenv's additions", report=report)
+    binaries = [Path(shutil.copy(tree / "build/criu" / name, draft)) for name in ("criu", "hold")]
+    libraries.gather(tree, binaries, draft / "lib")
     of_piece(draft)

@@ -4,7 +4,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from aenv_cli.setup.programs import SYSTEM_PATH, ProgramFailed, Report, contained, run, silent
+from aenv_cli.setup.programs import SYSTEM_PATH, Report, contained, run, silent
 
 STABLE = "trixie"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
@@ -17,20 +17,10 @@ _INHERITED = tuple(
 
 def extract(suite: str, packages: list[str], target: Path, report: Report = silent) -> None:
     """Unpacks `packages` and their dependencies into `target`, new or empty. Runs none of their scripts."""
-    options = ["--variant=extract", f"--include={','.join(packages)}"]
-    try:
-        bootstrap(suite, options, target, report)
-    except ProgramFailed as error:
-        if suite == STABLE or not any(sign in str(error) for sign in ("NO_PUBKEY", "Missing key")):
-            raise
-        # The host's keys are older than the suite. They vouch for the stable release, which has newer ones.
-        with tempfile.TemporaryDirectory(dir=target.parent) as stable:
-            extract(STABLE, ["debian-archive-keyring"], Path(stable), report)
-            run(["rm", "-rf", "--one-file-system", "--", target], f"remove {target}")
-            bootstrap(suite, options, target, report, keyring=Path(stable) / KEYRING.relative_to("/"))
+    bootstrap(suite, ["--variant=extract", f"--include={','.join(packages)}"], target, report)
 
 
-def bootstrap(suite: str, options: list[str], target: Path, report: Report, keyring: Path = KEYRING) -> None:
+def bootstrap(suite: str, options: list[str], target: Path, report: Report) -> None:
     """Runs mmdebstrap against its default mirror, and leaves none of the host's settings in `target`."""
     target = target.absolute()
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -39,7 +29,7 @@ def bootstrap(suite: str, options: list[str], target: Path, report: Report, keyr
         Path(folder).chmod(0o755)
         # As the folder of trusted keys too, in place of the host's, which may hold any vendor's.
         keys = Path(folder, "debian.gpg")
-        keys.write_bytes(keyring.read_bytes())
+        keys.write_bytes(KEYRING.read_bytes())
         keys.chmod(0o644)
         # In a file, since a proxy's address may hold a password, and anyone can read a command line.
         settings = Path(folder, "settings")

@@ -89,12 +89,6 @@ class _Installation:
         return tools.of_piece(self._get(piece))
 
     def criu(self) -> Criu:
-        if found := criu.of_host():
-            try:
-                self._get(criu.trial(self._cache, found))
-                return found
-            except programs.ProgramFailed as error:
-                self._steps.say(f"Leaving the host's CRIU aside: {error}")
         found = criu.of_piece(self._get(criu.piece(self._cache)))
         self._get(criu.trial(self._cache, found))
         return found

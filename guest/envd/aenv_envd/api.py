@@ -6,6 +6,7 @@ from aenv_envd.files.download import download
 from aenv_envd.files.service import FilesystemService
 from aenv_envd.files.upload import upload
 from aenv_envd.sandbox import Sandbox
+from aenv_envd.system import activity
 from aenv_envd.system.usage import Usage
 from aenv_envd.web import rpc
 from aenv_envd.web.connection import Request
@@ -74,6 +75,6 @@ class Api:
 
 
 def _is_from_root(request: Request) -> bool:
-    """A start command began before its sandbox had variables or a token. Only root can bind such a port."""
+    """A start command began before its sandbox had variables or a token."""
     address, port = request.connection.socket.getpeername()[:2]
-    return bool(address == "127.0.0.1" and 0 < port < 1024)
+    return bool(address == "127.0.0.1" and 0 < port < 1024 and activity.is_roots_port(port))

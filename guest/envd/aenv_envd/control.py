@@ -1,11 +1,13 @@
 """The routes of the port that only the nodelet reaches."""
 
+import time
 from collections.abc import Callable
 
 from aenv_envd import journal
 from aenv_envd.errors import INVALID, NOT_FOUND, Refusal, attempt
 from aenv_envd.sandbox import Sandbox
 from aenv_envd.system import activity, drives, image, kernel
+from aenv_envd.system.timers import Timers
 from aenv_envd.system.usage import Usage, kernel_memory
 from aenv_envd.web.connection import Connection, Request
 from aenv_envd.web.message import Message
@@ -29,6 +31,9 @@ class Control:
         self._drop_all_but = drop_all_but
         self._is_at_work = is_at_work
         self._randomness = kernel.Randomness()
+        self._timers = Timers()
+        # How far behind the last /init found the clock.
+        self._behind_ms = 0
 
     async def handle(self, request: Request) -> None:
         match request.method, request.path:
@@ -47,9 +52,7 @@ class Control:
             case "GET", "/memory":
                 await reply(request, 200, to_json(kernel_memory()))
             case "GET", "/activity":
-                cpu_ms, running = activity.processes()
-                busy = running or self._is_at_work(request.connection) or activity.has_connections()
-                await reply(request, 200, to_json({"busy": busy, "cpu_ms": cpu_ms}))
+                await reply(request, 200, to_json(self._activity(request.connection)))
             case "GET", "/logs":
                 since = Message(request.query).number("since", _LATEST_TIME)
                 await reply(request, 200, to_json(journal.entries(since)))
@@ -57,6 +60,18 @@ class Control:
                 await tunnel(request, Message({"port": port}).number("port", 65535))
             case _:
                 raise Refusal(NOT_FOUND, f"envd has no control route {request.method} {request.path}")
+
+    def _activity(self, asking: Connection) -> dict[str, object]:
+        cpu_ms, running = activity.processes()
+        busy = running or self._is_at_work(asking) or activity.has_connections()
+        timer_ms, ticks = (0, False) if busy else self._timers.look()
+        return {
+            "busy": busy,
+            "cpu_ms": cpu_ms,
+            "timer_ms": timer_ms,
+            "ticks": ticks,
+            "behind_ms": self._behind_ms,
+        }
 
     def _init(self, message: Message, connection: Connection) -> None:
         # Read everything first, so that a bad message changes nothing.
@@ -81,6 +96,7 @@ class Control:
         if workdir and not workdir.startswith(("/", "~")):
             workdir = f"/{workdir}"
 
+        self._behind_ms = abs(now - time.time_ns()) // 10**6
         kernel.set_clock(now)
         self._randomness.reseed(entropy)
         if restored:

@@ -31,6 +31,7 @@ class NodeletStub:
     """Served by each nodelet. A sandbox takes its calls in turn, and a call that has begun finishes even if
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
+    A Capture or Fork of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
     """
 
     def __init__(self, channel):
@@ -110,6 +111,7 @@ class NodeletServicer:
     """Served by each nodelet. A sandbox takes its calls in turn, and a call that has begun finishes even if
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
+    A Capture or Fork of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
     """
 
     def Start(self, request, context):
@@ -198,7 +200,8 @@ class NodeletServicer:
 
     def Shutdown(self, request, context):
         """Pauses every sandbox, waits for the store to have them, gives back all that the node holds of its
-        host, and exits. If a sandbox cannot be paused, the call fails and the node goes on.
+        host, and exits. A sandbox that cannot be captured keeps only its disk. If one cannot be paused even
+        so, the call fails and the node goes on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -284,6 +287,7 @@ class Nodelet:
     """Served by each nodelet. A sandbox takes its calls in turn, and a call that has begun finishes even if
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
+    A Capture or Fork of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
     """
 
     @staticmethod

@@ -18,6 +18,7 @@ class NodeletStub:
     """Served by each nodelet. A sandbox takes its calls in turn, and a call that has begun finishes even if
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
+    A Capture or Fork of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -50,13 +51,15 @@ class NodeletStub:
     """
     Shutdown: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.ShutdownRequest, _empty_pb2.Empty]
     """Pauses every sandbox, waits for the store to have them, gives back all that the node holds of its
-    host, and exits. If a sandbox cannot be paused, the call fails and the node goes on.
+    host, and exits. A sandbox that cannot be captured keeps only its disk. If one cannot be paused even
+    so, the call fails and the node goes on.
     """
 
 class NodeletServicer(metaclass=_abc_1.ABCMeta):
     """Served by each nodelet. A sandbox takes its calls in turn, and a call that has begun finishes even if
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
+    A Capture or Fork of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
     """
 
     @_abc_1.abstractmethod
@@ -165,7 +168,8 @@ class NodeletServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_nodelet_pb2.ShutdownRequest, _abc.Awaitable[_empty_pb2.Empty]],
     ) -> _abc.Awaitable[_empty_pb2.Empty]:
         """Pauses every sandbox, waits for the store to have them, gives back all that the node holds of its
-        host, and exits. If a sandbox cannot be paused, the call fails and the node goes on.
+        host, and exits. A sandbox that cannot be captured keeps only its disk. If one cannot be paused even
+        so, the call fails and the node goes on.
         """
 
 def add_NodeletServicer_to_server(servicer: NodeletServicer, server: _aio.Server) -> None: ...

@@ -27,17 +27,25 @@ class SandboxRecord(_message.Message):
     CELL_ID_FIELD_NUMBER: _builtins.int
     PAUSED_FIELD_NUMBER: _builtins.int
     HELD_MIB_FIELD_NUMBER: _builtins.int
+    WAKE_AT_MS_FIELD_NUMBER: _builtins.int
+    RETRY_CAPTURE_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     """1."""
     cell_id: _builtins.str
-    """While it runs, unless it hibernates: where."""
+    """While it runs, unless it hibernates, and while it is frozen: where."""
     held_mib: _builtins.int
     """While it hibernates: the memory that it held before."""
+    wake_at_ms: _builtins.int
+    """While it hibernates: when to wake it for a timer, in milliseconds since 1970. 0: never."""
+    retry_capture: _builtins.bool
+    """While it is frozen: the capture failed for a cause that lay with the node, and is tried again."""
     @_builtins.property
     def sandbox(self) -> _sandbox_pb2.Sandbox: ...
     @_builtins.property
     def paused(self) -> _store_pb2.Manifest:
-        """While it is paused or hibernates: what it resumes from. Parts that are not published yet have no blob."""
+        """While it hibernates, or is paused and not frozen: what it resumes from. Parts that are not published
+        yet have no blob.
+        """
 
     def __init__(
         self,
@@ -47,10 +55,12 @@ class SandboxRecord(_message.Message):
         cell_id: _builtins.str = ...,
         paused: _store_pb2.Manifest | None = ...,
         held_mib: _builtins.int = ...,
+        wake_at_ms: _builtins.int = ...,
+        retry_capture: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["paused", b"paused", "sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell_id", b"cell_id", "format_version", b"format_version", "held_mib", b"held_mib", "paused", b"paused", "sandbox", b"sandbox"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell_id", b"cell_id", "format_version", b"format_version", "held_mib", b"held_mib", "paused", b"paused", "retry_capture", b"retry_capture", "sandbox", b"sandbox", "wake_at_ms", b"wake_at_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -362,6 +362,8 @@ class SandboxStatus(_message.Message):
     RUNTIME_FIELD_NUMBER: _builtins.int
     END_REASON_FIELD_NUMBER: _builtins.int
     END_DETAIL_FIELD_NUMBER: _builtins.int
+    FROZEN_BECAUSE_FIELD_NUMBER: _builtins.int
+    MEMORY_LOST_BECAUSE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     epoch: _builtins.int
     """Starts at 1. The scheduler raises it before every resume; nothing from an older epoch is accepted."""
@@ -377,6 +379,12 @@ class SandboxStatus(_message.Message):
     end_reason: Global___EndReason.ValueType
     end_detail: _builtins.str
     """The ending in a sentence."""
+    frozen_because: _builtins.str
+    """Set while it is paused but could not be captured: why. It is then frozen in place, and resumes only
+    on its node.
+    """
+    memory_lost_because: _builtins.str
+    """Set while it is paused without its memory, which its owner had asked to keep: why."""
     @_builtins.property
     def started_at(self) -> _timestamp_pb2.Timestamp:
         """When it was last created or resumed."""
@@ -406,10 +414,12 @@ class SandboxStatus(_message.Message):
         runtime: Global___RuntimeInfo | None = ...,
         end_reason: Global___EndReason.ValueType = ...,
         end_detail: _builtins.str = ...,
+        frozen_because: _builtins.str = ...,
+        memory_lost_because: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "runtime", b"runtime", "started_at", b"started_at", "stopped_at", b"stopped_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "disk_only", b"disk_only", "durable_manifest", b"durable_manifest", "end_detail", b"end_detail", "end_reason", b"end_reason", "epoch", b"epoch", "revision", b"revision", "runtime", b"runtime", "sandbox_id", b"sandbox_id", "started_at", b"started_at", "state", b"state", "stopped_at", b"stopped_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "disk_only", b"disk_only", "durable_manifest", b"durable_manifest", "end_detail", b"end_detail", "end_reason", b"end_reason", "epoch", b"epoch", "frozen_because", b"frozen_because", "memory_lost_because", b"memory_lost_because", "revision", b"revision", "runtime", b"runtime", "sandbox_id", b"sandbox_id", "started_at", b"started_at", "state", b"state", "stopped_at", b"stopped_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -46,6 +46,8 @@ class _EventTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventType.V
     EVENT_TYPE_ENDED: _EventType.ValueType  # 4
     """Always a sandbox's last."""
     EVENT_TYPE_ROLLED_BACK: _EventType.ValueType  # 5
+    EVENT_TYPE_MEMORY_LOST: _EventType.ValueType  # 6
+    """Its node was stopped and could not capture it, so only its disk was kept."""
 
 class EventType(_EventType, metaclass=_EventTypeEnumTypeWrapper): ...
 
@@ -57,6 +59,8 @@ EVENT_TYPE_RESUMED: EventType.ValueType  # 3
 EVENT_TYPE_ENDED: EventType.ValueType  # 4
 """Always a sandbox's last."""
 EVENT_TYPE_ROLLED_BACK: EventType.ValueType  # 5
+EVENT_TYPE_MEMORY_LOST: EventType.ValueType  # 6
+"""Its node was stopped and could not capture it, so only its disk was kept."""
 Global___EventType: _TypeAlias = EventType  # noqa: Y015
 
 @_typing.final
@@ -477,11 +481,11 @@ class Event(_message.Message):
     sandbox_id: _builtins.str
     type: Global___EventType.ValueType
     reason: _sandbox_pb2.EndReason.ValueType
-    """Only for EVENT_TYPE_ENDED, as the next one is."""
+    """Only for EVENT_TYPE_ENDED."""
     platform_fault: _builtins.bool
-    """The platform ended it, and not its user or its own workload: mask the sample, do not score it."""
+    """The platform ended it or lost its memory: mask the sample, do not score it."""
     detail: _builtins.str
-    """The ending in a sentence, or the id of the snapshot that it was rolled back to."""
+    """The ending or the loss in a sentence, or the id of the snapshot that it was rolled back to."""
     node_id: _builtins.str
     position: _builtins.int
     """Only in WatchEvents: its place in the stream, counted from 1."""

@@ -16,11 +16,13 @@ def publish_gauges(roster: Roster, loader: LoaderLink) -> None:
             (one.status.state, bool(one.status.durable_manifest)) for one in roster.sandboxes.values()
         )
         asleep = sum(one.asleep for one in roster.sandboxes.values())
+        frozen = sum(one.frozen for one in roster.sandboxes.values())
         return {
             "starting": counts[STARTING, False],
             "running": counts[RUNNING, False] - asleep,
             "hibernating": asleep,
-            "uploading": counts[PAUSED, False],
+            "frozen": frozen,
+            "uploading": counts[PAUSED, False] - frozen,
             "durable": counts[PAUSED, True],
         }
 

@@ -190,7 +190,11 @@ class Entry:
         self._close()
 
     def _restate_pause(self, status: pb.SandboxStatus) -> None:
-        """The same paused state, now durable or under the epoch of a resume that failed."""
+        """The same paused state, now captured, durable, or under the epoch of a resume that failed."""
+        if not self.status.memory_lost_because:
+            self._note_loss(status)
+        self.status.frozen_because, self.status.disk_only = status.frozen_because, status.disk_only
+        self.status.memory_lost_because = status.memory_lost_because
         self.seen = (status.epoch, status.revision)
         self.epoch = max(self.epoch, status.epoch)
         self._note_manifest(status.durable_manifest or self.manifest)
@@ -220,8 +224,14 @@ class Entry:
             self.paused_epoch = status.epoch
             self._note_manifest(status.durable_manifest)
             self._note(scheduler_pb2.EVENT_TYPE_PAUSED, status.stopped_at)
+            self._note_loss(status)
         elif status.state == ENDED:
             self._close()
+
+    def _note_loss(self, status: pb.SandboxStatus) -> None:
+        if status.memory_lost_because:
+            event = self._note(scheduler_pb2.EVENT_TYPE_MEMORY_LOST, status.stopped_at)
+            event.platform_fault, event.detail = True, status.memory_lost_because
 
     def _note_manifest(self, manifest: str) -> None:
         if manifest != self.manifest and self.seen[0] > 1:

@@ -5,15 +5,16 @@ import os
 import signal
 from collections.abc import Callable
 
-from aenv_envd.commands import tree
+from aenv_envd.commands import filters, tree
 from aenv_envd.commands.countdown import Countdown
 from aenv_envd.commands.input import Input
 from aenv_envd.commands.output import Output
 from aenv_envd.commands.spawn import Child
 from aenv_envd.web.connection import Connection
 
-# How long the end waits for children that hold the pipes, such as the `tee` of `exec > >(tee log)`.
+# The end waits one step for any child that holds the pipes, and up to that many more for a filter.
 _GRACE = 0.1
+_FILTER_STEPS = 50
 # What a shell exits with when its last child was killed.
 _KILLED_CHILD = 128 + signal.SIGKILL
 
@@ -34,6 +35,7 @@ class Command:
         # The sandbox's count when the command started.
         self.memory_kills = memory_kills
         self.has_terminal = "pty" in child.outputs
+        self._input_inode = 0 if child.input is None else os.fstat(child.input).st_ino
         self.input = Input(child.input)
         self.output = Output(child.outputs, on_growth, self._finish)
         self.exited = asyncio.Event()
@@ -70,7 +72,15 @@ class Command:
             self._finish()
         else:
             self.output.hurry()
-            self._timer = asyncio.get_running_loop().call_later(_GRACE, self._finish)
+            self._linger(_FILTER_STEPS)
+
+    def _linger(self, steps: int) -> None:
+        """A filter that has just taken its last input gets the step too."""
+        loop = asyncio.get_running_loop()
+        if steps and not self.killed and filters.are_at_work(self.pid, self._input_inode):
+            self._timer = loop.call_later(_GRACE, self._linger, steps - 1)
+        else:
+            self._timer = loop.call_later(_GRACE, self._finish)
 
     def _describe(self, code: int, memory_ran_out: bool) -> dict[str, object]:
         status = f"exit status {code}" if code >= 0 else f"signal: {(signal.strsignal(-code) or '').lower()}"

@@ -37,8 +37,12 @@ class Launch:
 
         given = sandbox.env | own_env
         self.env = {"PATH": _DEFAULT_PATH, "HOME": user.home, "USER": user.name, "LOGNAME": user.name} | given
-        if "PATH" in given and _is_login_shell(command, arguments) and image.login_keeps_path():
-            self.env[image.PATH_CARRIER] = given["PATH"]
+        if _is_login_shell(command, arguments):
+            # Debian's ~/.bash_logout clears the console as the outermost shell exits. There is none, so that
+            # fails, and under `set -e` its status would replace the command's.
+            self.env.setdefault("SHLVL", "1")
+            if "PATH" in given and image.login_keeps_path():
+                self.env[image.PATH_CARRIER] = given["PATH"]
 
         if command == _SDK_SHELL and not os.path.exists(command):
             command = next(filter(os.path.exists, _SDK_SHELL_STAND_INS), command)

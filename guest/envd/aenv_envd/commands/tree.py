@@ -25,8 +25,8 @@ def descendants(pid: int) -> Iterator[int]:
                 family += map(int, small_files.read(f"/proc/{member}/task/{member}/children").split())
 
 
-def _members(leader: int) -> set[int]:
-    members = {leader}
+def members(leader: int) -> set[int]:
+    found = {leader}
     children: dict[int, list[int]] = {}
     # With no descriptor or memory to spare, the caller still reaches the process group.
     with contextlib.suppress(OSError):
@@ -34,18 +34,18 @@ def _members(leader: int) -> set[int]:
             if fields := small_files.read(f"/proc/{pid}/stat").rpartition(")")[2].split(None, 4):
                 children.setdefault(int(fields[1]), []).append(pid)
                 if int(fields[3]) == leader:
-                    members.add(pid)
-    unvisited = list(members)
+                    found.add(pid)
+    unvisited = list(found)
     while unvisited:
-        found = children.pop(unvisited.pop(), [])
-        members.update(found)
-        unvisited += found
-    return members
+        more = children.pop(unvisited.pop(), [])
+        found.update(more)
+        unvisited += more
+    return found
 
 
 def has_survivors(leader: int) -> bool:
     """Whether a leader that has been reaped left processes behind. While they live, its pid is not reused."""
-    return not os.path.exists(f"/proc/{leader}") and len(_members(leader)) > 1
+    return not os.path.exists(f"/proc/{leader}") and len(members(leader)) > 1
 
 
 def _send(pid: int, number: int) -> None:
@@ -54,7 +54,7 @@ def _send(pid: int, number: int) -> None:
 
 
 def terminate(leader: int) -> None:
-    for pid in _members(leader):
+    for pid in members(leader):
         _send(pid, signal.SIGTERM)
 
 
@@ -63,7 +63,7 @@ def kill(leader: int) -> None:
     _send(-leader, signal.SIGSTOP)
     stopped: set[int] = set()
     for _ in range(_SEARCHES):
-        if not (found := _members(leader) - stopped):
+        if not (found := members(leader) - stopped):
             break
         for pid in found:
             _send(pid, signal.SIGSTOP)

@@ -9,16 +9,31 @@ _KERNEL_THREAD = 0x200000
 _OWN_PORTS = (guest.ENVD_PORT, guest.CONTROL_PORT)
 # As /proc/net/tcp numbers them: established, and the two states of connecting.
 _OPEN = ("01", "02", "03")
+_LISTENING = "0A"
+# The flags of a Unix socket that listens.
+_ACCEPTING = "00010000"
 _ADDRESS = bytes(map(int, reversed(guest.ADDRESS.split(".")))).hex().upper()
+
+
+def status(pid: str) -> list[str]:
+    """The fields of /proc/<pid>/stat from the state on; none if it is gone."""
+    return read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+
+
+def _statuses() -> dict[str, list[str]]:
+    statuses = {pid: status(pid) for pid in filter(str.isdigit, os.listdir("/proc"))}
+    return {pid: fields for pid, fields in statuses.items() if fields and not int(fields[6]) & _KERNEL_THREAD}
+
+
+def programs() -> list[str]:
+    """The live processes, but for envd and the kernel's."""
+    return [pid for pid, fields in _statuses().items() if int(pid) != os.getpid() and fields[0] != "Z"]
 
 
 def processes() -> tuple[int, bool]:
     """The milliseconds of CPU that all but envd and the kernel have had, and whether any wants more now."""
     ticks, running = 0, False
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        fields = read(f"/proc/{pid}/stat").rpartition(")")[2].split()
-        if not fields or int(fields[6]) & _KERNEL_THREAD:
-            continue
+    for pid, fields in _statuses().items():
         own = int(pid) == os.getpid()
         # The last two are for the children that it has reaped.
         ticks += sum(map(int, fields[13 if own else 11 : 15]))
@@ -26,16 +41,32 @@ def processes() -> tuple[int, bool]:
     return ticks * 1000 // os.sysconf("SC_CLK_TCK"), running
 
 
+def _rows(*tables: str) -> list[list[str]]:
+    return [line.split() for table in tables for line in read(f"/proc/net/{table}").splitlines()[1:]]
+
+
+def listening_sockets() -> set[str]:
+    """As the links in /proc/<pid>/fd name them."""
+    inodes = [row[9] for row in _rows("tcp", "tcp6") if row[3] == _LISTENING]
+    inodes += [row[6] for row in _rows("unix") if row[3:4] == [_ACCEPTING]]
+    return {f"socket:[{inode}]" for inode in inodes}
+
+
+def is_roots_port(port: int) -> bool:
+    """Whether root made the connection that leads from this port of 127.0.0.1 to envd."""
+    ends = (f"0100007F:{port:04X}", f"{guest.ENVD_PORT:04X}")
+    # A socket that has been closed shows as root's, and has no inode.
+    return any((row[1], row[2][-4:]) == ends and row[7] == "0" and row[9] != "0" for row in _rows("tcp"))
+
+
 def has_connections() -> bool:
     """Whether a restore would break one: it leads out of the sandbox, or has envd's bytes in flight."""
-    for table in ("tcp", "tcp6"):
-        for line in read(f"/proc/net/{table}").splitlines()[1:]:
-            local, remote, state, queues = line.split()[1:5]
-            address, _, port = local.partition(":")
-            if state not in _OPEN or not address.endswith(_ADDRESS) or remote.startswith(address):
-                continue
-            if int(port, 16) not in _OWN_PORTS:
-                return True
-            if int(port, 16) == guest.ENVD_PORT and queues.strip("0:"):
-                return True
+    for _, local, remote, state, queues, *_ in _rows("tcp", "tcp6"):
+        address, _, port = local.partition(":")
+        if state not in _OPEN or not address.endswith(_ADDRESS) or remote.startswith(address):
+            continue
+        if int(port, 16) not in _OWN_PORTS:
+            return True
+        if int(port, 16) == guest.ENVD_PORT and queues.strip("0:"):
+            return True
     return False

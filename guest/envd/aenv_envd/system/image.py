@@ -12,6 +12,16 @@ from aenv_envd.system import accounts, small_files
 
 # The same in every sandbox, since running programs carry it into their clones.
 HOST_NAME = "sandbox"
+# Those that Docker gives a container.
+_HOSTS = {
+    "127.0.0.1": ["localhost"],
+    "::1": ["localhost", "ip6-localhost", "ip6-loopback"],
+    "fe00::": ["ip6-localnet"],
+    "ff00::": ["ip6-mcastprefix"],
+    "ff02::1": ["ip6-allnodes"],
+    "ff02::2": ["ip6-allrouters"],
+    "127.0.1.1": [HOST_NAME],
+}
 
 # Debian's and Alpine's /etc/profile reset PATH, and then run /etc/profile.d. Putting it back there, first,
 # keeps what later start-up files add to it, such as an activated conda environment.
@@ -50,16 +60,16 @@ def prepare() -> None:
     with _if_possible("read /etc/hosts"):
         _write("/etc/hosts", _hosts(small_files.read("/etc/hosts")))
     login_keeps_path()
+    # As under Docker, any user may bind a low port and ping. In a container the node has seen to that.
+    small_files.tell_kernel("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
+    small_files.tell_kernel("/proc/sys/net/ipv4/ping_group_range", f"0 {2**31 - 1}")
 
 
 def _hosts(old: str) -> str:
     """Adds the names that are missing, and keeps what a build or an earlier boot put there."""
     known = {name for line in old.splitlines() for name in line.partition("#")[0].split()[1:]}
-    lines = {
-        "localhost": "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n",
-        HOST_NAME: f"127.0.1.1\t{HOST_NAME}\n",
-    }
-    return "".join(line for name, line in lines.items() if name not in known) + old
+    missing = {address: [name for name in names if name not in known] for address, names in _HOSTS.items()}
+    return "".join(f"{address}\t{' '.join(names)}\n" for address, names in missing.items() if names) + old
 
 
 def login_keeps_path() -> bool:

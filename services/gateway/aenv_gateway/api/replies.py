@@ -97,6 +97,7 @@ class SandboxDetail(ListedSandbox):
     node_id: str
     runtime: str = Field(description="`firecracker` or `container`.")
     durable: bool = Field(description="It is paused and in the store, so it outlives its node.")
+    frozen_because: Omitted[str] = Field(description="Why it is paused in place, and not captured.")
 
     @classmethod
     def of(cls, sandbox: sandbox_pb2.Sandbox, domain: str) -> Self:
@@ -121,6 +122,7 @@ class SandboxDetail(ListedSandbox):
             node_id=sandbox.node_id,
             runtime=status.runtime.name,
             durable=paused and bool(status.durable_manifest),
+            frozen_because=status.frozen_because if paused and status.frozen_because else None,
         )
 
 
@@ -256,10 +258,10 @@ class Logs(Model):
 
 class Event(Model):
     time: datetime
-    type: str = Field(description="`created`, `paused`, `resumed`, `rolled_back` or `ended`.")
+    type: str = Field(description="`created`, `paused`, `resumed`, `rolled_back`, `memory_lost` or `ended`.")
     node_id: str
     reason: Omitted[str] = Field(description="Why it ended, such as `killed` or `node_lost`.")
-    platform_fault: bool = Field(description="The platform ended it: mask the sample, do not score it.")
+    platform_fault: bool = Field(description="The platform broke it: mask the sample, do not score it.")
     detail: str
 
     @classmethod

@@ -48,6 +48,11 @@ class Activity(BaseModel):
     # It has a request, a command, a connection out or a process that wants the CPU.
     busy: bool
     cpu_ms: Count
+    # Until the first timer that is no server's idle tick; None if there is none. Unless envd says, it is now.
+    timer_ms: Count | None = 0
+    ticks: bool = False
+    # How far the guest's clock was off when it was last restored.
+    behind_ms: Count = 0
 
 
 class Memory(BaseModel):

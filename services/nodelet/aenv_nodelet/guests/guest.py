@@ -48,6 +48,10 @@ class Surroundings:
     deadline_scale: float
 
 
+def now_ms() -> int:
+    return time.time_ns() // 10**6
+
+
 def disks_by_device(cell_id: str, manifest: Manifest) -> dict[str, LayerStack]:
     """The root disk's device has the cell's name, and each drive's has a number after that."""
     return {f"{cell_id}.{number}" if number else cell_id: disk for number, disk in enumerate(disks(manifest))}
@@ -71,6 +75,8 @@ class Guest:
         self._asking = asyncio.Lock()
         self._to_boot: Hardware | None = None
         self.stopped = False
+        # How long ago it had been captured when it was restored.
+        self.away_ms = 0
 
     @property
     def disks(self) -> dict[str, LayerStack]:
@@ -101,8 +107,10 @@ class Guest:
             ]
             hardware = Hardware(below.resources, root, around.cache.tools(below.machine.tools), drives)
             if state_id:
+                self.away_ms = below.machine.captured_at_ms and now_ms() - below.machine.captured_at_ms
                 with metrics.stage("restore"):
-                    await self.machine.restore(hardware, around.cache.state(state_id), memory)
+                    state = around.cache.state(state_id)
+                    await self.machine.restore(hardware, state, memory, below.machine.lag_ms)
             else:
                 self._to_boot = hardware
 
@@ -145,6 +153,7 @@ class Guest:
                 frozen = True
                 with metrics.stage("freeze"):
                     await self.machine.freeze(state)
+            captured_at_ms = now_ms()
             with metrics.stage("seal"):
                 await self._seal_disks()
             if self.disk_failure:
@@ -156,7 +165,7 @@ class Guest:
             if state and (diff := self.machine.memory_diff):
                 with metrics.stage("pack_memory"):
                     await self._pack_memory(diff)
-            manifest = self._manifest(state_id)
+            manifest = self._manifest(state_id, captured_at_ms)
             lease.parts.update(cache.parts(manifest))
             if commit:
                 commit(manifest)
@@ -169,6 +178,25 @@ class Guest:
             if isinstance(error, OSError):
                 raise AenvError(error.strerror or str(error)) from None
             raise
+
+    async def freeze_in_place(self, commit: Callable[[], None]) -> None:
+        """Stops it until `run_on`, and cuts its connections. After any error it runs on."""
+        try:
+            async with self.deadline(CAPTURE_SECONDS, "the guest did not stop"):
+                await self.machine.freeze(None)
+            commit()
+        except BaseException:
+            await self._thaw()
+            raise
+        await self.disconnect()
+
+    async def run_on(self, identity: Identity) -> None:
+        """To envd it is as a restore. One that is too busy to answer is no less whole."""
+        await self._thaw()
+        with contextlib.suppress(AenvError):
+            async with self._starting():
+                await self._greet(identity, restored=True)
+        self.stopped, self.away_ms, self.last_traffic = False, 0, time.monotonic()
 
     async def connect(self, port: int) -> socket.socket:
         """Raises OSError if nothing listens on the port, and NotFound if the guest is stopped meanwhile."""
@@ -306,11 +334,12 @@ class Guest:
         self.lease.add(self._around.cache.layer(layer_id))
         return layer_id
 
-    def _manifest(self, state_id: str) -> Manifest:
+    def _manifest(self, state_id: str, captured_at_ms: int) -> Manifest:
         manifest = Manifest()
         manifest.CopyFrom(self.record.below)
         if state_id:
             manifest.machine.id = state_id
+            manifest.machine.captured_at_ms, manifest.machine.lag_ms = captured_at_ms, 0
             manifest.machine.admissions[:] = self.cell.network.admissions
         else:
             manifest.ClearField("machine")

@@ -56,6 +56,10 @@ class Host:
     def runtime(self) -> RuntimeInfo:
         return self._runtime.info
 
+    @property
+    def applies_lag(self) -> bool:
+        return self._runtime.applies_lag
+
     async def start(
         self,
         source: Manifest,
@@ -101,14 +105,14 @@ class Host:
         finally:
             self._clearing.spawn(give_back())
 
-    async def recover(self, wanted: Collection[str]) -> dict[str, Guest]:
+    async def recover(self, wanted: Collection[str], frozen: Collection[str]) -> dict[str, Guest]:
         """Takes over the wanted cells' guests from an earlier nodelet, and clears all else that it left."""
         blocks = self._around.blocks
         devices = await blocks.devices()
         guests: dict[str, Guest] = {}
         for cell_id in self._cells.ids() | {path.name for path in self._around.records.iterdir()}:
             cell = await self._cells.adopt(cell_id)
-            machine = await self._runtime.adopt(cell) if cell else None
+            machine = await self._runtime.adopt(cell, frozen=cell_id in frozen) if cell else None
             record = self._read_record(cell_id) if cell_id in wanted and cell_id in devices else None
             disks = disks_by_device(cell_id, record.below) if record else {}
             if cell and machine and record and {*disks, record.memory_device} <= {"", *devices}:
@@ -119,6 +123,7 @@ class Host:
                     del disk.layers[:]
                     disk.layers.extend(layers)
                 guests[cell_id] = Guest(self._around, cell, machine, record)
+                guests[cell_id].stopped = cell_id in frozen
                 if name := record.memory_device:
                     await self._around.memory.adopt(name, devices[name], cell_id)
             else:

@@ -1,6 +1,7 @@
-"""How long a guest has gone with no request, no command, no use of the CPU and no packet."""
+"""How long a guest has gone with no request, command, use of the CPU or packet, and may go on so."""
 
 import contextlib
+import math
 import time
 from dataclasses import dataclass
 
@@ -10,6 +11,9 @@ from aenv_nodelet.guests.guest import Guest
 
 # Of one core. A process that only wakes to look at the clock stays below it.
 IDLE_CPU_SHARE = 0.02
+# A server's tick may hide a timer of its own, so it is woken now and then: after as long as it has had no
+# client, and at least this long. Such a timer is then late by no more than it had been set for, or than this.
+MIN_TICKLESS_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,12 @@ def is_still(before: Sample, now: Sample) -> bool:
     )
 
 
+def seconds_to_spare(activity: Activity, idle_seconds: float, *, keeps_time: bool, scale: float) -> float:
+    """How long a still guest may hibernate. Unless its clock `keeps_time`, every timer would be late."""
+    timer = math.inf if activity.timer_ms is None else activity.timer_ms / 1000 if keeps_time else 0
+    return min(timer, max(idle_seconds, MIN_TICKLESS_SECONDS * scale)) if activity.ticks else timer
+
+
 class Stillness:
     def __init__(self, guest: Guest) -> None:
         self.guest = guest
@@ -43,6 +53,16 @@ class Stillness:
     @property
     def was_busy(self) -> bool:
         return self._last is None or self._last.activity.busy
+
+    def next_timer(self, *, applies_lag: bool, scale: float) -> float:
+        """By when it has to run again, as of the last look. A time of `time.monotonic`, or infinity."""
+        if self._last is None:
+            return 0
+        activity, taken = self._last.activity, self._last.taken
+        # Some microVMs' clocks run on between a capture and a restore. Its last one has shown whether.
+        keeps_time = applies_lag or activity.behind_ms < self.guest.away_ms / 2
+        idle_seconds = taken - self.guest.last_traffic
+        return taken + seconds_to_spare(activity, idle_seconds, keeps_time=keeps_time, scale=scale)
 
     async def look(self) -> float:
         """For how many seconds it has been still. 0 the first time, and if envd does not tell."""

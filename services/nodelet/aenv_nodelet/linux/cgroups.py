@@ -7,6 +7,7 @@ import os
 import signal
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from aenv_core.errors import AenvError
 from aenv_nodelet.linux import mounts
@@ -16,6 +17,22 @@ CONTROLLERS = ("cpu", "memory", "pids")
 CPU_PERIOD_US = 100_000
 
 
+class MemoryUse(NamedTuple):
+    """In bytes."""
+
+    charged: int
+    active_file: int
+    inactive_file: int
+    active_anon: int
+    inactive_anon: int
+    shared: int
+    dirty: int
+
+    @property
+    def held(self) -> int:
+        return max(self.charged - self.active_file - self.inactive_file, 0)
+
+
 @dataclass(frozen=True)
 class Cgroup:
     """One folder a controller; under v2 they are all the same folder."""
@@ -23,18 +40,20 @@ class Cgroup:
     cpu: Path
     memory: Path
     pids: Path
+    # Under v1 it is made, and joined, only to freeze the group: that way no start pays for it.
+    freezer: Path
 
     @classmethod
     def subtree(cls, name: str) -> "Cgroup":
         """Where a node keeps its groups. Nothing is made."""
         if (ROOT / "cgroup.controllers").exists():
             # A v2 group that holds processes cannot have limited children, so our own will not do.
-            return cls(ROOT / name, ROOT / name, ROOT / name)
+            return cls(ROOT / name, ROOT / name, ROOT / name, ROOT / name)
         own: dict[str, str] = {}
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             own |= dict.fromkeys(controllers.split(","), path)
-        if missing := [controller for controller in CONTROLLERS if controller not in own]:
+        if missing := [controller for controller in (*CONTROLLERS, "freezer") if controller not in own]:
             raise AenvError(f"cannot limit sandboxes: this host has no {missing[0]} cgroup controller")
         # A container with no cgroup namespace is told its group's whole path, but shown only that group.
         shown = mounts.mounted_folders()
@@ -43,7 +62,7 @@ class Cgroup:
             top = shown.get((ROOT / controller).resolve(), "/")
             return ROOT / controller / Path(own[controller]).relative_to(top) / name
 
-        return cls(*map(folder, CONTROLLERS))
+        return cls(*map(folder, (*CONTROLLERS, "freezer")))
 
     @property
     def unified(self) -> bool:
@@ -54,7 +73,7 @@ class Cgroup:
         return [self.cpu] if self.unified else [self.cpu, self.memory, self.pids]
 
     def child(self, name: str) -> "Cgroup":
-        return Cgroup(self.cpu / name, self.memory / name, self.pids / name)
+        return Cgroup(self.cpu / name, self.memory / name, self.pids / name, self.freezer / name)
 
     def children(self) -> list[str]:
         return sorted({path.parent.name for folder in self.folders for path in folder.glob("*/cgroup.procs")})
@@ -89,12 +108,20 @@ class Cgroup:
         (self.pids / "pids.max").write_text(str(processes))
 
     def oom_kills(self) -> int:
-        text = (self.memory / ("memory.events" if self.unified else "memory.oom_control")).read_text()
-        return int(dict(line.split() for line in text.splitlines())["oom_kill"])
+        return _counters(self.memory / ("memory.events" if self.unified else "memory.oom_control"))[
+            "oom_kill"
+        ]
+
+    def busy_periods(self) -> int:
+        """A count that rises while the group uses the CPU."""
+        return _counters(self.cpu / "cpu.stat")["nr_periods"]
+
+    def memory_use(self) -> MemoryUse:
+        return self._memory_use(self.memory)
 
     def memory_held(self) -> int:
         """In bytes, less the page cache, which the kernel takes back by itself."""
-        return self._held(self.memory)
+        return self.memory_use().held
 
     def ceilings(self, below: int) -> list[tuple[int, int]]:
         """For each group above this one that has such a limit on its memory: the limit, and what it holds."""
@@ -103,21 +130,59 @@ class Cgroup:
             path = folder / ("memory.max" if self.unified else "memory.limit_in_bytes")
             text = path.read_text().strip() if path.exists() else ""
             if text.isdigit() and int(text) < below:
-                found.append((int(text), self._held(folder)))
+                found.append((int(text), self._memory_use(folder).held))
         return found
 
-    def _held(self, folder: Path) -> int:
+    def _memory_use(self, folder: Path) -> MemoryUse:
         charged = int((folder / ("memory.current" if self.unified else "memory.usage_in_bytes")).read_text())
-        counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-        prefix = "" if self.unified else "total_"
-        return max(charged - sum(int(counters[f"{prefix}{age}_file"]) for age in ("active", "inactive")), 0)
+        counters = _counters(folder / "memory.stat")
+        prefix, dirty = ("", "file_dirty") if self.unified else ("total_", "dirty")
+        names = ("active_file", "inactive_file", "active_anon", "inactive_anon", "shmem", dirty)
+        return MemoryUse(charged, *(counters[prefix + name] for name in names))
+
+    @property
+    def thread_list(self) -> Path:
+        return self.pids / ("cgroup.threads" if self.unified else "tasks")
+
+    def threads(self) -> list[int]:
+        return list(map(int, self.thread_list.read_text().split()))
+
+    async def freeze(self) -> None:
+        """Returns once nothing in the group runs. It stays so until `thaw`, even if the caller dies."""
+        if self.unified:
+            (self.freezer / "cgroup.freeze").write_text("1")
+            while not _counters(self.freezer / "cgroup.events")["frozen"]:
+                await asyncio.sleep(0.001)
+            return
+        self.freezer.mkdir(parents=True, exist_ok=True)
+        state = self.freezer / "freezer.state"
+        while True:
+            state.write_text("FROZEN")
+            outside = self.processes() - _processes(self.freezer)
+            _move(outside, self.freezer)
+            if not outside and state.read_text() == "FROZEN\n":
+                return
+            await asyncio.sleep(0.001)
+
+    def thaw(self) -> None:
+        """Harmless if it is not frozen."""
+        if self.unified:
+            (self.freezer / "cgroup.freeze").write_text("0")
+        elif self.freezer.exists():
+            # Back to the group that they came from, or a capture would record the move.
+            _move(_processes(self.freezer), self.freezer.parent.parent)
+            (self.freezer / "freezer.state").write_text("THAWED")
 
     def processes(self) -> set[int]:
-        found: set[int] = set()
-        for folder in self.folders:
-            with contextlib.suppress(FileNotFoundError):
-                found.update(map(int, (folder / "cgroup.procs").read_text().split()))
-        return found
+        return set().union(*map(_processes, self.folders))
+
+    def kill(self) -> None:
+        for pid in self.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        # Under v1, not even SIGKILL acts on a frozen process.
+        if not self.unified and self.freezer.exists():
+            (self.freezer / "freezer.state").write_text("THAWED")
 
     async def remove(self) -> None:
         """Kills whatever is in the group and waits for it to go. Removing it twice is harmless."""
@@ -125,11 +190,9 @@ class Cgroup:
             await self.child(name).remove()
         delay = 0.001
         while True:
-            for pid in self.processes():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            self.kill()
             try:
-                for folder in self.folders:
+                for folder in (self.freezer, *self.folders):
                     with contextlib.suppress(FileNotFoundError):
                         folder.rmdir()
                 return
@@ -138,3 +201,19 @@ class Cgroup:
                     raise
             await asyncio.sleep(delay)
             delay = min(delay * 2, 0.1)
+
+
+def _counters(file: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in map(str.split, file.read_text().splitlines())}
+
+
+def _processes(folder: Path) -> set[int]:
+    with contextlib.suppress(FileNotFoundError):
+        return set(map(int, (folder / "cgroup.procs").read_text().split()))
+    return set()
+
+
+def _move(pids: set[int], folder: Path) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            (folder / "cgroup.procs").write_text(str(pid))

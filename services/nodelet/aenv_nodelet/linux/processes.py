@@ -25,11 +25,18 @@ class Process:
         asyncio.get_running_loop().add_reader(self._fd, self._reap)
 
     @classmethod
-    def spawn(cls, command: Sequence[str], *, output: int, pass_fds: Sequence[int] = ()) -> "Process":
+    def spawn(
+        cls,
+        command: Sequence[str],
+        *,
+        output: int,
+        stdin: int = subprocess.DEVNULL,
+        pass_fds: Sequence[int] = (),
+    ) -> "Process":
         """Starts `command` in a session of its own, with stdout and stderr on `output`."""
         child = subprocess.Popen(
             command,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=output,
             stderr=output,
             pass_fds=pass_fds,
@@ -60,6 +67,19 @@ class Process:
                 self.returncode = status.si_status * (1 if status.si_code == os.CLD_EXITED else -1)
         os.close(self._fd)
         self._ended.set()
+
+
+def status_of(tid: int) -> dict[str, str]:
+    """The fields of a thread's /proc/<id>/status; none if it is gone."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        lines = Path(f"/proc/{tid}/status").read_text(errors="replace").split("\n")
+        return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    return {}
+
+
+def inner_id(tid: int) -> int:
+    """A thread's id in its own PID namespace; 0 if it is gone."""
+    return int(status_of(tid).get("NSpid", "0").split()[-1])
 
 
 async def run(*command: str | Path, stdin: bytes = b"") -> str:

@@ -62,16 +62,21 @@ class Machine(Protocol):
     def memory_diff(self) -> Path | None: ...
 
     @property
+    def signal_timer(self) -> float:
+        """When, by `time.monotonic`, the last `freeze` found a timer due that envd cannot see, if any."""
+
+    @property
     def drive_devices(self) -> Sequence[str]:
         """Where the guest finds each drive, if envd is to mount them. Empty if `boot` does."""
 
     async def boot(self, hardware: Hardware) -> None:
         """Starts `guest.INIT` with the file systems and the network up. envd may not answer yet."""
 
-    async def restore(self, hardware: Hardware, state: Path, memory: Path | None) -> None:
+    async def restore(self, hardware: Hardware, state: Path, memory: Path | None, lag_ms: int = 0) -> None:
         """Loads the folder that `freeze` wrote. Others share it and `memory`: neither may change.
 
-        The guest is held, for any length of time, until `release` or `stop`.
+        The guest is held, for any length of time, until `release` or `stop`. If the runtime `applies_lag`,
+        the guest's clocks and timers move on by that much.
         """
 
     async def read_ahead(self) -> None:
@@ -86,7 +91,8 @@ class Machine(Protocol):
     async def freeze(self, state: Path | None) -> None:
         """Stops the guest with all its writes on the disk, and saves it into the empty folder `state`.
 
-        With None, nothing is saved. After an error the guest runs on.
+        With None, nothing is saved, any guest will do, and it may stay frozen for any length of time.
+        Otherwise this raises Uncapturable if the guest itself stands in the way. After an error it runs on.
         """
 
     async def thaw(self) -> None:
@@ -120,14 +126,18 @@ class Runtime(Protocol):
     @property
     def info(self) -> RuntimeInfo: ...
 
+    @property
+    def applies_lag(self) -> bool:
+        """If not, a restored guest's clocks have either stood still or run on, and only it can tell which."""
+
     def check_origin(self, origin: str) -> None:
         """Raises unless a guest may have a file system that was made elsewhere, and is in that repository."""
 
     async def prepare(self, cell: Cell) -> Machine:
         """Does all that can be done before the guest is known."""
 
-    async def adopt(self, cell: Cell) -> Machine | None:
-        """The guest that an earlier nodelet left in the cell, running; None if it is gone."""
+    async def adopt(self, cell: Cell, *, frozen: bool = False) -> Machine | None:
+        """The guest that an earlier nodelet left in the cell, running unless `frozen`; None if it is gone."""
 
     async def close(self) -> None:
         """Gives back what the runtime holds of the host, once every machine has stopped."""

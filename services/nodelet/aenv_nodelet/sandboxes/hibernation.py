@@ -21,6 +21,13 @@ LOOKS_PER_IDLE_TIME = 4
 MAX_BACKOFF_SECONDS = 16
 # A capture that fails has stalled the guest for nothing, and the next will most likely fail too.
 AFTER_FAILURE_SECONDS = 300
+# A timer that is due sooner keeps its sandbox awake. For a later one it is woken a moment ahead.
+MIN_SLEEP_SECONDS = 5
+WAKE_AHEAD_SECONDS = 1
+
+
+class _TimerDue(Exception):
+    """Calls a capture off."""
 
 
 @dataclass
@@ -36,6 +43,7 @@ class Hibernator:
     def __init__(self, roster: Roster, settings: Settings) -> None:
         self._roster = roster
         self._headroom = roster.services.headroom
+        self._scale = settings.deadline_scale
         self._idle_seconds = settings.node.hibernate_after_seconds
         self._glance = GLANCE_SECONDS * settings.deadline_scale
         self._tick = TICK_SECONDS * settings.deadline_scale
@@ -63,7 +71,8 @@ class Hibernator:
     def _choose(self, lacking_mib: int) -> None:
         known, self._candidates = self._candidates, {}
         for sandbox in self._roster.sandboxes.values():
-            if sandbox.guest and sandbox.record.sandbox.spec.metadata.get(HIBERNATE_KEY) != "false":
+            willing = sandbox.record.sandbox.spec.metadata.get(HIBERNATE_KEY) != "false"
+            if sandbox.guest and not sandbox.frozen and willing:
                 candidate = known.get(sandbox.id)
                 if not candidate or candidate.stillness.guest is not sandbox.guest:
                     candidate = _Candidate(sandbox, Stillness(sandbox.guest))
@@ -91,13 +100,23 @@ class Hibernator:
 
     async def _attempt(self, candidate: _Candidate, seconds: float) -> None:
         sandbox, stillness = candidate.sandbox, candidate.stillness
-        mib = self._attempts[sandbox.id]
+        mib, applies_lag = self._attempts[sandbox.id], self._roster.services.host.applies_lag
+
+        def wake_at() -> float:
+            """Asked again after the capture, which finds timers that envd cannot see."""
+            hidden = stillness.guest.machine.signal_timer
+            due = min(hidden, stillness.next_timer(applies_lag=applies_lag, scale=self._scale))
+            if due < time.monotonic() + MIN_SLEEP_SECONDS * self._scale:
+                raise _TimerDue
+            return due - WAKE_AHEAD_SECONDS * self._scale
 
         async def turn() -> None:
-            if sandbox.guest is stillness.guest and await stillness.look() >= seconds:
+            if sandbox.guest is stillness.guest and not sandbox.frozen and await stillness.look() >= seconds:
+                due = stillness.next_timer(applies_lag=applies_lag, scale=self._scale)
                 disk = self._roster.promises.disk
-                if not disk._replace(free_mib=disk.free_mib - sum(self._attempts.values())).exhausted:
-                    await sandbox.hibernate(mib)
+                has_room = not disk._replace(free_mib=disk.free_mib - sum(self._attempts.values())).exhausted
+                if has_room and due >= time.monotonic() + MIN_SLEEP_SECONDS * self._scale:
+                    await sandbox.hibernate(mib, wake_at)
 
         try:
             left = seconds - await stillness.look()
@@ -105,6 +124,8 @@ class Hibernator:
                 await asyncio.sleep(left + 0.002)  # a timer may fire a millisecond early
                 await sandbox.turns.take(turn)
             candidate.backoff = min(2 * candidate.backoff + self._glance, MAX_BACKOFF_SECONDS)
+        except _TimerDue:
+            candidate.not_before = time.monotonic() + MAX_BACKOFF_SECONDS
         except AenvError as error:
             sandbox.journal.note(f"cannot hibernate, and runs on: {error}", "warn")
             candidate.not_before = time.monotonic() + AFTER_FAILURE_SECONDS

@@ -95,18 +95,19 @@ class Roster:
         """Carries on from the records that an earlier nodelet left."""
         host, cache = self.services.host, self.services.cache
         records = self.services.records.load()
-        guests = await host.recover({record.cell_id for record in records})
+        frozen = {record.cell_id for record in records if record.sandbox.status.frozen_because}
+        guests = await host.recover({record.cell_id for record in records}, frozen)
         if not files_are_whole:
             await cache.clear()
         for record in records:
             sandbox = self.sandboxes[record.sandbox.id] = Sandbox(self.services, record)
             state, guest = sandbox.status.state, guests.get(record.cell_id)
-            if state == RUNNING and not guest and not sandbox.asleep:
+            if not guest and (sandbox.frozen or (state == RUNNING and not sandbox.asleep)):
                 await sandbox.end(pb.END_REASON_NODE_LOST, "its guest was gone when the nodelet came back")
             elif record.HasField("paused") and not files_are_whole and not sandbox.status.durable_manifest:
                 await sandbox.end(pb.END_REASON_NODE_LOST, "its host crashed before the store had its state")
             else:
-                if state == RUNNING:
+                if state == RUNNING or sandbox.frozen:
                     self.promises.hold(sandbox.id, record.sandbox.spec.resources)
                 if guest:
                     await guest.cell.network.set_policy(record.sandbox.spec.egress)
@@ -141,7 +142,8 @@ class Roster:
             try:
                 await self._admit_and_start(sandbox, request, source)
             except BaseException:
-                self.promises.release(sandbox.id)
+                if not sandbox.frozen:
+                    self.promises.release(sandbox.id)
                 if sandbox.status.state == STARTING:
                     await self._forget(sandbox)
                 raise
@@ -152,7 +154,10 @@ class Roster:
     ) -> None:
         if self.stopping:
             raise NoCapacity(f"cannot start sandbox {sandbox.id}: its node is stopping")
-        self.promises.admit(sandbox.id, request.sandbox.spec.resources)
+        if sandbox.frozen and request.reboot:
+            await sandbox.capture_frozen(disk_only=True)
+        if not sandbox.frozen:  # one that is has kept its room
+            self.promises.admit(sandbox.id, request.sandbox.spec.resources)
         reusable = source is None and not request.paused_epoch and sandbox.status.state == STARTING
         try:
             if sandbox.status.state == PAUSED:
@@ -193,7 +198,7 @@ class Roster:
         self.services.records.delete(sandbox.id)
 
     def _changed(self, sandbox_id: str) -> None:
-        if self.sandboxes[sandbox_id].status.state != RUNNING:
+        if (sandbox := self.sandboxes[sandbox_id]).status.state != RUNNING and not sandbox.frozen:
             self.promises.release(sandbox_id)
         self.unreported.add(sandbox_id)
         self.news.set()

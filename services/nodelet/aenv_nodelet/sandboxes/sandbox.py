@@ -3,33 +3,35 @@
 Each public coroutine here must run in one of the sandbox's turns. `visit` takes its own.
 
 A sandbox that hibernates is running as far as anyone outside can tell: its record holds a capture where a
-cell would be, and whatever needs its guest restores that first.
+cell would be, and whatever needs its guest restores that first. One that is paused and could not be
+captured is frozen: its record holds a cell where the capture would be.
 """
 
 import asyncio
 import contextlib
 import contextvars
 import functools
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, Protocol
 
 from aenv_core import metrics
-from aenv_core.errors import AenvError, NoCapacity, NotFound, StaleEpoch, Unavailable
+from aenv_core.errors import AenvError, NoCapacity, NotFound, StaleEpoch, Unavailable, Uncapturable
 from aenv_core.v1 import sandbox_pb2 as pb
 from aenv_core.v1.record_pb2 import SandboxRecord
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.guests.envd import Identity
-from aenv_nodelet.guests.guest import Guest
+from aenv_nodelet.guests.guest import Guest, now_ms
 from aenv_nodelet.guests.startup import start_up
+from aenv_nodelet.sandboxes import records
 from aenv_nodelet.sandboxes.journal import Journal
 from aenv_nodelet.sandboxes.publishing import publish_paused
 from aenv_nodelet.sandboxes.services import Services
 from aenv_nodelet.sandboxes.states import PAUSED, RUNNING, Verb, after
-from aenv_nodelet.sandboxes.turns import Turns
+from aenv_nodelet.sandboxes.turns import Timer, Turns
 from aenv_nodelet.storage.cache import Lease
 
-MAX_RETRY_SECONDS = 30
 WAKE_ATTEMPTS = 3
 
 
@@ -59,7 +61,10 @@ class Sandbox:
         self._lease: Lease | None = None
         # While it runs: the wait for its guest's end. While it is paused: its publishing.
         self._watcher: asyncio.Task[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        # For its deadline, and for a wake from hibernation or another try at its capture.
+        self._expiry, self._alarm = Timer(self.turns), Timer(self.turns)
+        # Of the guest that it last hibernated from.
+        self._last_traffic = time.monotonic()
 
     @property
     def status(self) -> pb.SandboxStatus:
@@ -68,6 +73,10 @@ class Sandbox:
     @property
     def asleep(self) -> bool:
         return self.status.state == RUNNING and self.record.HasField("paused")
+
+    @property
+    def frozen(self) -> bool:
+        return bool(self.status.frozen_because)
 
     @contextlib.asynccontextmanager
     async def visit(self) -> AsyncIterator[Guest]:
@@ -97,10 +106,14 @@ class Sandbox:
         self._leave_state()
         self.guest = guest
         if self.status.state == RUNNING:
-            self._arm(self.status.deadline.ToNanoseconds() / 1e9 - time.time())
+            self._expiry.insist(self.status.deadline.ToNanoseconds() / 1e9 - time.time(), self.expire)
         else:
             for tunnel in list(self.tunnels):
                 tunnel.close_if_parked()
+        if self.asleep and self.record.wake_at_ms:
+            self._alarm.insist((self.record.wake_at_ms - now_ms()) / 1000, self._wake_for_timer)
+        elif self.frozen and self.record.retry_capture:
+            self._alarm.insist(1, self._retry_capture)
         if guest:
             self._watch(self._await_ending(guest))
         elif self.record.HasField("paused"):
@@ -127,68 +140,73 @@ class Sandbox:
         host, resumed = self._services.host, self.status.state == PAUSED
         if self._watcher:
             self._watcher.cancel()
-        guest = None
+        frozen, guest = self.guest, None
         try:
-            guest = await host.start(
-                source, sandbox.spec.resources, identity, sandbox.spec.egress, reusable=reusable
-            )
-            if not source.HasField("machine"):
-                await self._start_up(guest, identity.access_token)
+            if not frozen:
+                spec = sandbox.spec
+                guest = await host.start(source, spec.resources, identity, spec.egress, reusable=reusable)
+                if not source.HasField("machine"):
+                    await self._start_up(guest, identity.access_token)
+            running = frozen or guest
+            assert running
             record = self._draft(Verb.START)
-            record.cell_id = guest.cell.id
-            record.ClearField("paused")
-            status = record.sandbox.status
-            status.started_at.GetCurrentTime()
-            status.deadline.FromNanoseconds(status.started_at.ToNanoseconds() + timeout_seconds * 10**9)
-            status.runtime.CopyFrom(host.runtime)
-            status.ClearField("stopped_at")
-            status.disk_only = False
+            records.mark_started(record, running.cell.id, timeout_seconds, host.runtime)
             self._commit(record)
         except BaseException:
             if guest:
                 await host.stop(guest)
             if resumed:
-                self.carry_on(None)
+                self.carry_on(frozen)
                 self._services.changed(self.id)
             raise
-        self.carry_on(guest)
+        self.carry_on(running)
+        if frozen:
+            await frozen.run_on(identity)
         self.journal.note("resumed" if resumed else "started")
 
     async def pause(self, *, disk_only: bool) -> None:
-        async with self._services.repository.backlog.room(f"pause sandbox {self.id}"):
-            await self.pause_now(disk_only=disk_only)
+        try:
+            async with self._services.repository.backlog.room(f"pause sandbox {self.id}"):
+                await self._pause(disk_only=disk_only)
+        except Uncapturable as error:
+            await self._freeze(error)
 
-    async def pause_now(self, *, disk_only: bool) -> None:
+    async def vacate(self) -> None:
+        """Pauses it for a node that is about to stop, where nothing can stay frozen."""
+        save = self.capture_frozen if self.frozen else self._pause
+        try:
+            await save(disk_only=self.frozen and self.status.disk_only)
+        except Uncapturable as error:
+            await save(disk_only=True, loss=f"its node was stopped, and only its disk was kept: {error}")
+
+    async def capture_frozen(self, *, disk_only: bool, loss: str = "") -> None:
+        """It runs for a moment, as a capture needs. After a failure it is frozen again."""
+        guest = self.guest
+        assert guest
+        await guest.run_on(self._identity())
+        try:
+            await self._pause(disk_only=disk_only, loss=loss)
+        except AenvError:
+            await guest.freeze_in_place(lambda: None)
+            raise
+
+    async def hibernate(self, held_mib: int, wake_at: Callable[[], float]) -> None:
+        """For a guest that was found idle just now. Does nothing if a client has come since.
+
+        `wake_at` gives a time of `time.monotonic` once the guest is captured, or raises to let it run on.
+        """
+
         def commit(manifest: Manifest) -> None:
-            record = self._draft(Verb.PAUSE)
-            record.paused.CopyFrom(manifest)
-            record.sandbox.status.disk_only = disk_only
-            _mark_stopped(record)
-            self._commit(record, report=False)
-
-        if self.asleep and not disk_only:
-            with self._naming_failure(Verb.PAUSE):
-                commit(self.record.paused)
-            self.carry_on(None)
-        else:
-            guest = await self._awake()
-            with self._naming_failure(Verb.PAUSE):
-                await self._capture_and_stop(guest, commit, disk_only=disk_only)
-        self._services.changed(self.id)
-        self.journal.note("paused")
-
-    async def hibernate(self, held_mib: int) -> None:
-        """For a guest that was found idle just now. Does nothing if a client has come since."""
-
-        def commit(manifest: Manifest) -> None:
-            record = self._draft()
+            record, seconds = self._draft(), wake_at() - time.monotonic()
             record.paused.CopyFrom(manifest)
             record.cell_id, record.held_mib = "", held_mib
+            record.wake_at_ms = now_ms() + int(seconds * 1000) if math.isfinite(seconds) else 0
             self._save(record)
 
         if self.guest and not self.visitors and all(tunnel.can_park for tunnel in self.tunnels):
             for tunnel in self.tunnels:
                 tunnel.park()
+            self._last_traffic = self.guest.last_traffic
             with metrics.stage("hibernate"):
                 await self._capture_and_stop(self.guest, commit, disk_only=False)
             self.journal.note("hibernated")
@@ -221,7 +239,7 @@ class Sandbox:
         record.ClearField("paused")
         record.sandbox.status.end_reason = reason
         record.sandbox.status.end_detail = detail
-        _mark_stopped(record)
+        records.mark_stopped(record)
         try:
             self._commit(record, report=False)
         except OSError:
@@ -243,7 +261,7 @@ class Sandbox:
             record = self._draft(Verb.ADJUST)
             record.sandbox.status.deadline.FromNanoseconds(deadline)
             self._commit(record)
-            self._arm(timeout_seconds)
+            self._expiry.insist(timeout_seconds, self.expire)
 
     async def set_egress(self, egress: pb.EgressPolicy) -> None:
         record = self._draft(Verb.ADJUST)
@@ -267,26 +285,71 @@ class Sandbox:
             self._commit(record)
             self.carry_on(None)
 
-    async def expire(self, attempt: int = 0) -> None:
+    async def expire(self) -> None:
         if self.status.state != RUNNING:
             return
         # An extension may have had its turn after the timer fired.
         if (left := self.status.deadline.ToNanoseconds() / 1e9 - time.time()) > 0:
-            self._arm(left)
+            self._expiry.insist(left, self.expire)
         elif (expiry := self.record.sandbox.spec.on_expiry) == pb.EXPIRY_KILL:
             await self.end(pb.END_REASON_EXPIRED, "its timeout passed")
         else:
+            disk_only = expiry == pb.EXPIRY_PAUSE_DISK_ONLY
             try:
-                await self.pause(disk_only=expiry == pb.EXPIRY_PAUSE_DISK_ONLY)
+                await self.pause(disk_only=disk_only)
             except AenvError as error:
-                if isinstance(error, NoCapacity):
-                    self.journal.note(str(error), "warn")
                 # Ending it, or dropping its memory, would lose what its owner asked to keep.
-                self._arm(min(2**attempt, MAX_RETRY_SECONDS), attempt + 1)
+                if not self.guest:
+                    raise
+                await self._freeze(error, disk_only=disk_only)
 
     def detach(self) -> None:
         """The nodelet is exiting, and the next one carries on."""
         self._leave_state()
+
+    async def _pause(self, *, disk_only: bool, loss: str = "") -> None:
+        def commit(manifest: Manifest) -> None:
+            record = self._draft(None if self.frozen else Verb.PAUSE)
+            record.paused.CopyFrom(manifest)
+            record.sandbox.status.disk_only, record.sandbox.status.memory_lost_because = disk_only, loss
+            records.mark_stopped(record)
+            self._commit(record, report=False)
+
+        if self.asleep and not disk_only:
+            with self._naming_failure(Verb.PAUSE):
+                commit(records.hibernated_until_now(self.record))
+            self.carry_on(None)
+        else:
+            guest = await self._awake()
+            with self._naming_failure(Verb.PAUSE):
+                await self._capture_and_stop(guest, commit, disk_only=disk_only)
+        self._services.changed(self.id)
+        self.journal.note("paused")
+
+    async def _freeze(self, cause: AenvError, *, disk_only: bool = False) -> None:
+        def commit() -> None:
+            record = self._draft(Verb.PAUSE)
+            status = record.sandbox.status
+            status.stopped_at.GetCurrentTime()
+            status.frozen_because, status.disk_only = str(cause), disk_only
+            record.retry_capture = not isinstance(cause, Uncapturable)
+            self._commit(record)
+
+        assert self.guest
+        with self._naming_failure(Verb.PAUSE):
+            await self.guest.freeze_in_place(commit)
+        self.carry_on(self.guest)
+        self.journal.note(f"frozen in place: {cause}", "warn")
+
+    async def _retry_capture(self) -> None:
+        if self.frozen:
+            with contextlib.suppress(Uncapturable):
+                async with self._services.repository.backlog.room(f"pause sandbox {self.id}"):
+                    await self.capture_frozen(disk_only=self.status.disk_only)
+
+    async def _wake_for_timer(self) -> None:
+        if self.asleep:
+            (await self._awake()).last_traffic = self._last_traffic
 
     async def _capture_and_stop(
         self, guest: Guest, commit: Callable[[Manifest], None], *, disk_only: bool
@@ -320,7 +383,9 @@ class Sandbox:
 
     async def _restore(self) -> Guest:
         host, spec = self._services.host, self.record.sandbox.spec
-        guest = await host.start(self.record.paused, spec.resources, self._identity(), spec.egress)
+        guest = await host.start(
+            records.hibernated_until_now(self.record), spec.resources, self._identity(), spec.egress
+        )
         record = self._draft()
         record.cell_id = guest.cell.id
         record.ClearField("paused")
@@ -364,19 +429,12 @@ class Sandbox:
         self.record = record
 
     def _leave_state(self) -> None:
-        for waiting in (self._timer, self._watcher):
+        for waiting in (self._expiry, self._alarm, self._watcher):
             if waiting:
                 waiting.cancel()
         if self._lease:
             self._lease.release()
-        self._timer = self._watcher = self._lease = None
-
-    def _arm(self, seconds: float, attempt: int = 0) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(
-            max(seconds, 0.001), self.turns.later, lambda: self.expire(attempt), context=contextvars.Context()
-        )
+        self._watcher = self._lease = None
 
     def _watch(self, work: Coroutine[Any, Any, None]) -> None:
         # With no request's id: the request that began it is long over when it logs.
@@ -390,7 +448,7 @@ class Sandbox:
         """Ends the sandbox, if it still runs as that guest when its turn comes."""
 
         async def end() -> None:
-            if self.guest is guest and self.status.state == RUNNING:
+            if self.guest is guest and (self.status.state == RUNNING or self.frozen):
                 await self.end(reason, detail)
 
         self.turns.later(end)
@@ -408,9 +466,4 @@ class Sandbox:
         except (AenvError, OSError) as error:
             message = f"cannot {verb.value} sandbox {self.id}: {getattr(error, 'strerror', None) or error}"
             self.journal.note(message, "error")
-            raise AenvError(message) from None
-
-
-def _mark_stopped(record: SandboxRecord) -> None:
-    record.cell_id = ""
-    record.sandbox.status.stopped_at.GetCurrentTime()
+            raise (Uncapturable if isinstance(error, Uncapturable) else AenvError)(message) from None

@@ -1,14 +1,19 @@
 """The owner of one sandbox: it runs the sandbox's operations one at a time, in the order asked."""
 
 import asyncio
+import contextvars
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import structlog
 
+from aenv_core.errors import AenvError
 from aenv_core.tasks import Tasks
 
+log = structlog.get_logger()
 T = TypeVar("T")
+
+MAX_RETRY_SECONDS = 30
 
 
 class Turns:
@@ -41,3 +46,32 @@ class Turns:
         finally:
             if self._last is asyncio.current_task():
                 self._last = None
+
+
+class Timer:
+    """Takes a turn at a set time. A turn that is in line already stays there, so it checks its reason."""
+
+    def __init__(self, turns: Turns) -> None:
+        self._turns = turns
+        self._handle: asyncio.TimerHandle | None = None
+
+    def insist(self, seconds: float, operation: Callable[[], Awaitable[None]], attempt: int = 0) -> None:
+        """An operation that fails is tried again, ever more slowly, until the timer is set or cancelled."""
+
+        async def turn() -> None:
+            try:
+                await operation()
+            except AenvError as error:
+                log.warning("it will be tried again", error=str(error))
+                if self._handle is handle:
+                    self.insist(min(2**attempt, MAX_RETRY_SECONDS), operation, attempt + 1)
+
+        self.cancel()
+        handle = self._handle = asyncio.get_running_loop().call_later(
+            max(seconds, 0.001), self._turns.later, turn, context=contextvars.Context()
+        )
+
+    def cancel(self) -> None:
+        if self._handle:
+            self._handle.cancel()
+        self._handle = None

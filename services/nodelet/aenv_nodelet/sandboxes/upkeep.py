@@ -19,7 +19,7 @@ async def sample_forever(roster: Roster, scale: float) -> None:
     while True:
         await asyncio.sleep(BUSY_SECONDS * scale / 2)
         for sandbox in roster.sandboxes.values():
-            if sandbox.guest and sandbox.journal.sample_is_due(sandbox.guest, scale):
+            if sandbox.guest and not sandbox.frozen and sandbox.journal.sample_is_due(sandbox.guest, scale):
                 roster.services.watchers.spawn(sandbox.journal.sample(sandbox.guest))
 
 
@@ -48,8 +48,8 @@ async def pause_all(roster: Roster, scale: float, *, force: bool) -> None:
     async def pause(sandbox: Sandbox) -> None:
         async def turn() -> None:
             try:
-                if sandbox.status.state == RUNNING:
-                    await sandbox.pause_now(disk_only=False)
+                if sandbox.status.state == RUNNING or sandbox.frozen:
+                    await sandbox.vacate()
             except AenvError as error:
                 if force:
                     await sandbox.end(pb.END_REASON_NODE_FAULT, f"its node was stopped by force: {error}")

@@ -102,6 +102,8 @@ async def _release(parts: Parts, sandbox_id: str, node_id: str) -> None:
                 await _move(parts, entry)
             except running.OUTDATED as error:
                 await running.caught_up(parts, entry, error)
+        elif entry.status.frozen_because:
+            raise WrongState(f"sandbox {sandbox_id} is frozen in place: {entry.status.frozen_because}")
         elif not await parts.directory.wait(
             sandbox_id, lambda now: now.state == RUNNING or not now.bound, parts.timing.upload
         ):

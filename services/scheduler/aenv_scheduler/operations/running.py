@@ -13,6 +13,7 @@ from aenv_core.errors import (
     StaleEpoch,
     TimedOut,
     Unavailable,
+    Uncapturable,
     WrongState,
 )
 from aenv_core.v1 import nodelet_pb2
@@ -39,6 +40,8 @@ async def while_running(parts: Parts, sandbox_id: str, verb: str, work: Callable
             raise WrongState(f"cannot {verb} sandbox {sandbox_id}: it is paused")
         try:
             return await work(entry)
+        except Uncapturable as error:
+            raise WrongState(str(error)) from None
         except OUTDATED as error:
             entry = await caught_up(parts, entry, error)
 

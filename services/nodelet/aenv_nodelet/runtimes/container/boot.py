@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import platform
 import socket
 import sys
 from collections.abc import Sequence
@@ -40,7 +39,7 @@ class Launcher:
             root=layout.ROOT,
             binds=list(layout.binds(self._unified).values()),
             drives=[(layout.drive(number), drive.mount_path) for number, drive in enumerate(drives)],
-            seccomp=seccomp.program(platform.machine()).hex(),
+            seccomp=seccomp.program().hex(),
         )
         self._socket.send(json.dumps(plan).encode())
         if failure := await self._receive():

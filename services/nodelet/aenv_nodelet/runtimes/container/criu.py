@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import math
 import os
 import re
 import signal
@@ -19,7 +20,10 @@ from aenv_nodelet.runtimes.container import wire
 
 DUMP, RESTORE, NOTIFY = 1, 2, 6
 MAX_REPLY_BYTES = 1 << 16
-MAX_ATTEMPTS = 4
+MAX_ATTEMPTS = 12
+HOST_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ENOMEM, errno.ENFILE)
+# Files in the working folder, through which aenv's additions to CRIU are told and tell of time.
+LAG_FILE, SIGNAL_TIMER_FILE = "lag", "signal-timer"
 LOG_ERRORS = 1
 CGROUPS_IGNORE = 0
 NETWORK_LOCK_SKIP = 3
@@ -82,12 +86,19 @@ COMMON: Options = [
 class CriuFailed(AenvError):
     """CRIU gave up, and undid what it had done."""
 
+    # The host's id of the process that it could not save, if it said which.
+    culprit = 0
+
+    @property
+    def is_the_hosts_fault(self) -> bool:
+        return any(os.strerror(number) in str(self) for number in HOST_ERRORS)
+
     def worth_retrying(self, attempts: int) -> bool:
         """A busy guest passes through states that CRIU cannot save, most of them for microseconds."""
         if "doesn't belong to the target user namespace" in str(self):
             # So CRIU puts it while process 1 has changed its user, as envd does to start each command.
             return True
-        return attempts < MAX_ATTEMPTS and os.strerror(errno.ENOSPC) not in str(self)
+        return attempts < MAX_ATTEMPTS and not self.is_the_hosts_fault
 
 
 class CriuDied(AenvError):
@@ -136,7 +147,11 @@ class Criu:
         options += [(Option.EXTERNAL, f"mnt[{point}]:{name}") for name, point in external.items()]
         self._request(DUMP, images, work, options)
 
-    def restore(self, root: str, images: Path, work: Path, external: Mapping[str, str]) -> None:
+    def restore(
+        self, root: str, images: Path, work: Path, external: Mapping[str, str], lag_ms: int = 0
+    ) -> None:
+        if lag_ms:
+            (work / LAG_FILE).write_text(str(lag_ms * 10**6))
         options: Options = [(Option.ROOT, root), (Option.RESTORE_SIBLING, True)]
         options += [(Option.EXTERNAL, f"mnt[{name}]:{source}") for name, source in external.items()]
         self._request(RESTORE, images, work, options)
@@ -206,7 +221,7 @@ class Criu:
             data = b""
         if not data:
             self.finished = True
-            raise CriuDied(f"CRIU ended without a reply: {self._cause()}")
+            raise CriuDied(f"CRIU ended without a reply: {cause(self._read_log())}")
         reply = wire.Message(data)
         notification = reply.message(Reply.NOTIFICATION)
         pid = notification.number(2) or reply.message(Reply.RESTORED).number(1)
@@ -217,11 +232,13 @@ class Criu:
             return notification.string(1).decode()
         self.finished = True
         if not reply.number(Reply.SUCCESS):
-            raise CriuFailed(f"CRIU failed: {self._cause()}")
+            failure = CriuFailed(f"CRIU failed: {cause(log := self._read_log())}")
+            failure.culprit = int(match[1]) if (match := CULPRIT.search(log)) else 0
+            raise failure
         return None
 
-    def _cause(self) -> str:
-        return cause(os.pread(self._log, MAX_REPLY_BYTES, 0).decode(errors="replace"))
+    def _read_log(self) -> str:
+        return os.pread(self._log, MAX_REPLY_BYTES, 0).decode(errors="replace")
 
     def _release(self) -> None:
         self._socket.close()
@@ -229,18 +246,23 @@ class Criu:
             os.close(self._held.pop())
 
 
-# Logged as an error by every run that lacks CAP_SYS_RESOURCE, and harmless.
-NOISE = "RLIMIT_NOFILE for self"
-HINTS = {
-    "Unseizable": "a process cannot be captured while a debugger or strace traces it",
-    "ctty inheritance": "a process cannot be captured while it has /dev/tty open",
-}
+def signal_timer(work: Path) -> float:
+    """When, by `time.monotonic`, the first timer such as alarm() that a dump has found is due."""
+    return float((work / SIGNAL_TIMER_FILE).read_text()) or math.inf
+
+
+# The first is logged as an error by every run that lacks CAP_SYS_RESOURCE. The others name no cause.
+NOISE = re.compile(r"RLIMIT_NOFILE for self|In host process|Dump files \(pid|Dumping FAILED")
+CULPRIT = re.compile(r"(?:In host process|SEIZE) (\d+)")
 
 
 def cause(log: str) -> str:
     """The first errors of a log; the later ones only follow from them."""
-    lines = [line for line in log.splitlines() if line.strip() and NOISE not in line]
+    lines = [line for line in log.splitlines() if line.strip() and not NOISE.search(line)]
     errors = [match[1] for line in lines if (match := re.search(r"Error \([^)]*\): (.*)", line))]
     text = "; ".join(line.strip()[:300] for line in list(dict.fromkeys(errors or lines))[:3])
-    text += "".join(f" ({hint})" for sign, hint in HINTS.items() if sign in text)
-    return "".join(char if char.isprintable() else "?" for char in text) or "it logged nothing"
+    return printable(text) or "it logged nothing"
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else "?" for char in text)

@@ -18,8 +18,10 @@ NOBODYS_MAC = bytes([2, 0, 0, 0, 0, 1])
 NEIGHBOURS = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::1"}
 
 
-def allow_ping(pid: int) -> None:
+def configure(pid: int, first_open_port: int) -> None:
+    """Lets any user ping, and bind ports from that one on. The guest cannot set these, or any others."""
     with _inside(pid):
+        Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text(str(first_open_port))
         groups = f"{layout.FIRST_ID} {layout.FIRST_ID + layout.ID_COUNT - 1}"
         Path("/proc/sys/net/ipv4/ping_group_range").write_text(groups)
 

@@ -22,14 +22,17 @@ EXT4_IOC_CHECKPOINT = 0x4004662B
 
 class Handles:
     def __init__(self) -> None:
-        self.root = self.shm = self.console = -1
+        self.root = self.dev = self.shm = self.console = self.meminfo = self.online_cpus = -1
         self._drives: list[int] = []
         self._last_words = ""
 
     def open_in_stage(self, drives: int) -> list[int]:
         """Returns the drives' device numbers."""
         self.root = os.open(layout.ROOT, FOLDER)
+        self.dev = os.open(layout.DEV, FOLDER)
         self.shm = os.open(layout.SHM, FOLDER)
+        self.meminfo = os.open(layout.MEMINFO, os.O_WRONLY)
+        self.online_cpus = os.open(layout.ONLINE_CPUS, os.O_WRONLY)
         self.console = os.open(f"{layout.DEV}/console", CONSOLE)
         for number in range(drives):
             self._drives.append(os.open(layout.drive(number), FOLDER))
@@ -38,6 +41,9 @@ class Handles:
 
     def open_in_guest(self, pid: int, drives: list[int]) -> None:
         self.root = os.open(f"/proc/{pid}/root", FOLDER)
+        self.dev = open_below(self.root, [b"dev"], FOLDER)
+        self.meminfo = open_below(self.root, [b"proc", b"meminfo"], os.O_WRONLY)
+        self.online_cpus = open_below(self.root, b"sys/devices/system/cpu/online".split(b"/"), os.O_WRONLY)
         self.shm = open_below(self.root, [b"dev", b"shm"], FOLDER)
         self.console = open_below(self.root, [b"dev", b"console"], CONSOLE)
         for point in mount_points(pid, drives):
@@ -62,9 +68,9 @@ class Handles:
         self.console_tail()
         # The settings would stay with the loop device, for whoever takes it next.
         self._tune_writeback(strict_limit=0, max_ratio=100)
-        fds = (self.console, self.shm, self.root, *self._drives)
+        fds = (self.console, self.meminfo, self.online_cpus, self.shm, self.dev, self.root, *self._drives)
         self._drives = []
-        self.root = self.shm = self.console = -1
+        self.root = self.dev = self.shm = self.console = self.meminfo = self.online_cpus = -1
         for fd in fds:
             if fd >= 0:
                 os.close(fd)

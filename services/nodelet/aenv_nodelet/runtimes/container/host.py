@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 from pathlib import Path
 
+from aenv_core import assets
 from aenv_core.config import Settings
 from aenv_core.tasks import Tasks
 from aenv_nodelet.linux.cgroups import Cgroup
+from aenv_nodelet.runtimes.container.cpus import Cpus
 from aenv_nodelet.runtimes.container.criu import Criu
-from aenv_nodelet.runtimes.container.limits import Cpus
+from aenv_nodelet.runtimes.container.meminfo import Meminfos
 from aenv_nodelet.runtimes.container.stage import NodeStage
 from aenv_nodelet.runtimes.container.threads import Threads
 
@@ -21,7 +23,9 @@ SPARE_SECONDS = 0.01
 
 
 class Host:
-    def __init__(self, settings: Settings, criu: list[str], stage: NodeStage) -> None:
+    def __init__(self, settings: Settings, criu: assets.Criu, stage: NodeStage) -> None:
+        self.meminfos = Meminfos()
+        self.hold = criu.hold
         self.stage = stage
         self.cpus = Cpus()
         self.max_processes = settings.node.max_processes
@@ -29,13 +33,20 @@ class Host:
         self.seize_seconds = int(SEIZE_SECONDS * settings.deadline_scale)
         self.retry_seconds = RETRY_SECONDS * settings.deadline_scale
         self.tasks = Tasks()
-        self._criu = criu
+        self._criu = criu.command
+        self._balancer = Tasks()
+        self._balancer.spawn(self.cpus.balance_forever())
         self._spare: Criu | None = None
         self._closed = False
 
     @classmethod
-    async def open(cls, settings: Settings, criu: list[str]) -> "Host":
-        return cls(settings, criu, await Threads().run(NodeStage, Path(settings.cache)))
+    async def open(cls, settings: Settings, criu: assets.Criu) -> "Host":
+        stage = await Threads().run(NodeStage, Path(settings.cache))
+        try:
+            return cls(settings, criu, stage)
+        except OSError:
+            stage.close()
+            raise
 
     def restorer(self, stage: int, cgroup: Cgroup) -> Criu:
         return Criu(self._criu, stage, cgroup)
@@ -53,6 +64,8 @@ class Host:
         if self._closed:
             return
         self._closed = True
+        await self._balancer.cancel()
+        self.meminfos.close()
         if self._spare:
             await self._spare.close()
         await self.tasks.drain()

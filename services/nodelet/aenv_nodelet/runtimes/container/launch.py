@@ -11,7 +11,6 @@ import contextlib
 import ctypes
 import json
 import os
-import platform
 import resource
 import signal
 import socket
@@ -27,7 +26,7 @@ from aenv_nodelet.linux import detached_mounts, mounts, namespaces
 from aenv_nodelet.linux.libc import checked, libc, syscall
 from aenv_nodelet.linux.pivot import pivot_root
 
-SYS_CLONE = {"x86_64": 56, "aarch64": 220}
+SYS_CLONE = 56
 CLONE_PARENT = 0x8000
 PR_SET_DUMPABLE = 4
 PR_SET_SECCOMP = 22
@@ -61,7 +60,7 @@ def main(channel: socket.socket, stage: int) -> None:
         | namespaces.CLONE_NEWNET
         | namespaces.CLONE_NEWCGROUP
     )
-    cloned = syscall(SYS_CLONE[platform.machine()], flags | CLONE_PARENT | signal.SIGCHLD, 0, 0, 0, 0)
+    cloned = syscall(SYS_CLONE, flags | CLONE_PARENT | signal.SIGCHLD, 0, 0, 0, 0)
     if pid := checked(cloned, "make the guest's namespaces"):
         channel.send(str(pid).encode())
     elif plan := channel.recv(MAX_PLAN_BYTES):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import os
 import signal
 import time
@@ -14,18 +15,29 @@ from typing import Literal
 import structlog
 from pydantic import BaseModel, ValidationError
 
-from aenv_core.errors import AenvError, WrongState
+from aenv_core.errors import AenvError, Uncapturable, WrongState
 from aenv_core.files import write_atomically
 from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED, END_REASON_OUT_OF_MEMORY
-from aenv_nodelet.linux.processes import Process
-from aenv_nodelet.runtimes.container import guest_network, layout, limits, shell_files, standins
+from aenv_nodelet.linux.processes import Process, status_of
+from aenv_nodelet.runtimes.container import (
+    freezer,
+    guest_network,
+    layout,
+    limits,
+    meminfo,
+    obstacles,
+    shell_files,
+    standins,
+)
 from aenv_nodelet.runtimes.container import state as capture
 from aenv_nodelet.runtimes.container.boot import Launcher
-from aenv_nodelet.runtimes.container.criu import Criu, CriuDied, CriuFailed
+from aenv_nodelet.runtimes.container.cpus import Pinning
+from aenv_nodelet.runtimes.container.criu import Criu, CriuDied, CriuFailed, signal_timer
 from aenv_nodelet.runtimes.container.handles import Handles, mount_points
 from aenv_nodelet.runtimes.container.host import Host
 from aenv_nodelet.runtimes.container.stage import CellStage
 from aenv_nodelet.runtimes.container.threads import Threads
+from aenv_nodelet.runtimes.container.traces import Traces
 from aenv_nodelet.runtimes.interface import Cell, Ending, Hardware
 
 log = structlog.get_logger()
@@ -45,6 +57,7 @@ class Record(BaseModel):
     memory_bytes: int = 0
     # Their device numbers.
     drives: list[int] = []
+    first_open_port: int = 1024
 
 
 class Container:
@@ -59,6 +72,9 @@ class Container:
         self._stage = CellStage(host.stage)
         self._handles = Handles()
         self._record = Record()
+        self._pinning = Pinning(cell.cgroup, [])
+        self._in_freezer = False
+        self.signal_timer = math.inf
         self._init: Process | None = None
         self._restorer: Criu | None = None
         self._dumper: Criu | None = None
@@ -72,7 +88,7 @@ class Container:
             await self._threads.run(self._stage.build, self._cell.cgroup)
             self._restorer = self._host.restorer(self._stage.fd, self._cell.cgroup)
 
-    async def adopt(self) -> bool:
+    async def adopt(self, *, frozen: bool) -> bool:
         try:
             record = Record.model_validate_json((self._cell.folder / RECORD).read_bytes())
             if record.pid not in self._cell.cgroup.processes():
@@ -85,13 +101,19 @@ class Container:
         except (OSError, ValidationError):
             return False
         self._record = record
-        self._host.cpus.take(record.cpus)
+        self._pinning.cpus = record.cpus
+        self._host.cpus.take(self._pinning)
+        self._watch_meminfo()
         self._let_packets_through()
+        self._in_freezer = True
+        if not frozen:
+            await self.thaw()
         return True
 
     async def boot(self, hardware: Hardware) -> None:
         await self._close_criu()
         self._take_share(hardware)
+        self._record.first_open_port = 0
 
         def furnish() -> None:
             self._cell.cgroup.limit(*self._limits)
@@ -99,6 +121,7 @@ class Container:
 
         with _cannot("boot the container"):
             await self._threads.run(furnish)
+            self._watch_meminfo()
             launcher = Launcher(self._cell, self._stage.fd, self._handles.console)
             try:
                 # Only the launcher knows the pid, and a child of ours that we don't know is never reaped.
@@ -110,13 +133,13 @@ class Container:
                     raise
                 os.sched_setaffinity(pid, self._record.cpus)
                 await self._cell.network.attach_container(pid)
-                guest_network.allow_ping(pid)
+                guest_network.configure(pid, self._record.first_open_port)
                 await launcher.start(pid, hardware.drives)
             finally:
                 await launcher.close()
             self._started(pid)
 
-    async def restore(self, hardware: Hardware, state: Path, memory: Path | None) -> None:
+    async def restore(self, hardware: Hardware, state: Path, memory: Path | None, lag_ms: int = 0) -> None:
         if not self._restorer:
             raise WrongState("cannot restore the container: its cell has been used")
         if self._restorer.process.ended:  # while it waited in the pool
@@ -132,30 +155,37 @@ class Container:
             cgroup.limit(len(self._host.cpus), room, self._host.max_processes + limits.CRIU_PROCESSES)
             self._furnish(hardware, description.boot_id)
 
-        def guard_network(pid: int) -> None:
-            guest_network.allow_ping(pid)
+        def prepare(pid: int) -> Traces:
+            guest_network.configure(pid, self._record.first_open_port)
             guest_network.hold_loopback(pid, True)
+            return Traces(state, self._handles.root)
 
         def confine(pid: int) -> None:
             guest_network.hold_loopback(pid, False)
-            capture.remove_spare_links(state, self._handles.root)
-            limits.pin(cgroup, self._record.cpus, but=criu.process.pid)
+            traces.remove()
+            self._pinning.restore(description.chosen_cpus, description.cpus, but=criu.process.pid)
             limits.tighten(cgroup, *self._limits)
 
         with _cannot("restore the container"):
             description = await self._threads.run(capture.load, state)
+            self._record.first_open_port = description.first_open_port
             # CRIU reads its first images meanwhile. It looks at no mount until we let it leave a stage.
             sources = {name: bind.source for name, bind in self._binds.items()}
             sources |= {f"drive-{number}": layout.drive(number) for number in range(len(hardware.drives))}
-            criu.restore(layout.ROOT, state, self._cell.folder, sources)
+            criu.restore(layout.ROOT, state, self._cell.folder, sources, lag_ms)
             await self._threads.run(furnish, description)
-            if capture.SHM_ARCHIVE in description.sizes:
-                await self._threads.run(capture.restore_shm, state, self._handles.shm, cgroup)
+            self._watch_meminfo()
+            for name, folder in {
+                capture.SHM_ARCHIVE: self._handles.shm,
+                capture.DEV_ARCHIVE: self._handles.dev,
+            }.items():
+                if name in description.sizes:
+                    await self._threads.run(capture.unpack, state / name, folder, cgroup)
             await criu.run_until("setup-namespaces")
             assert criu.pid
             self._init = Process(criu.pid)
             await self._cell.network.attach_container(criu.pid)
-            await self._threads.run(guard_network, criu.pid)
+            traces = await self._threads.run(prepare, criu.pid)
             await criu.run_until("pre-resume")
             await self._threads.run(confine, criu.pid)
 
@@ -181,30 +211,34 @@ class Container:
         with _cannot("capture the container"):
             give_up = time.monotonic() + self._host.retry_seconds
             for attempt in itertools.count(1):
+                self._pinning.on_move = None
                 try:
-                    await self._dump(self._init.pid, state)
+                    await (self._dump(self._init.pid, state) if state else self._freeze_in_place())
                     return
                 except Exception as error:
                     await self.thaw()
-                    if not isinstance(error, CriuFailed) or not error.worth_retrying(attempt):
+                    if not isinstance(error, CriuFailed) or error.is_the_hosts_fault or self._init.ended:
                         raise
-                    if time.monotonic() > give_up or self._init.ended:
-                        raise
+                    if not error.worth_retrying(attempt) or time.monotonic() > give_up:
+                        raise Uncapturable(obstacles.explain(error, self._cell.cgroup)) from None
                     log.info("a capture is tried again", cell=self._cell.id, cause=str(error))
                 if state:
                     await self._threads.run(capture.discard, state)
                 await asyncio.sleep(min(attempt, 10) * RETRY_STEP_SECONDS)
 
     async def thaw(self) -> None:
-        if not (criu := self._dumper):
-            return
-        try:
-            await criu.abandon()
-        except CriuDied as error:
-            self._kill_because(error)
-        self._dumper = None
-        self._let_packets_through()
-        self._host.tasks.spawn(criu.close())
+        if self._in_freezer:
+            await self._threads.run(self._cell.cgroup.thaw)
+            self._in_freezer = False
+        if criu := self._dumper:
+            try:
+                await criu.abandon()
+            except CriuDied as error:
+                self._kill_because(error)
+            self._dumper = None
+            self._let_packets_through()
+            self._host.tasks.spawn(criu.close())
+        self._pinning.on_move = self._moved
 
     async def kill(self) -> None:
         self._killing = self._killing or self._host.tasks.start(self._kill())
@@ -240,8 +274,12 @@ class Container:
     def _take_share(self, hardware: Hardware) -> None:
         self._record.cpu_count = hardware.resources.cpu_count
         self._record.memory_bytes = hardware.resources.memory_mib << 20
-        self._record.cpus = self._host.cpus.choose(hardware.resources.cpu_count)
-        self._host.cpus.take(self._record.cpus)
+        self._record.cpus = self._pinning.cpus = self._host.cpus.choose(hardware.resources.cpu_count)
+        self._host.cpus.take(self._pinning)
+
+    def _watch_meminfo(self) -> None:
+        size, cgroup = self._record.memory_bytes, self._cell.cgroup
+        self._host.meminfos.add(self._handles.meminfo, lambda: meminfo.render(size, cgroup.memory_use()))
 
     def _furnish(self, hardware: Hardware, boot_id: str) -> None:
         """Leaves its thread in the cell's stage."""
@@ -256,8 +294,18 @@ class Container:
 
     def _started(self, pid: int) -> None:
         self._record.pid = pid
-        write_atomically(self._cell.folder / RECORD, self._record.model_dump_json().encode())
+        self._save()
+        self._pinning.on_move = self._moved
         self._host.tasks.spawn(self._drop_stage())
+
+    def _save(self) -> None:
+        write_atomically(self._cell.folder / RECORD, self._record.model_dump_json().encode())
+
+    def _moved(self) -> None:
+        self._record.cpus = self._pinning.cpus
+        file = self._handles.online_cpus
+        os.ftruncate(file, os.pwrite(file, standins.online(self._record.cpus), 0))
+        self._save()
 
     async def _drop_stage(self) -> None:
         if criu := self._restorer:
@@ -265,29 +313,35 @@ class Container:
             self._restorer = None
         await self._threads.run(self._stage.close)
 
-    async def _dump(self, pid: int, state: Path | None) -> None:
+    async def _freeze_in_place(self) -> None:
+        self._in_freezer = True
+        await freezer.freeze(self._cell.cgroup, self._host.hold)
+        await self._threads.run(self._handles.sync)
+
+    async def _dump(self, pid: int, state: Path) -> None:
         points = {name: bind.point for name, bind in self._binds.items()}
         points |= {f"drive-{n}": point for n, point in enumerate(mount_points(pid, self._record.drives))}
         self._dumper = criu = self._host.dumper()
-        criu.dump(pid, state or self._cell.folder, self._cell.folder, points, self._host.seize_seconds)
+        criu.dump(pid, state, self._cell.folder, points, self._host.seize_seconds)
         try:
             # Every task is stopped here, and nothing has been saved yet.
             await criu.run_until("network-lock")
-            if state:
-                # A socket that CRIU has saved must not go on to take packets.
-                self._cell.network.hold()
-                guest_network.hold_loopback(pid, True)
-                # The disk drains while memory is saved.
-                draining = self._host.tasks.start(self._threads.run(self._handles.sync))
-                await criu.run_until("post-dump")
-                await draining
+            # A socket that CRIU has saved must not go on to take packets.
+            self._cell.network.hold()
+            guest_network.hold_loopback(pid, True)
+            # The disk drains while memory is saved.
+            draining = self._host.tasks.start(self._threads.run(self._handles.sync))
+            await criu.run_until("post-dump")
+            await draining
         except CriuDied as error:
             self._kill_because(error)
             raise
+        self.signal_timer = signal_timer(self._cell.folder)
 
         def finish() -> None:
-            if state:
-                capture.save(state, self._record.boot_id, self._handles.shm)
+            kept = self._record.model_dump(include={"boot_id", "first_open_port", "cpus"})
+            description = capture.Description(**kept, chosen_cpus=self._pinning.choices())
+            capture.save(state, description, self._handles.dev, self._handles.shm)
             self._handles.sync()
 
         await self._threads.run(finish)
@@ -299,19 +353,13 @@ class Container:
                 guest_network.hold_loopback(self._init.pid, False)
 
     def _held_by_criu(self, pid: int) -> bool:
-        status = Path(f"/proc/{pid}/status").read_text(errors="replace")
-        tracer = int(status.partition("\nTracerPid:")[2].split()[0])
+        tracer = int(status_of(pid).get("TracerPid", 0))
         return tracer != 0 and tracer not in self._cell.cgroup.processes()
 
     def _kill_because(self, error: CriuDied) -> None:
         """The tasks may have been left in the middle of CRIU's own code."""
         self._fault = f"a capture broke off and left the guest unfit to run: {error}"
-        self._kill_all()
-
-    def _kill_all(self) -> None:
-        for pid in self._cell.cgroup.processes():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        self._cell.cgroup.kill()
 
     async def _close_criu(self) -> None:
         for criu in (self._dumper, self._restorer):
@@ -324,16 +372,17 @@ class Container:
         await self._threads.run(self._let_go)
 
     async def _kill(self) -> None:
-        self._host.cpus.give_back(self._record.cpus)
+        self._host.cpus.give_back(self._pinning)
+        self._host.meminfos.remove(self._handles.meminfo)
         if (criu := self._restorer) and criu.busy and not self._init:
             # It may have made a child of ours, which we can reap only once it has said which.
             with contextlib.suppress(CriuDied):
                 await criu.abandon()
             with contextlib.suppress(ProcessLookupError):
                 self._init = Process(criu.pid) if criu.pid else None
-        if self._dumper or self._restorer:
+        if self._dumper or self._restorer or self._in_freezer:
             # Before CRIU goes, or the tasks that it holds would run until the end of process 1 reached them.
-            self._kill_all()
+            self._cell.cgroup.kill()
         await self._close_criu()
         if self._init:
             await self._init.kill()
@@ -344,7 +393,7 @@ class Container:
         await self._threads.settle()
         # A helper of CRIU's is no child of ours, and may take longer to die than CRIU did.
         while self._cell.cgroup.processes():
-            self._kill_all()
+            self._cell.cgroup.kill()
             await asyncio.sleep(0.001)
 
     def _let_go(self) -> None:

@@ -17,7 +17,6 @@ from aenv_core.v1.sandbox_pb2 import RuntimeInfo
 from aenv_nodelet.linux import loop
 from aenv_nodelet.linux.cgroups import Cgroup
 from aenv_nodelet.linux.processes import ENVIRONMENT, Process
-from aenv_nodelet.runtimes.container import seccomp
 from aenv_nodelet.runtimes.container.host import Host
 from aenv_nodelet.runtimes.container.machine import Container
 from aenv_nodelet.runtimes.container.threads import Threads
@@ -29,6 +28,8 @@ REHEARSAL_SECONDS = 30
 
 
 class ContainerRuntime:
+    applies_lag = True
+
     def __init__(self, host: Host, info: RuntimeInfo) -> None:
         self._host = host
         self.info = info
@@ -49,9 +50,9 @@ class ContainerRuntime:
             raise
         return container
 
-    async def adopt(self, cell: Cell) -> Machine | None:
+    async def adopt(self, cell: Cell, *, frozen: bool = False) -> Machine | None:
         container = Container(self._host, cell)
-        if await container.adopt():
+        if await container.adopt(frozen=frozen):
             return container
         await container.stop()
         return None
@@ -77,10 +78,10 @@ async def probe(settings: Settings, assets: Assets) -> str | None:
 async def _open(settings: Settings, assets: Assets) -> ContainerRuntime:
     if os.geteuid():
         raise Unsupported("containers need root: use sudo")
-    if platform.machine() not in seccomp.AUDIT_ARCH:
-        raise Unsupported(f"containers need an x86-64 or arm64 host, not {platform.machine()}")
-    if not assets.criu:
-        raise Unsupported("CRIU is not set up: run `aenv setup`")
+    if platform.machine() != "x86_64":
+        raise Unsupported(f"containers need an x86-64 host, not {platform.machine()}")
+    if not assets.criu or not assets.criu.hold:
+        raise Unsupported("CRIU is not set up with aenv's additions: run `aenv setup`")
     for program, package in PROGRAMS.items():
         if not shutil.which(program, path=ENVIRONMENT["PATH"]):
             raise Unsupported(f"containers need the program {program}: install {package}")
@@ -90,7 +91,7 @@ async def _open(settings: Settings, assets: Assets) -> ContainerRuntime:
     version = assets.criu.version + ("" if Cgroup.subtree("aenv").unified else "+cgroup1")
 
     try:
-        host = await Host.open(settings, assets.criu.command)
+        host = await Host.open(settings, assets.criu)
     except OSError as error:
         raise Unsupported(f"containers need CAP_SYS_ADMIN and Linux 5.15 or later: {error}") from None
     try:

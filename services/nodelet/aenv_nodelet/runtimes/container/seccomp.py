@@ -2,7 +2,7 @@
 
 It refuses what endangers the host's kernel, and what CRIU cannot capture. The second kind fails as it
 would on a kernel without the feature, so that programs fall back. Calls newer than those reviewed here,
-and every ABI but the native one, fail with ENOSYS.
+and those of the x32 ABI, fail with ENOSYS.
 """
 
 import errno
@@ -15,50 +15,51 @@ from aenv_nodelet.linux import namespaces
 
 
 class Call(NamedTuple):
-    x86_64: int
-    aarch64: int | None
+    x86_64: int | None
+    i386: int | None
 
 
-AUDIT_ARCH = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
+AUDIT_ARCH = {"x86_64": 0xC000003E, "i386": 0x40000003}
 # fchmodat2. From 424 on, all architectures number their calls alike.
 NEWEST = 452
 
 FORBIDDEN = {
-    "mount": Call(165, 40),
-    "umount2": Call(166, 39),
-    "pivot_root": Call(155, 41),
-    "setns": Call(308, 268),
-    "swapon": Call(167, 224),
-    "swapoff": Call(168, 225),
-    "reboot": Call(169, 142),
-    "kexec_load": Call(246, 104),
-    "kexec_file_load": Call(320, 294),
-    "init_module": Call(175, 105),
-    "finit_module": Call(313, 273),
-    "delete_module": Call(176, 106),
-    "acct": Call(163, 89),
-    "quotactl": Call(179, 60),
+    "mount": Call(165, 21),
+    "umount": Call(None, 22),
+    "umount2": Call(166, 52),
+    "pivot_root": Call(155, 217),
+    "setns": Call(308, 346),
+    "swapon": Call(167, 87),
+    "swapoff": Call(168, 115),
+    "reboot": Call(169, 88),
+    "kexec_load": Call(246, 283),
+    "kexec_file_load": Call(320, None),
+    "init_module": Call(175, 128),
+    "finit_module": Call(313, 350),
+    "delete_module": Call(176, 129),
+    "acct": Call(163, 51),
+    "quotactl": Call(179, 131),
     "quotactl_fd": Call(443, 443),
-    "syslog": Call(103, 116),
-    "bpf": Call(321, 280),
-    "perf_event_open": Call(298, 241),
-    "open_by_handle_at": Call(304, 265),
-    "iopl": Call(172, None),
-    "ioperm": Call(173, None),
+    "syslog": Call(103, 103),
+    "bpf": Call(321, 357),
+    "perf_event_open": Call(298, 336),
+    "open_by_handle_at": Call(304, 342),
+    "iopl": Call(172, 110),
+    "ioperm": Call(173, 101),
 }
 ABSENT = {
-    "add_key": Call(248, 217),
-    "request_key": Call(249, 218),
-    "keyctl": Call(250, 219),
-    "userfaultfd": Call(323, 282),
-    "fanotify_init": Call(300, 262),
-    "lookup_dcookie": Call(212, 18),
-    "mq_open": Call(240, 180),
-    "pkey_alloc": Call(330, 289),
-    "modify_ldt": Call(154, None),
-    "uselib": Call(134, None),
-    "ustat": Call(136, None),
-    "sysfs": Call(139, None),
+    "add_key": Call(248, 286),
+    "request_key": Call(249, 287),
+    "keyctl": Call(250, 288),
+    "userfaultfd": Call(323, 374),
+    "fanotify_init": Call(300, 338),
+    "lookup_dcookie": Call(212, 253),
+    "mq_open": Call(240, 277),
+    "pkey_alloc": Call(330, 381),
+    "modify_ldt": Call(154, 123),
+    "uselib": Call(134, 86),
+    "ustat": Call(136, 62),
+    "sysfs": Call(139, 135),
     "io_uring_setup": Call(425, 425),
     "io_uring_enter": Call(426, 426),
     "io_uring_register": Call(427, 427),
@@ -75,13 +76,16 @@ ABSENT = {
     "landlock_create_ruleset": Call(444, 444),
     "memfd_secret": Call(447, 447),
 }
-CLONE = Call(56, 220)
-UNSHARE = Call(272, 97)
-SOCKET = Call(41, 198)
-SOCKETPAIR = Call(53, 199)
-SETSOCKOPT = Call(54, 208)
-IOCTL = Call(16, 29)
-SECCOMP = Call(317, 277)
+CLONE = Call(56, 120)
+UNSHARE = Call(272, 310)
+SOCKET = Call(41, 359)
+SOCKETPAIR = Call(53, 360)
+SETSOCKOPT = Call(54, 366)
+IOCTL = Call(16, 54)
+SECCOMP = Call(317, 354)
+# Its arguments are behind a pointer, so what is checked for the three calls above cannot be checked here.
+SOCKETCALL = Call(None, 102)
+UNCHECKABLE_SOCKETCALLS = (1, 8, 14)  # socket, socketpair and setsockopt
 
 NAMESPACES = (
     namespaces.CLONE_NEWNS
@@ -102,15 +106,24 @@ SECCOMP_FILTER_FLAG_NEW_LISTENER = 8
 
 # Classic BPF, over struct seccomp_data.
 INSTRUCTION = struct.Struct("HBBI")
-LOAD, AND, RETURN = 0x20, 0x54, 0x06
+LOAD, AND, JUMP, RETURN = 0x20, 0x54, 0x05, 0x06
 JUMP_EQUAL, JUMP_GREATER, JUMP_ANY_BIT = 0x15, 0x25, 0x45
 NUMBER_OFFSET, ARCH_OFFSET, ARGUMENTS_OFFSET = 0, 4, 16
 RET_ALLOW, RET_ERRNO = 0x7FFF0000, 0x50000
 
 
-def program(machine: str) -> bytes:
-    """The filter for an architecture, as `platform.machine()` names it."""
+def program() -> bytes:
+    """The filter, for 64-bit and 32-bit programs."""
+    code = _instruction(LOAD, ARCH_OFFSET)
+    for machine, arch in AUDIT_ARCH.items():
+        rules = _rules(machine)
+        # A conditional jump cannot go that far.
+        code += _instruction(JUMP_EQUAL, arch, if_true=1) + _instruction(JUMP, len(rules) // INSTRUCTION.size)
+        code += rules
+    return code + _fail(errno.ENOSYS)
 
+
+def _rules(machine: str) -> bytes:
     def on(call: Call, body: bytes) -> bytes:
         number = getattr(call, machine)
         return b"" if number is None else _when(JUMP_EQUAL, number, body)
@@ -143,8 +156,6 @@ def program(machine: str) -> bytes:
     tcp_option = _argument(2) + one_of([TCP_ULP], _fail(errno.ENOENT)) + allow
     return b"".join(
         [
-            _instruction(LOAD, ARCH_OFFSET),
-            _instruction(JUMP_EQUAL, AUDIT_ARCH[machine], if_true=1) + absent,
             _instruction(LOAD, NUMBER_OFFSET),
             # This closes x32 too, whose numbers have a high bit set.
             _when(JUMP_GREATER, NEWEST, absent),
@@ -153,6 +164,7 @@ def program(machine: str) -> bytes:
             on(UNSHARE, refuse_bits(0, NAMESPACES | namespaces.CLONE_NEWTIME, forbid)),
             on(SOCKET, any_socket),
             on(SOCKETPAIR, any_socket),
+            on(SOCKETCALL, _argument(0) + one_of(UNCHECKABLE_SOCKETCALLS, absent) + allow),
             on(SETSOCKOPT, _argument(1) + one_of([socket.IPPROTO_TCP], tcp_option) + allow),
             on(SECCOMP, refuse_bits(1, SECCOMP_FILTER_FLAG_NEW_LISTENER, _fail(errno.EINVAL))),
             *(on(call, forbid) for call in FORBIDDEN.values()),

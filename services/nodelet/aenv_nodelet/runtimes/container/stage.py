@@ -94,7 +94,7 @@ class CellStage:
             self.fd = os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)
             for point, tree in views.items():
                 detached.attach(os.dup(tree), point)
-        options = ["mode=755", f"size={standins.MAX_BYTES}", "nr_inodes=64"]
+        options = ["mode=755", f"size={standins.MAX_BYTES}", f"nr_inodes={standins.MAX_FILES}"]
         detached.attach(detached.create("tmpfs", options, detached.NOSUID | detached.NOEXEC), layout.FILES)
         standins.make_devices()
 

@@ -1,6 +1,6 @@
 """The guest's /dev, and the files that stand in for the kernel's. Both are written in a cell's stage.
 
-The host's root owns them, so the guest can change nothing here that a capture would miss.
+The host's root owns them, so the guest can change none. Its root may add to /dev, as a syslog daemon does.
 """
 
 import os
@@ -10,10 +10,11 @@ from pathlib import Path
 
 from aenv_core.guest import TOOLS_MOUNT
 from aenv_nodelet.linux.cgroups import CONTROLLERS
-from aenv_nodelet.runtimes.container import layout
+from aenv_nodelet.runtimes.container import layout, meminfo
 
-# For all the files together, and so the most that the guest can write to its console.
+# For all the files together, and so the most that the guest can write to its console or add to /dev.
 MAX_BYTES = 256 << 10
+MAX_FILES = 256
 DEVICES = {"null": (1, 3), "zero": (1, 5), "full": (1, 7), "random": (1, 8), "urandom": (1, 9), "tty": (5, 0)}
 LINKS = {
     "fd": "/proc/self/fd",
@@ -22,13 +23,17 @@ LINKS = {
     "stderr": "/proc/self/fd/2",
     "ptmx": "pts/ptmx",
 }
-UNUSED = ("Buffers", "Cached", "SwapCached", "Active", "Inactive", "SwapTotal", "SwapFree", "Dirty", "Shmem")
+FOLDERS = ("pts", "shm", Path(TOOLS_MOUNT).name)
+# All that /dev starts with.
+PROVIDED = (*FOLDERS, *DEVICES, "console", *LINKS)
 
 
 def make_devices() -> None:
     dev = Path(layout.DEV)
-    for folder in ("pts", "shm", Path(TOOLS_MOUNT).name):
+    for folder in FOLDERS:
         (dev / folder).mkdir(parents=True)
+    os.chown(dev, 0, layout.FIRST_ID)
+    dev.chmod(stat.S_ISVTX | 0o775)
     for controller in CONTROLLERS:
         Path(layout.FILES, "cgroups", controller).mkdir(parents=True)
     umask = os.umask(0)
@@ -41,10 +46,10 @@ def make_devices() -> None:
 
 
 def describe_machine(boot_id: str, memory_bytes: int, cpus: Collection[int]) -> None:
-    sizes = dict.fromkeys(("MemTotal", "MemFree", "MemAvailable"), memory_bytes >> 10) | dict.fromkeys(
-        UNUSED, 0
-    )
-    meminfo = "".join(f"{name + ':':<16}{size:>8} kB\n" for name, size in sizes.items())
-    Path(layout.MEMINFO).write_text(meminfo)
+    Path(layout.MEMINFO).write_bytes(meminfo.render(memory_bytes))
     Path(layout.BOOT_ID).write_text(f"{boot_id}\n")
-    Path(layout.ONLINE_CPUS).write_text(f"{','.join(map(str, sorted(cpus)))}\n")
+    Path(layout.ONLINE_CPUS).write_bytes(online(cpus))
+
+
+def online(cpus: Collection[int]) -> bytes:
+    return f"{','.join(map(str, sorted(cpus)))}\n".encode()

@@ -1,11 +1,8 @@
-"""A capture's folder: CRIU's images, a description, and an archive of /dev/shm if it holds anything."""
+"""A capture's folder: CRIU's images, a description, and archives of what the guest has put in /dev."""
 
-import contextlib
 import os
 import stat
-import struct
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -14,31 +11,35 @@ from pydantic import BaseModel, ValidationError
 from aenv_core.errors import AenvError, Corrupt
 from aenv_nodelet.linux.cgroups import Cgroup
 from aenv_nodelet.linux.processes import ENVIRONMENT
-from aenv_nodelet.runtimes.container.wire import Message
+from aenv_nodelet.runtimes.container import standins
 
 DESCRIPTION = "container.json"
-SHM_ARCHIVE = "shm.tar"
+SHM_ARCHIVE, DEV_ARCHIVE = "shm.tar", "dev.tar"
 TAR = ("tar", "--numeric-owner", "--xattrs", "--xattrs-include=*")
-# Two magic numbers open an image; each entry follows its length.
-IMAGE_HEADER_BYTES = 8
-ENTRY_LENGTH = struct.Struct("I")
-REMAP_LINKED = 0
 
 
 class Description(BaseModel):
     format_version: Literal[1] = 1
     boot_id: str
     # Of every other file. Given an image that is cut short, CRIU may never return.
-    sizes: dict[str, int]
+    sizes: dict[str, int] = {}
+    # The lowest port that any user may bind.
+    first_open_port: int = 1024
+    # The guest's CPUs, and those of the threads that have chosen their own, by their ids in the guest.
+    cpus: list[int] = []
+    chosen_cpus: dict[int, list[int]] = {}
 
 
-def save(state: Path, boot_id: str, shm: int) -> None:
+def save(state: Path, description: Description, dev: int, shm: int) -> None:
     """Adds what CRIU leaves out. It would archive a tmpfs itself, but always, and through gzip."""
-    if os.listdir(shm):
-        with (state / SHM_ARCHIVE).open("wb") as archive:
-            _tar("save", [*TAR, "--create", "--sparse", "--format=posix", "."], shm, stdout=archive.fileno())
-    sizes = {file.name: file.stat().st_size for file in os.scandir(state)}
-    (state / DESCRIPTION).write_text(Description(boot_id=boot_id, sizes=sizes).model_dump_json())
+    for name, folder, provided in ((SHM_ARCHIVE, shm, ()), (DEV_ARCHIVE, dev, standins.PROVIDED)):
+        if set(os.listdir(folder)).difference(provided):
+            command = [*TAR, "--create", "--sparse", "--format=posix", "--anchored"]
+            with (state / name).open("wb") as archive:
+                command += [*(f"--exclude=./{entry}" for entry in provided), "."]
+                _tar("save", command, folder, stdout=archive.fileno())
+    description.sizes = {file.name: file.stat().st_size for file in os.scandir(state)}
+    (state / DESCRIPTION).write_text(description.model_dump_json())
 
 
 def discard(state: Path) -> None:
@@ -63,26 +64,10 @@ def load(state: Path) -> Description:
     return description
 
 
-def restore_shm(state: Path, shm: int, cgroup: Cgroup) -> None:
-    with (state / SHM_ARCHIVE).open("rb") as archive:
+def unpack(archive: Path, folder: int, cgroup: Cgroup) -> None:
+    with archive.open("rb") as file:
         # In the cgroup, so that the pages count as the guest's.
-        _tar("restore", cgroup.wrap([*TAR, "--extract", "--same-permissions"]), shm, stdin=archive.fileno())
-
-
-def remove_spare_links(state: Path, root: int) -> None:
-    """CRIU links each open file that has lost its name but has another, and a restore leaves those links."""
-    remaps = _entries(state / "remap-fpath.img")
-    if not (ids := {remap.number(2) for remap in remaps if remap.number(3) == REMAP_LINKED}):
-        return
-    for file in _entries(state / "files.img"):
-        if file.number(2) in ids:
-            *folders, name = file.message(3).string(6).strip(b"/").split(b"/")
-            with contextlib.suppress(OSError):
-                parent = open_below(root, folders, os.O_PATH | os.O_DIRECTORY)
-                try:
-                    os.unlink(name, dir_fd=parent)
-                finally:
-                    os.close(parent)
+        _tar("restore", cgroup.wrap([*TAR, "--extract", "--same-permissions"]), folder, stdin=file.fileno())
 
 
 def open_below(root: int, names: list[bytes], flags: int) -> int:
@@ -100,15 +85,6 @@ def open_below(root: int, names: list[bytes], flags: int) -> int:
     return fd
 
 
-def _entries(image: Path) -> Iterator[Message]:
-    data = image.read_bytes() if image.exists() else b""
-    at = IMAGE_HEADER_BYTES
-    while at + ENTRY_LENGTH.size <= len(data):
-        (length,) = ENTRY_LENGTH.unpack_from(data, at)
-        at += ENTRY_LENGTH.size + length
-        yield Message(data[at - length : at])
-
-
 def _tar(
     verb: str, command: list[str], folder: int, stdin: int | None = None, stdout: int | None = None
 ) -> None:
@@ -122,4 +98,6 @@ def _tar(
         check=False,
     )
     if done.returncode:
-        raise AenvError(f"cannot {verb} /dev/shm: {done.stderr[-500:].decode(errors='replace').strip()}")
+        raise AenvError(
+            f"cannot {verb} the files in /dev: {done.stderr[-500:].decode(errors='replace').strip()}"
+        )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +53,7 @@ class Shared:
 
 class MicroVm:
     drive_devices = devices.DRIVE_DEVICES
+    signal_timer = math.inf
 
     def __init__(self, shared: Shared, cell: Cell, jail: Jail) -> None:
         self._shared = shared
@@ -87,7 +89,7 @@ class MicroVm:
         )
         self._upkeep.spawn(self._keep_up())
 
-    async def restore(self, hardware: Hardware, state: Path, memory: Path | None) -> None:
+    async def restore(self, hardware: Hardware, state: Path, memory: Path | None, lag_ms: int = 0) -> None:
         if memory is None:
             raise Corrupt("the saved machine has no memory")
         content, saved = saved_state.read(state)
@@ -118,7 +120,7 @@ class MicroVm:
         except OSError as error:
             raise AenvError(f"cannot record the guest's working set: {error.strerror}") from None
 
-    async def take_over(self) -> bool:
+    async def take_over(self, *, frozen: bool) -> bool:
         """Carries on from an earlier nodelet, wherever it stopped. False if it had started no guest."""
         instance = await self._jail.api.call("GET", "/")
         if instance["state"] == "Not started":
@@ -128,7 +130,7 @@ class MicroVm:
             inherited = saved_state.Description.model_validate_json(self._inheritance.read_bytes())
             self._description.working_set = inherited.working_set
         self._frozen = self._balloon.inflated = True
-        await self.thaw()
+        await (self._ask(devices.PAUSE) if frozen else self.thaw())
         await self._ask(*devices.change_rates(self._description.rates, self._disks))
         return True
 

@@ -35,6 +35,8 @@ async def open_runtime(settings: Settings, assets: Assets, run: Path) -> Runtime
 
 
 class FirecrackerRuntime:
+    applies_lag = False
+
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self._scale = shared.settings.deadline_scale
@@ -47,14 +49,14 @@ class FirecrackerRuntime:
         await cell.network.attach_tap(uid_of(cell.network.namespace))
         return MicroVm(self._shared, cell, await self._shared.start_jail(cell))
 
-    async def adopt(self, cell: Cell) -> MicroVm | None:
+    async def adopt(self, cell: Cell, *, frozen: bool = False) -> MicroVm | None:
         jail = await Jail.find(cell.folder, uid_of(cell.network.namespace), cell.cgroup.processes())
         if jail is None:
             return None
         machine = MicroVm(self._shared, cell, jail)
         try:
             async with asyncio.timeout(ADOPTION_SECONDS * self._scale):
-                if await machine.take_over():
+                if await machine.take_over(frozen=frozen):
                     return machine
         except (AenvError, OSError) as error:
             log.warning("cannot take over a microVM", cell=cell.id, error=str(error) or "it does not answer")

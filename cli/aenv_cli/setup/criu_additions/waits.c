@@ -1,0 +1,290 @@
+/*
+ * Calls that were waiting when their thread was stopped.
+ *
+ * Left alone, many would fail with EINTR: epoll_wait() does after any stop, and poll() or nanosleep() need a
+ * record in the kernel that a dump destroys. So each is noted at the stop. Just before the thread runs again,
+ * in the dumped guest or in a restored one, its registers are set to those of a call that the kernel is about
+ * to start again, with what is left of its timeout. The kernel then does the rest as it always does: if a
+ * signal's handler is due by then, the call returns EINTR after all.
+ *
+ * The shorter timeout stays in the call's argument register, which no C library reads again.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/ptrace.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "aenv.h"
+
+#define IMAGE "aenv-waits"
+#define CODE_SEGMENT_32 0x23
+/* A longer timeout is as good as none, and needs no arithmetic. */
+#define MAX_SECONDS (1LL << 32)
+
+enum form {
+	MILLISECONDS,
+	/* A pointer to a timespec. For a sleep, the next argument may ask for what is left. */
+	TIMESPEC,
+	SLEEP,
+	CLOCK_SLEEP,
+	FUTEX,
+	/* A pointer to what the kernel has overwritten with the time left. */
+	TIMESPEC_LEFT,
+	TIMEVAL_LEFT,
+};
+
+/* A 32-bit program has calls for 32-bit times, and since Linux 5.1 for 64-bit ones. */
+enum abi { NATIVE, TIME32, TIME64, ABIS };
+enum { POLL, NANOSLEEP, CLOCK_NANOSLEEP, FUTEX_CALL };
+
+static const struct call {
+	int numbers[ABIS];
+	int argument;
+	enum form form;
+} calls[] = {
+	[POLL] = { { 7, 168, -1 }, 2, MILLISECONDS },
+	[NANOSLEEP] = { { 35, 162, -1 }, 0, SLEEP },
+	[CLOCK_NANOSLEEP] = { { 230, 267, 407 }, 2, CLOCK_SLEEP },
+	[FUTEX_CALL] = { { 202, 240, 422 }, 3, FUTEX },
+	{ { 232, 256, -1 }, 3, MILLISECONDS },	 /* epoll_wait */
+	{ { 281, 319, -1 }, 3, MILLISECONDS },	 /* epoll_pwait */
+	{ { 441, -1, 441 }, 3, TIMESPEC },	 /* epoll_pwait2 */
+	{ { 128, 177, 421 }, 2, TIMESPEC },	 /* rt_sigtimedwait */
+	{ { 220, -1, 420 }, 3, TIMESPEC },	 /* semtimedop */
+	{ { 208, 247, -1 }, 4, TIMESPEC },	 /* io_getevents */
+	{ { 333, 385, 416 }, 4, TIMESPEC },	 /* io_pgetevents */
+	{ { 23, 142, -1 }, 4, TIMEVAL_LEFT },	 /* select */
+	{ { 270, 308, 413 }, 4, TIMESPEC_LEFT }, /* pselect6 */
+	{ { 271, 309, 414 }, 2, TIMESPEC_LEFT }, /* ppoll */
+};
+static const int RESTART_SYSCALL[] = { 219, 0 }, CLOSE[] = { 3, 6 };
+
+/* The image is an array of these. Captures are kept for good, so the layout never changes. */
+struct wait {
+	/* The host's id of the thread; in the image, the guest's. */
+	int32_t tid;
+	int32_t number;
+	int32_t restart_code;
+	/* Which argument is the timeout, or -1. */
+	int32_t argument;
+	uint64_t ip, sp;
+	/* By the host's monotonic clock; in the image, from the moment of the dump. */
+	int64_t deadline;
+	/* Where the timeout is written, as two numbers of `width` bytes. 0 if it is in the register. */
+	uint64_t address;
+	int32_t width, per_second;
+};
+
+static struct wait *waits;
+static size_t wait_count;
+static pid_t observed;
+static struct aenv_sleep observation;
+
+static bool is_32_bit(const struct user_regs_struct *regs)
+{
+	return regs->cs == CODE_SEGMENT_32;
+}
+
+static unsigned long long *argument(struct user_regs_struct *r, int index)
+{
+	unsigned long long *native[] = { &r->rdi, &r->rsi, &r->rdx, &r->r10, &r->r8, &r->r9 };
+	unsigned long long *narrow[] = { &r->rbx, &r->rcx, &r->rdx, &r->rsi, &r->rdi, &r->rbp };
+
+	return (is_32_bit(r) ? narrow : native)[index];
+}
+
+static const struct call *find_call(int number, bool narrow, int *width)
+{
+	for (const struct call *call = calls; call < calls + sizeof(calls) / sizeof(*calls); call++)
+		for (enum abi abi = narrow ? TIME32 : NATIVE; abi < (narrow ? ABIS : TIME32); abi++)
+			if (call->numbers[abi] == number) {
+				*width = abi == TIME32 ? 4 : 8;
+				return call;
+			}
+	return NULL;
+}
+
+/* In nanoseconds, or -1 if no time is there. */
+static int64_t read_time(pid_t tid, uint64_t address, int width, int per_second)
+{
+	int64_t seconds = 0, fraction = 0;
+
+	if (!aenv_peek(tid, address, &seconds, width) || !aenv_peek(tid, address + width, &fraction, 4))
+		return -1;
+	if (seconds < 0 || fraction >= per_second)
+		return -1;
+	return seconds > MAX_SECONDS ? INT64_MAX : seconds * AENV_SECOND + fraction * (AENV_SECOND / per_second);
+}
+
+/*
+ * After an earlier stop, such as Ctrl-Z and `bg`, a thread waits in restart_syscall(), and only the kernel
+ * knows for which call. There are four, and their arguments are still there to tell them apart.
+ */
+static int restarted_call(pid_t tid, struct user_regs_struct *regs)
+{
+	enum abi abi = is_32_bit(regs) ? TIME32 : NATIVE;
+	int width = abi == TIME32 ? 4 : 8, call = POLL;
+	uint64_t first = *argument(regs, 0), second = *argument(regs, 1);
+	uint32_t operation = second & FUTEX_CMD_MASK;
+
+	if (first <= CLOCK_TAI && !second && read_time(tid, *argument(regs, 2), width, AENV_SECOND) >= 0)
+		call = CLOCK_NANOSLEEP;
+	else if (first && read_time(tid, *argument(regs, 3), width, AENV_SECOND) >= 0 && second <= UINT32_MAX &&
+		 (operation == FUTEX_WAIT ||
+		  (operation == FUTEX_WAIT_BITSET && (uint32_t)*argument(regs, 5) == FUTEX_BITSET_MATCH_ANY)))
+		call = FUTEX_CALL;
+	else if ((!second || second > 1 << 20) && read_time(tid, first, width, AENV_SECOND) >= 0)
+		call = NANOSLEEP;
+	return calls[call].numbers[abi];
+}
+
+static bool is_relative(const struct call *call, struct user_regs_struct *regs)
+{
+	int first = *argument(regs, 0), second = *argument(regs, 1);
+
+	if (call->form == CLOCK_SLEEP)
+		return !(second & TIMER_ABSTIME) && first >= 0 && first != CLOCK_PROCESS_CPUTIME_ID;
+	return call->form != FUTEX || (second & FUTEX_CMD_MASK) == FUTEX_WAIT;
+}
+
+static void note_timeout(struct wait *wait, struct user_regs_struct *regs)
+{
+	const struct call *call = find_call(wait->number, is_32_bit(regs), &wait->width);
+	uint64_t given, left = 0;
+	int64_t timeout;
+
+	if (!call || !is_relative(call, regs))
+		return;
+	given = *argument(regs, call->argument);
+	wait->per_second = call->form == TIMEVAL_LEFT ? 1000000 : AENV_SECOND;
+	if (call->form == SLEEP || call->form == CLOCK_SLEEP)
+		left = *argument(regs, call->argument + 1);
+	else if (call->form == TIMESPEC_LEFT || call->form == TIMEVAL_LEFT)
+		left = given;
+
+	if (call->form == MILLISECONDS) {
+		timeout = (int)given * (AENV_SECOND / 1000);
+	} else {
+		timeout = read_time(wait->tid, left ? left : given, wait->width, wait->per_second);
+		/* The program's own timeout may be constant, or used again. */
+		wait->address = left ? left : (regs->rsp - AENV_RED_ZONE - 16) & ~7ULL;
+	}
+	if (timeout < 0 || timeout == INT64_MAX)
+		return;
+	wait->argument = call->argument;
+	wait->deadline = aenv_deadline(wait->tid, !left && observed == wait->tid ? &observation : NULL, timeout);
+}
+
+void aenv_before_stop(pid_t tid)
+{
+	char text[256];
+	int number, width;
+
+	observed = 0;
+	if (aenv_read_proc(tid, "syscall", text, sizeof(text)) && sscanf(text, "%d", &number) == 1 && number > 0 &&
+	    (find_call(number, false, &width) || find_call(number, true, &width)) &&
+	    aenv_observe_sleep(tid, &observation))
+		observed = tid;
+}
+
+void aenv_after_stop(pid_t tid)
+{
+	struct wait wait = { .tid = tid, .argument = -1 }, *grown;
+	struct user_regs_struct regs;
+	int64_t error;
+
+	if (ptrace(PTRACE_GETREGS, tid, NULL, &regs) || (wait.number = regs.orig_rax) < 0)
+		return;
+	if (!is_32_bit(&regs) && aenv_continue_transfer(tid, &regs))
+		ptrace(PTRACE_SETREGS, tid, NULL, &regs);
+	error = is_32_bit(&regs) ? -(int64_t)(int)regs.rax : -(int64_t)regs.rax;
+	if (error == AENV_RESTART_BLOCK || (error == EINTR && wait.number != CLOSE[is_32_bit(&regs)]))
+		wait.restart_code = AENV_RESTART_UNLESS_HANDLED;
+	else if (error >= AENV_RESTART_SYS && error <= AENV_RESTART_UNLESS_HANDLED)
+		wait.restart_code = error;
+	else
+		return;
+	if (wait.number == RESTART_SYSCALL[is_32_bit(&regs)])
+		wait.number = restarted_call(tid, &regs);
+	wait.ip = regs.rip;
+	wait.sp = regs.rsp;
+	note_timeout(&wait, &regs);
+	if ((grown = reallocarray(waits, wait_count + 1, sizeof(wait))))
+		(waits = grown)[wait_count++] = wait;
+}
+
+static void resume(pid_t tid, const struct wait *wait, int64_t left)
+{
+	struct user_regs_struct regs;
+
+	/* CRIU may have stepped it back to the instruction. Anywhere else, it has left the call. */
+	if (ptrace(PTRACE_GETREGS, tid, NULL, &regs) || regs.rsp != wait->sp ||
+	    (regs.rip != wait->ip && regs.rip != wait->ip - AENV_SYSCALL_BYTES))
+		return;
+	regs.rip = wait->ip;
+	regs.orig_rax = wait->number;
+	regs.rax = -wait->restart_code;
+	if (wait->argument >= 0) {
+		int per_second = wait->address ? wait->per_second : 1000;
+		int64_t unit = AENV_SECOND / per_second, units = left > 0 ? (left + unit - 1) / unit : 0;
+		int64_t seconds = units / per_second, fraction = units % per_second;
+
+		if (!wait->address)
+			*argument(&regs, wait->argument) = units < INT32_MAX ? units : INT32_MAX;
+		else if (aenv_poke(tid, wait->address, &seconds, wait->width) &&
+			 aenv_poke(tid, wait->address + wait->width, &fraction, wait->width))
+			*argument(&regs, wait->argument) = wait->address;
+	}
+	ptrace(PTRACE_SETREGS, tid, NULL, &regs);
+}
+
+void aenv_resume_waits(void)
+{
+	for (size_t i = 0; i < wait_count; i++)
+		resume(waits[i].tid, &waits[i], waits[i].deadline - aenv_now());
+}
+
+int aenv_save_waits(int images)
+{
+	FILE *image = fdopen(openat(images, IMAGE, O_WRONLY | O_CREAT | O_TRUNC, 0644), "w");
+	int64_t now = aenv_now();
+
+	if (!image)
+		return -1;
+	for (size_t i = 0; i < wait_count; i++) {
+		struct wait wait = waits[i];
+
+		wait.tid = aenv_guest_id(wait.tid);
+		wait.deadline -= now;
+		fwrite(&wait, sizeof(wait), 1, image);
+	}
+	return (ferror(image) | fclose(image)) ? -1 : 0;
+}
+
+int aenv_load_waits(int images)
+{
+	int fd = openat(images, IMAGE, O_RDONLY);
+	bool whole;
+	off_t size;
+
+	if (fd < 0)
+		return errno == ENOENT ? 0 : -1;
+	size = lseek(fd, 0, SEEK_END);
+	whole = (waits = malloc(size + 1)) && pread(fd, waits, size, 0) == size;
+	wait_count = whole ? size / sizeof(*waits) : 0;
+	close(fd);
+	return whole ? 0 : -1;
+}
+
+void aenv_resume_restored_wait(pid_t tid)
+{
+	pid_t id = aenv_guest_id(tid);
+
+	for (size_t i = 0; i < wait_count; i++)
+		if (waits[i].tid == id)
+			resume(tid, &waits[i], waits[i].deadline - aenv_lag);
+}
