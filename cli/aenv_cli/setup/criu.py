@@ -35,7 +35,7 @@ patch --strip=0 --fuzz=0 <criu/aenv/hooks.patch
 ln --symbolic --force /usr/include/google/protobuf/descriptor.proto images/google/protobuf/
 make --jobs="$(nproc)" WERROR=0 criu
 cd criu/aenv
-gcc -O2 -D_GNU_SOURCE -o ../hold hold.c clocks.c tracee.c transfers.c waits.c
+gcc -O2 -D_GNU_SOURCE -o ../hold hold.c clocks.c images.c tracee.c transfers.c waits.c
 strip ../criu ../hold
 """
 

@@ -18,6 +18,10 @@ pid_t aenv_guest_id(pid_t tid);
 bool aenv_peek(pid_t tid, uint64_t address, void *data, size_t size);
 bool aenv_poke(pid_t tid, uint64_t address, const void *data, size_t size);
 
+/* images.c: our own files in the folder `images`. */
+int aenv_append(int images, const char *name, const void *data, size_t size);
+ssize_t aenv_load(int images, const char *name, void **data);
+
 /* clocks.c: when a sleeping thread's timeout ends, and how far a restored guest's clocks are behind. */
 struct aenv_sleep {
 	int64_t began;
@@ -48,6 +52,19 @@ int aenv_restore_terminals(int images, pid_t (*host_id)(pid_t));
 
 /* deleted.c: where a deleted file or folder is put while it is opened again. */
 char *aenv_place_deleted(const char *mount, const char *path, unsigned id);
+void aenv_note_folder_times(int root, const char *path);
+void aenv_reset_folder_times(void);
+
+/* pids.c: the pid that the guest gives out next, or 0. */
+extern pid_t aenv_next_pid;
+int aenv_save_next_pid(int images, pid_t init);
+int aenv_load_next_pid(int images);
+
+/* peers.c: the users at the ends of Unix sockets, which are named by CRIU's ids. */
+int aenv_save_peer(int images, uint32_t socket, uid_t uid, gid_t gid);
+int aenv_load_peers(int images);
+int aenv_listen(uint32_t socket, int fd, int backlog);
+int aenv_socket_pair(uint32_t first, uint32_t second, int type, int ends[2]);
 
 /* sockets.c: states that CRIU would save without complaint, and restore wrongly. */
 struct inet_diag_msg;

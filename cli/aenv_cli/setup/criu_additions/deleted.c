@@ -7,6 +7,7 @@
  */
 #include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <limits.h>
 #include <linux/openat2.h>
 #include <search.h>
@@ -58,4 +59,26 @@ char *aenv_place_deleted(const char *mount, const char *path, unsigned id)
 	free(folder);
 	close(root);
 	return place;
+}
+
+/* A dump links a file that has lost its name, and later unlinks it. These two keep that out of the folder's times. */
+static int noted = -1;
+static struct stat before;
+
+void aenv_note_folder_times(int root, const char *path)
+{
+	char *copy = strdup(path);
+
+	noted = copy ? openat(root, dirname(copy), O_RDONLY | O_DIRECTORY) : -1;
+	fstat(noted, &before);
+	free(copy);
+}
+
+void aenv_reset_folder_times(void)
+{
+	int error = errno;
+
+	futimens(noted, (struct timespec[]){ before.st_atim, before.st_mtim });
+	close(noted);
+	errno = error;
 }

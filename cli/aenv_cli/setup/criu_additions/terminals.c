@@ -128,7 +128,6 @@ int aenv_save_terminal(int images, pid_t holder, int number, int master, bool sl
 {
 	struct pollfd state = { master, POLLIN, 0 };
 	bool was_closed = poll(&state, 1, 0) > 0 && state.revents & POLLHUP;
-	FILE *image;
 
 	/* Opening and closing a slave that nobody has opened yet would hang its master up. */
 	if (!slave_is_open && !was_closed)
@@ -139,12 +138,9 @@ int aenv_save_terminal(int images, pid_t holder, int number, int master, bool sl
 	/* An entry with no bytes makes a restore hang the master up again. */
 	if (!entry.input_size && !entry.output_size && !was_closed)
 		return 0;
-	if (!(image = fdopen(openat(images, IMAGE, O_WRONLY | O_CREAT | O_APPEND, 0644), "a")))
+	if (aenv_append(images, IMAGE, &entry, sizeof(entry)) || aenv_append(images, IMAGE, input, entry.input_size))
 		return -1;
-	fwrite(&entry, sizeof(entry), 1, image);
-	fwrite(input, 1, entry.input_size, image);
-	fwrite(output, 1, entry.output_size, image);
-	return (ferror(image) | fclose(image)) ? -1 : 0;
+	return aenv_append(images, IMAGE, output, entry.output_size);
 }
 
 int aenv_restore_terminals(int images, pid_t (*host_id)(pid_t))

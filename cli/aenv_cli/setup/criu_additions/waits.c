@@ -10,7 +10,6 @@
  * The shorter timeout stays in the call's argument register, which no C library reads again.
  */
 #include <errno.h>
-#include <fcntl.h>
 #include <linux/futex.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -250,34 +249,23 @@ void aenv_resume_waits(void)
 
 int aenv_save_waits(int images)
 {
-	FILE *image = fdopen(openat(images, IMAGE, O_WRONLY | O_CREAT | O_TRUNC, 0644), "w");
+	struct wait *saved = calloc(wait_count + 1, sizeof(*saved));
 	int64_t now = aenv_now();
 
-	if (!image)
-		return -1;
-	for (size_t i = 0; i < wait_count; i++) {
-		struct wait wait = waits[i];
-
-		wait.tid = aenv_guest_id(wait.tid);
-		wait.deadline -= now;
-		fwrite(&wait, sizeof(wait), 1, image);
+	for (size_t i = 0; saved && i < wait_count; i++) {
+		saved[i] = waits[i];
+		saved[i].tid = aenv_guest_id(waits[i].tid);
+		saved[i].deadline -= now;
 	}
-	return (ferror(image) | fclose(image)) ? -1 : 0;
+	return saved ? aenv_append(images, IMAGE, saved, wait_count * sizeof(*saved)) : -1;
 }
 
 int aenv_load_waits(int images)
 {
-	int fd = openat(images, IMAGE, O_RDONLY);
-	bool whole;
-	off_t size;
+	ssize_t size = aenv_load(images, IMAGE, (void **)&waits);
 
-	if (fd < 0)
-		return errno == ENOENT ? 0 : -1;
-	size = lseek(fd, 0, SEEK_END);
-	whole = (waits = malloc(size + 1)) && pread(fd, waits, size, 0) == size;
-	wait_count = whole ? size / sizeof(*waits) : 0;
-	close(fd);
-	return whole ? 0 : -1;
+	wait_count = size > 0 ? size / sizeof(*waits) : 0;
+	return size < 0 ? -1 : 0;
 }
 
 void aenv_resume_restored_wait(pid_t tid)

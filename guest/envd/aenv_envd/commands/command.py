@@ -72,15 +72,15 @@ class Command:
             self._finish()
         else:
             self.output.hurry()
-            self._linger(_FILTER_STEPS)
+            self._timer = asyncio.get_running_loop().call_later(_GRACE, self._linger, _FILTER_STEPS, False)
 
-    def _linger(self, steps: int) -> None:
-        """A filter that has just taken its last input gets the step too."""
-        loop = asyncio.get_running_loop()
-        if steps and not self.killed and filters.are_at_work(self.pid, self._input_inode):
-            self._timer = loop.call_later(_GRACE, self._linger, steps - 1)
+    def _linger(self, steps: int, was_filtering: bool) -> None:
+        """A filter that has just taken its last input gets one step more."""
+        filtering = not self.killed and filters.are_at_work(self.pid, self._input_inode)
+        if steps and (filtering or was_filtering):
+            self._timer = asyncio.get_running_loop().call_later(_GRACE, self._linger, steps - 1, filtering)
         else:
-            self._timer = loop.call_later(_GRACE, self._finish)
+            self._finish()
 
     def _describe(self, code: int, memory_ran_out: bool) -> dict[str, object]:
         status = f"exit status {code}" if code >= 0 else f"signal: {(signal.strsignal(-code) or '').lower()}"

@@ -9,14 +9,25 @@ import struct
 import termios
 
 from aenv_envd.commands import tree
+from aenv_envd.system import activity
 
 # With more than this unread, the pipe is one that a background job keeps full.
 _LEFT_OVER_BYTES = 32 << 10
+_HAS_RUN_NO_PROGRAM = 0x40
 
 
 def are_at_work(leader: int, own_input: int) -> bool:
     """Whether a survivor reads a pipe that has ended, or has a little left. `own_input` is an inode."""
     for pid in tree.members(leader):
+        fields = activity.status(str(pid))
+        # On a busy machine it may not have had the CPU yet to take its pipe.
+        if (
+            fields
+            and fields[0] in "RD"
+            and int(fields[6]) & _HAS_RUN_NO_PROGRAM
+            and fields[11:13] == ["0", "0"]
+        ):
+            return True
         with contextlib.suppress(OSError):
             source = os.stat(path := f"/proc/{pid}/fd/0")
             if stat.S_ISFIFO(source.st_mode) and source.st_ino != own_input and _is_running_out(path):

@@ -117,7 +117,8 @@ class Oss:
         if size <= PART_BYTES:
             await self.put(key, b"".join([data async for data in pieces]))
             return
-        upload = {"UploadId": (await self._ask("create_multipart_upload", key))["UploadId"]}
+        # A client that hangs up must not cut this short, or the upload would exist and we would not know it.
+        creation = asyncio.create_task(self._ask("create_multipart_upload", key))
         sending: deque[asyncio.Task[dict[str, object]]] = deque()
         sent: list[dict[str, object]] = []
         numbers = itertools.count(1)
@@ -127,6 +128,7 @@ class Oss:
             return {"PartNumber": number, "ETag": reply["ETag"]}
 
         try:
+            upload = {"UploadId": (await asyncio.shield(creation))["UploadId"]}
             async for part in _parts(pieces, max(PART_BYTES, size // _MAX_PARTS + 1)):
                 if len(sending) == _PARTS_AT_ONCE:
                     sent.append(await sending.popleft())
@@ -143,7 +145,7 @@ class Oss:
                 task.cancel()
             await asyncio.gather(*sending, return_exceptions=True)
             with contextlib.suppress(Unavailable):  # then `sweep` does it
-                await self._ask("abort_multipart_upload", key, **upload)
+                await self._ask("abort_multipart_upload", key, UploadId=(await creation)["UploadId"])
             raise
 
     async def delete(self, key: str) -> bool:

@@ -37,7 +37,7 @@ class Traces:
         for file in _entries(state / "files.img"):
             if file.number(FILE_ID) in links:
                 self._links.append(_names(file.message(FILE_REGULAR).string(REGULAR_NAME)))
-            elif file.number(FILE_ID) in deleted:
+            if file.number(FILE_ID) in deleted or file.number(FILE_ID) in links:
                 touched.add(_names(file.message(FILE_REGULAR).string(REGULAR_NAME))[:-1])
             elif name := (socket := file.message(FILE_UNIX_SOCKET)).string(SOCKET_NAME).partition(b"\0")[0]:
                 touched.add(_names(os.path.join(socket.string(SOCKET_FOLDER), name)))
