@@ -12,8 +12,10 @@ if __name__ == "__main__":
     for module in (
         "tests.builds.prepare",
         "tests.e2b.prepare",
+        "tests.framework.toolbox",
         "tests.scheduler.prepare",
         "tests.images.prepare",
         "tests.store.prepare",
+        "tests.upgrade.prepare",
     ):
         runpy.run_module(module, run_name="__main__")

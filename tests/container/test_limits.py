@@ -1,8 +1,10 @@
 import json
+import os
 
 import pytest
 
 from aenv_core.v1.sandbox_pb2 import END_REASON_OUT_OF_MEMORY
+from aenv_nodelet.runtimes.container.cpus import Cpus
 from tests.framework.waiting import eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -79,3 +81,20 @@ async def test_a_guest_with_a_full_disk_pauses_and_resumes(node):
     assert "No space left" in (await guest.attempt("head -c 1M /dev/zero >/tmp/more"))[1]
     guest = await node.start(await guest.pause())
     await guest.sh("rm /tmp/1; head -c 1M /dev/zero >/tmp/more")
+
+
+async def test_two_busy_guests_on_one_cpu_are_moved_apart(node, monkeypatch):
+    first, *others = sorted(os.sched_getaffinity(0))
+    monkeypatch.setattr(Cpus, "choose", lambda *_: [first])
+    guests = [await node.boot(), await node.boot()]
+    for guest in guests:
+        await guest.py("subprocess.Popen(['sh', '-c', 'while :; do :; done'])")
+
+    def cpus():
+        return [
+            {cpu for tid in it.cell.cgroup.threads() for cpu in os.sched_getaffinity(tid)} for it in guests
+        ]
+
+    await eventually(lambda: len(set.union(*cpus())) == min(2, 1 + len(others)), "each has a CPU")
+    for guest, (cpu,) in zip(guests, cpus(), strict=True):
+        assert await guest.sh("nproc; cat /sys/devices/system/cpu/online") == f"1\n{cpu}"

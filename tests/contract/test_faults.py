@@ -12,8 +12,8 @@ from tests.framework.sandboxes import create, fork, resume, sh
 from tests.framework.waiting import until
 
 
-def busy_sandbox():
-    sandbox = create()
+def busy_sandbox(template="base"):
+    sandbox = create(template)
     start_rememberer(sandbox)
     change(sandbox, "first")
     return sandbox

@@ -1,7 +1,6 @@
 """Sandboxes that a node captures and stops unasked, and wakes at their next request."""
 
 import contextlib
-import json
 import random
 import signal
 import subprocess
@@ -16,30 +15,16 @@ from tests.contract.test_grpc import reach
 from tests.contract.test_rollback import roll_back
 from tests.framework import leaks
 from tests.framework.builds import build, from_base
-from tests.framework.fixtures import running_cluster
+from tests.framework.hibernation import IDLE_SECONDS, await_sleep, story
 from tests.framework.internet import ECHO_PORT, EXAMPLE, OTHER, Internet
 from tests.framework.memory import remember, start_rememberer
 from tests.framework.sandboxes import create, fork, resume, sh
 from tests.framework.waiting import SCALE, until
 
-IDLE_SECONDS = 0.3 * SCALE
 
-
-@pytest.fixture(scope="module")
-def shared_cluster():
-    with running_cluster(AENV_NODE_HIBERNATE_AFTER_SECONDS=str(IDLE_SECONDS)) as cluster:
-        yield cluster
-
-
-def story(cluster, sandbox):
-    """What the node has done with it. Asking wakes nobody."""
-    logs = cluster.api.get(f"/sandboxes/{sandbox.sandbox_id}/logs").raise_for_status().json()["logs"]
-    messages = (json.loads(entry["line"])["message"] for entry in logs)
-    return [message for message in messages if "hibernat" in message or message == "woke"]
-
-
-def await_sleep(cluster, sandbox):
-    until(lambda: story(cluster, sandbox)[-1:] == ["hibernated"], "it hibernates")
+@pytest.fixture
+def cluster(hibernating_cluster):
+    return hibernating_cluster
 
 
 def holding(value, **options):

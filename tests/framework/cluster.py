@@ -65,9 +65,10 @@ def node_host():
 
 
 class Cluster:
-    def __init__(self, nodes=1, arguments=(), **variables):
+    def __init__(self, nodes=1, arguments=(), python=sys.executable, **variables):
         """`variables` are settings, such as AENV_NODE_MAX_SANDBOXES="2"."""
         self.nodes = nodes
+        self.python = python
         self.arguments = list(arguments)
         self.host = node_host()
         self.home = Path(tempfile.mkdtemp(prefix="aenv-test-"))
@@ -79,7 +80,7 @@ class Cluster:
 
     def aenv(self, *arguments, check=True):
         done = subprocess.run(
-            [sys.executable, "-m", "aenv_cli", *arguments],
+            [self.python, "-Pm", "aenv_cli", *arguments],
             env={k: v for k, v in os.environ.items() if not k.startswith("E2B_")} | self.variables,
             capture_output=True,
             text=True,

@@ -4,13 +4,15 @@ import contextlib
 
 import pytest
 
+from tests.framework.hibernation import IDLE_SECONDS
 from tests.framework.waiting import SCALE
 
 _clusters = []
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "core: the part of the contract that CI also runs on Firecracker")
+    config.addinivalue_line("markers", "core: what `make test-firecracker` runs, beside tests/firecracker")
+    config.addinivalue_line("markers", "smoke: the few that CI runs on Firecracker")
     if not config.getoption("timeout"):
         config.option.timeout = float(config.getini("timeout")) * SCALE
 
@@ -43,15 +45,31 @@ def shared_cluster():
         yield cluster
 
 
+@pytest.fixture(scope="session")
+def shared_hibernating_cluster():
+    with running_cluster(AENV_NODE_HIBERNATE_AFTER_SECONDS=str(IDLE_SECONDS)) as cluster:
+        yield cluster
+
+
+def _lend(cluster, monkeypatch):
+    for name, value in cluster.environment.items():
+        monkeypatch.setenv(name, value)
+    yield cluster
+    if not cluster.running:
+        cluster.up()
+    cluster.kill_all()
+
+
 @pytest.fixture
 def cluster(shared_cluster, monkeypatch):
     """The cluster that most tests share, and that the SDK talks to. It is left with no sandbox."""
-    for name, value in shared_cluster.environment.items():
-        monkeypatch.setenv(name, value)
-    yield shared_cluster
-    if not shared_cluster.running:
-        shared_cluster.up()
-    shared_cluster.kill_all()
+    yield from _lend(shared_cluster, monkeypatch)
+
+
+@pytest.fixture
+def hibernating_cluster(shared_hibernating_cluster, monkeypatch):
+    """The same, for one whose sandboxes hibernate after a moment."""
+    yield from _lend(shared_hibernating_cluster, monkeypatch)
 
 
 @pytest.fixture

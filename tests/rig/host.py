@@ -10,7 +10,6 @@ import os
 import random
 import signal
 import subprocess
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -183,7 +182,7 @@ class FirecrackerHost:
         env = runtime_variables() | cluster.variables | own | variables
         earlier = _instance(cluster, nodelet.name)
         nodelet.log = (cluster.home / "logs" / f"{nodelet.name}.log").open("ab")
-        nodelet.process = self.machine.spawn([sys.executable, "-Pm", "aenv_nodelet"], env, nodelet.log)
+        nodelet.process = self.machine.spawn([cluster.python, "-Pm", "aenv_nodelet"], env, nodelet.log)
 
         def has_reported():
             assert nodelet.process.poll() is None, f"{nodelet.name} did not start:\n{cluster.problems()}"

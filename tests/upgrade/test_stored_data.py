@@ -1,0 +1,59 @@
+"""What the last release stored opens whole with today's code."""
+
+import sys
+
+import pytest
+from e2b import Sandbox, wait_for_file
+
+from tests.contract.test_faults import assert_holds, busy_sandbox, change
+from tests.framework.builds import build, from_base
+from tests.framework.sandboxes import create, fork, resume, sh
+from tests.framework.waiting import SCALE
+from tests.upgrade import prepare as release
+
+# A terminal, a deleted file, shared memory and an open /proc/meminfo: all are restored in a new way now.
+HOLDER = """
+import os, pty
+open("/dev/shm/note", "w").write("shared")
+deleted, meminfo, (master, slave) = open("gone", "w+"), open("/proc/meminfo"), pty.openpty()
+print("deleted", file=deleted, flush=True); os.remove("gone"); os.write(master, b"typed\\n")
+os.mkfifo("gate"); open("gate").read(); deleted.seek(0)
+open("gate", "w").write(deleted.read() + os.read(slave, 99).decode() + meminfo.read(9) + " ")
+"""
+
+
+@pytest.mark.core
+@pytest.mark.timeout(240 * SCALE)
+def test_templates_snapshots_paused_sandboxes_and_the_database_open(own_cluster):
+    cluster = own_cluster(python=release.PYTHON, AENV_CACHE=str(release.CACHE))
+    steps = from_base().run_cmd("echo built >step")
+    template = build(steps.set_start_cmd("touch /tmp/up; sleep 9999", wait_for_file("/tmp/up")))
+    paused, on_disk = busy_sandbox(), create(metadata={"owner": "release"})
+    snapshot = paused.create_snapshot().snapshot_id
+    change(paused, "second")
+    paused.files.write("holder.py", HOLDER)
+    sh(paused, "python3 holder.py &>/dev/null & until [ -p gate ]; do sleep 0.02; done")
+    sh(on_disk, "echo kept >note")
+    cluster.api.post(f"/sandboxes/{on_disk.sandbox_id}/pause", json={"memory": False}).raise_for_status()
+    paused.pause()
+
+    def recorded():
+        lists = [cluster.api.get(path).raise_for_status().json() for path in ("/v2/sandboxes", "/templates")]
+        return lists, cluster.api.get(f"/sandboxes/{paused.sandbox_id}/events").json()
+
+    before = recorded()
+    cluster.down()
+    cluster.python = sys.executable
+    del cluster.variables["AENV_CACHE"]
+    cluster.up()
+
+    assert recorded() == before
+    assert [found.snapshot_id for found in Sandbox.list_snapshots().next_items()] == [snapshot]
+    assert_holds(create(snapshot), "first")
+    assert sh(resume(on_disk), "cat note") == "kept"
+    assert sh(create(template), "cat step; pgrep -xc sleep") == "built\n1"
+    assert_holds(resume(paused), "first", "second")
+    # Through a capture of today's as well.
+    (child,) = fork(paused, 1)
+    found = sh(child, "echo >gate; cat gate /dev/shm/note")
+    assert found.split() == ["deleted", "typed", "MemTotal:", "shared"]
