@@ -3,9 +3,13 @@
 PYTHON := $(CURDIR)/.venv/bin/python
 # Root leaves no bytecode in a checkout that another user owns.
 ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PYTHONDONTWRITEBYTECODE=1)
-PYTEST := $(PYTHON) -m pytest -p no:cacheprovider
+PYTEST := $(PYTHON) -m pytest -p no:cacheprovider --durations=15
+# Tests spend much of their time waiting, so there is one more worker than there are CPUs, up to eight.
+WORKERS ?= $(shell seq 2 8 | head -n $$(nproc) | tail -n 1)
+PARALLEL := --numprocesses=$(WORKERS) --dist=loadfile
+ROUNDS ?= 20
 
-.PHONY: setup demo test test-firecracker test-deploy bench bench-firecracker lint protos requirements
+.PHONY: setup demo test test-twins test-firecracker test-deploy bench bench-firecracker lint protos requirements
 
 .venv/installed: pyproject.toml requirements.txt
 	scripts/make_venv.sh
@@ -30,8 +34,14 @@ bench-firecracker: setup
 # TESTS narrows a run, as in: make test TESTS="tests/contract -k fork"
 test: setup
 	$(ROOT) $(PYTHON) -m tests.prepare
-	$(ROOT) $(PYTEST) $(or $(TESTS),--ignore tests/firecracker --ignore tests/deploy)
+	$(ROOT) $(PYTEST) $(or $(TESTS),$(PARALLEL) --ignore tests/firecracker --ignore tests/deploy)
 
+test-twins: export AENV_TEST_TWIN_ROUNDS = $(ROUNDS)
+test-twins: setup
+	$(ROOT) $(PYTHON) -m tests.prepare
+	$(ROOT) $(PYTEST) --numprocesses=$(WORKERS) -rP tests/twins
+
+# TESTS=--smoke runs the few that CI does.
 test-firecracker: setup
 	$(ROOT) $(PYTHON) -m tests.rig.prepare
 	$(ROOT) $(PYTHON) -m tests.rig.suite $(TESTS)

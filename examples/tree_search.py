@@ -45,9 +45,8 @@ def attempt(sandbox: Sandbox, snapshot: str, patch: str) -> int:
 
 
 def is_platform_fault(sandbox: Sandbox) -> bool:
-    return bool(
-        api.get(f"/sandboxes/{sandbox.sandbox_id}/events").raise_for_status().json()[-1]["platformFault"]
-    )
+    events = api.get(f"/sandboxes/{sandbox.sandbox_id}/events").raise_for_status().json()
+    return any(event["platformFault"] for event in events)
 
 
 def explore(worker: Sandbox, snapshot: str, patches: list[str]) -> dict[str, int]:

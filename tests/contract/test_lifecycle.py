@@ -16,7 +16,7 @@ def state(cluster, sandbox):
     return "gone" if reply.status_code == 404 else reply.json()["state"]
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_a_new_sandbox_runs_commands_and_describes_itself(cluster):
     sandbox = create(metadata={"task": "ünï 1"}, envs={"GREETING": "it's $HOME"})
 
@@ -31,7 +31,7 @@ def test_a_new_sandbox_runs_commands_and_describes_itself(cluster):
     assert [info.sandbox_id for info in found] == [sandbox.sandbox_id]
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_a_killed_sandbox_leaves_nothing(cluster, sandbox):
     until(lambda: len(leaks.guests(cluster)) == 1, "earlier guests are cleared")
     [cell] = leaks.guests(cluster)
@@ -54,7 +54,7 @@ def test_sandboxes_of_one_template_share_nothing(cluster):
     assert sh(first, "cat /proc/sys/kernel/random/uuid") != sh(second, "cat /proc/sys/kernel/random/uuid")
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_expiry_pauses_and_goes_on_pausing(cluster, sandbox):
     start_rememberer(sandbox)
     for round_ in range(2):

@@ -9,7 +9,7 @@ from tests.framework.sandboxes import create, sh
 from tests.twins.twin import install_waits
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_the_logout_script_changes_no_exit_code(sandbox):
     assert "clear_console" in sh(sandbox, "cat ~/.bash_logout; set -e; exit 0")
     with pytest.raises(CommandExitException) as failure:

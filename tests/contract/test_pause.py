@@ -11,7 +11,7 @@ from tests.framework.waiting import until
 BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_memory_and_files_survive_five_pauses(cluster, sandbox):
     start_rememberer(sandbox)
     values = []
@@ -44,7 +44,7 @@ def test_a_paused_sandbox_holds_nothing_of_its_host_and_becomes_durable(cluster,
     assert not cluster.detail(sandbox.sandbox_id)["durable"]
 
 
-@pytest.mark.core
+@pytest.mark.smoke
 def test_the_clock_is_right_after_a_pause(cluster, sandbox):
     sandbox.pause()
     paused_at = time.time()

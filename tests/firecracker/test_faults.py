@@ -27,6 +27,7 @@ def assert_ends_alone(cluster, doomed, vm, neighbour, reason, words):
     until(lambda: not leaks.traces(cluster, vm.cell), "the cell is cleared")
 
 
+@pytest.mark.smoke
 def test_a_killed_vmm_is_reported(cluster, sandbox):
     doomed = create()
     vm = MicroVm(cluster, doomed)

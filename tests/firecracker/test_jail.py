@@ -10,6 +10,7 @@ from tests.framework.sandboxes import create, sh
 from tests.framework.waiting import until
 
 
+@pytest.mark.smoke
 def test_each_vmm_has_its_own_uid_root_cgroup_and_network_with_seccomp_on(cluster, sandbox):
     vms = MicroVm(cluster, sandbox), MicroVm(cluster, create())
     host = cluster.host.sh
@@ -50,6 +51,7 @@ def test_a_jail_adds_no_mount_to_the_host_and_shared_files_are_read_only_in_it(c
         sh(sandbox, "dd if=/dev/zero of=/dev/vdb bs=4k count=1 oflag=direct", user="root")
 
 
+@pytest.mark.smoke
 def test_the_root_disk_is_a_ublk_device_where_the_host_has_the_driver(cluster, sandbox):
     vm = MicroVm(cluster, sandbox)
     has_ublk = cluster.host.sh("ls /dev").split().count("ublk-control")

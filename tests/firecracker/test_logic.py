@@ -18,6 +18,8 @@ from aenv_nodelet.runtimes.firecracker.devices import Rates
 from aenv_nodelet.runtimes.firecracker.log_tail import KEPT_BYTES, LogTail
 from tests.rig import layout
 
+pytestmark = pytest.mark.smoke
+
 MIB = 1 << 20
 
 

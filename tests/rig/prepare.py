@@ -3,6 +3,7 @@
 import compileall
 import fcntl
 import hashlib
+import runpy
 import shutil
 import subprocess
 import sys
@@ -83,6 +84,8 @@ def main():
         fetch_packages()
         mend_qemu()
         fetch_firecracker()
+        for module in ("tests.framework.toolbox", "tests.upgrade.prepare"):
+            runpy.run_module(module, run_name="__main__")
         compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2)
         compile_checkout()
 

@@ -1,7 +1,7 @@
 """`python -m tests.rig.suite [PYTEST ARGUMENTS]` is what `make test-firecracker` runs.
 
 With no arguments: the disk tests on ublk, the tests that are marked `core`, and tests/firecracker. With
-`--run MODULE`: that module, in place of pytest.
+`--smoke`: the first, and those that are marked `smoke`. With `--run MODULE`: that module, not pytest.
 """
 
 import os
@@ -19,8 +19,10 @@ RIG_SCALE = "10"
 IN_THE_RIG = {"AENV_TEST_SCALE": RIG_SCALE, "AENV_FIRECRACKER_RECLAIM_SECONDS": "10"}
 # Tests of the warm pool ask for one. It would blur the others' counts of jails and pages.
 ON_FIRECRACKER = {"AENV_TEST_RUNTIME": "firecracker", "AENV_NODE_WARM_POOL_SIZE": "0"}
-SUITES = ["tests/contract", "tests/e2b", "tests/envd/test_captures.py", "tests/firecracker"]
-PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short"]
+SUITES = [f"tests/{name}" for name in ("contract", "e2b", "firecracker", "twins", "upgrade")]
+SUITES.append("tests/envd/test_captures.py")
+MARKS = {(): "core or smoke", ("--smoke",): "smoke"}
+PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short", "--durations=15"]
 
 
 def test_ublk():
@@ -34,14 +36,15 @@ def test_ublk():
 
 def main():
     arguments = sys.argv[1:]
+    mark = MARKS.get(tuple(arguments))
     isolate()
     env = ON_FIRECRACKER | (IN_THE_RIG if needs_rig() else {})
     # Held until the end, so that the rig boots once.
-    rig = Connection() if needs_rig() or not (arguments or os.path.exists("/dev/ublk-control")) else None
-    selection = arguments or ["-m", "core", *SUITES]
+    rig = Connection() if needs_rig() or (mark and not os.path.exists("/dev/ublk-control")) else None
+    selection = ["-m", mark, *SUITES] if mark else arguments
     command = [sys.executable, "-m", *arguments[1:]] if selection[0] == "--run" else [*PYTEST, *selection]
     status = subprocess.call(command, env=env | os.environ)
-    if not arguments:
+    if mark:
         status = test_ublk() or status
     if rig:
         rig.close()

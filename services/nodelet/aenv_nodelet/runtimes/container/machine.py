@@ -231,12 +231,13 @@ class Container:
             await self._threads.run(self._cell.cgroup.thaw)
             self._in_freezer = False
         if criu := self._dumper:
+            # Before the guest runs, as nothing sends a lost datagram again.
+            self._let_packets_through()
             try:
                 await criu.abandon()
             except CriuDied as error:
                 self._kill_because(error)
             self._dumper = None
-            self._let_packets_through()
             self._host.tasks.spawn(criu.close())
         self._pinning.on_move = self._moved
 
