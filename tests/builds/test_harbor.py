@@ -2,24 +2,57 @@
 
 import json
 import os
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.builds.prepare import EXAMPLES, HARBOR_COMMAND
+from tests.framework import toolbox
 from tests.framework.waiting import SCALE
+
+
+def run_trials(task, folder, *options, **variables):
+    env = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "HOME": str(folder), **variables}
+    run = [*HARBOR_COMMAND, "run", "--path", task, "--env", "e2b", "--jobs-dir", folder / "jobs", *options]
+    folder.mkdir(exist_ok=True)
+    done = subprocess.run(run, env=os.environ | env, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return [json.loads(path.read_text()) for path in folder.glob("jobs/*/*/result.json")]
+
+
+def run_terminus(task, folder):
+    """Returns the reward of each role in `scripted_terminus.py`."""
+    shutil.copy(task / "solution/solve.sh", folder)
+    options = ["--agent", "scripted_terminus:ScriptedTerminus", "--model", "openai/gpt-4o"]
+    options += ["--skip-credential-checks", "--timeout-multiplier", str(SCALE)]
+    variables = {"PYTHONPATH": str(Path(__file__).parent), "SCRIPT_FOLDER": str(folder)}
+    rewards = {}
+    for role in ("undisturbed", "parent", "child"):
+        (trial,) = run_trials(task, folder / f"as-{role}", *options, SCRIPT_ROLE=role, **variables)
+        assert trial["exception_info"] is None
+        (recording,) = folder.glob(f"as-{role}/jobs/*/*/agent/recording.cast")
+        assert "finished-0" in recording.read_text()
+        rewards[role] = trial["verifier_result"]["rewards"]["reward"]
+    return rewards
+
+
+@pytest.mark.timeout(300 * SCALE)
+def test_terminus_gets_the_same_reward_through_pauses_and_a_fork(own_cluster, tmp_path):
+    # The toolbox has tmux and asciinema, which the agent would otherwise download.
+    toolbox.add_to(own_cluster(AENV_IMAGES_ALIASES=f"e2bdev/base=template:{toolbox.NAME}"))
+
+    assert run_terminus(EXAMPLES / "harbor_task", tmp_path) == {"undisturbed": 1, "parent": 1, "child": 1}
+    acts = (tmp_path / "acts").read_text().splitlines()
+    assert acts.count("parent forked") == 1
+    assert acts.count("child stored") >= 3
 
 
 @pytest.mark.timeout(300 * SCALE)
 def test_eight_trials_at_once_all_score(cluster, tmp_path):
-    quiet = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "HOME": str(tmp_path)}
-    run = ["run", "--path", EXAMPLES / "harbor_task", "--agent", "oracle", "--env", "e2b"]
-    run += ["--n-attempts", "8", "--n-concurrent", "8", "--jobs-dir", tmp_path / "jobs"]
-    done = subprocess.run(
-        [*HARBOR_COMMAND, *run], env=os.environ | quiet, cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    trials = [json.loads(path.read_text()) for path in tmp_path.glob("jobs/*/*/result.json")]
+    options = ["--agent", "oracle", "--n-attempts", "8", "--n-concurrent", "8"]
+    trials = run_trials(EXAMPLES / "harbor_task", tmp_path, *options)
     assert [trial["exception_info"] for trial in trials] == [None] * 8
     assert [trial["verifier_result"]["rewards"] for trial in trials] == [{"reward": 1.0}] * 8
     (template,) = (
