@@ -84,11 +84,10 @@ def test_a_failure_names_its_step_and_cause(cluster, tmp_path, steps, error):
 
 
 def test_a_template_keeps_its_bases_start_command_and_starts_it_at_any_size(cluster):
-    server = from_base().set_workdir("/srv/site").set_start_cmd("python -m http.server 81", wait_for_port(81))
+    start = ("touch /run/site.pid && python -m http.server 81", wait_for_port(81))
     with pytest.raises(BuildException, match="Permission denied"):
-        build(server)
-    server = from_base().set_user("root").set_workdir("/srv/site")
-    parent = build(server.set_start_cmd("python -m http.server 81", wait_for_port(81)), memory_mb=256)
+        build(from_base().set_workdir("/srv/site").set_start_cmd(*start))
+    parent = build(from_base().set_user("root").set_workdir("/srv/site").set_start_cmd(*start), memory_mb=256)
     child = Template().from_template(parent).run_cmd("echo hi >page; ! pgrep python")
     name = build(child.set_user("user").set_workdir("/tmp"))
     for options, memory in (({}, 256), ({"memory_mb": 320}, 320)):

@@ -38,7 +38,11 @@ def flush(cluster, sandbox):
 def unwritable(cluster, folder):
     """Makes one of the node's folders refuse new files, as a full or failing disk does."""
     path = cluster.host.node_folder(cluster) / folder
-    cluster.host.sh(f"mount --bind {path} {path}; mount -o remount,bind,ro {path}")
+    # It is made read-only elsewhere: a file that the nodelet opened in between would prevent that.
+    cluster.host.sh(f"""
+        aside=$(mktemp -d); mount --bind {path} $aside; mount -o remount,bind,ro $aside
+        mount --bind $aside {path}; umount $aside; rmdir $aside
+    """)
     try:
         yield
     finally:

@@ -136,6 +136,7 @@ def test_a_process_keeps_the_cpus_that_it_chose(cluster):
     sandbox = create(build(from_base(), cpu_count=2))
     first = "$(python3 -c 'import os; print(min(os.sched_getaffinity(0)))')"
     pid = sh(sandbox, f"taskset -c {first} sleep 600 &>/dev/null & echo $!")
+    sh(sandbox, f"until grep -qx sleep /proc/{pid}/comm; do sleep 0.02; done")
     count = f"python3 -c 'import os; print(len(os.sched_getaffinity({pid})), len(os.sched_getaffinity(0)))'"
     before = sh(sandbox, count)
     assert before.startswith("1 ")

@@ -9,7 +9,7 @@ from tests.framework.waiting import SCALE, until
 from tests.twins.twin import install_waits
 
 # Long enough to hibernate through.
-SECONDS = 12 * SCALE
+SECONDS = 10 + 10 * SCALE
 SERVER = "import select, socket; s = socket.create_server(('', 8000))\nwhile 1: select.select([s], [], [], 1)"
 
 
@@ -18,8 +18,12 @@ def cluster(hibernating_cluster):
     return hibernating_cluster
 
 
-def await_rest(cluster, sandbox, times=1):
+def await_rest(cluster, sandbox, times):
     until(lambda: story(cluster, sandbox).count("hibernated") >= times, "it hibernates unasked", seconds=60)
+
+
+def wakes(cluster, sandbox):
+    return story(cluster, sandbox).count("woke")
 
 
 @pytest.mark.smoke
@@ -33,17 +37,17 @@ def test_a_job_of_short_sleeps_keeps_its_sandbox_awake_until_it_is_done(cluster)
 @pytest.mark.core
 def test_a_far_timer_of_any_kind_wakes_its_sandbox(cluster):
     calls = ["nanosleep", "nanosleep_absolute", "epoll_wait", "select", "pause", "posix_timer", "timerfd"]
-    sandboxes = {}
+    sandboxes, before = {}, {}
     for call in calls if SCALE == 1 else ["nanosleep", "pause"]:
         sandboxes[call] = sandbox = create(toolbox.add_to(cluster), metadata={"call": call})
         install_waits(sandbox)
         waits = f"/tmp/bin/waits {SECONDS * 1000:.0f} {call} >result"
         sh(sandbox, f"chmod +x /tmp/bin/*; (date +%s >began; {waits}; date +%s >ended) &>/dev/null &")
-        await_sleep(cluster, sandbox)
-    rests = {call: story(cluster, sandbox).count("hibernated") for call, sandbox in sandboxes.items()}
+        before[call] = wakes(cluster, sandbox)
 
     for call, sandbox in sandboxes.items():
-        await_rest(cluster, sandbox, rests[call] + 1)
+        # Once while it waits, and once when it is done.
+        await_rest(cluster, sandbox, before[call] + 2)
         result, began, ended = sh(sandbox, "cat result began ended").splitlines()
         print(f"{call} took {int(ended) - int(began)} s of {SECONDS:g}")
         assert result.startswith(call)
@@ -58,8 +62,7 @@ def test_time_in_hibernation_counts_through_a_pause_and_a_fork(cluster):
     # Its wake is the measure of time here.
     witness = create()
     sh(witness, f"sleep {SECONDS} &>/dev/null &")
-    await_sleep(cluster, witness)
-    await_rest(cluster, witness, story(cluster, witness).count("hibernated") + 1)
+    await_rest(cluster, witness, wakes(cluster, witness) + 2)
 
     sandbox.pause()
     assert float(sh(fork(resume(sandbox), 1)[0], clocks)) - before < SECONDS / 2
@@ -77,7 +80,7 @@ def test_a_server_that_only_ticks_hibernates_and_one_that_works_does_not(cluster
         sandboxes[name] = sandbox = create()
         sandbox.files.write("it.py", script)
         sh(sandbox, "python3 it.py &>log &")
-        before[name] = story(cluster, sandbox).count("hibernated")
+        before[name] = wakes(cluster, sandbox)
 
     # The second time, it has been woken in case its ticks hide a timer.
     await_rest(cluster, sandboxes["idle"], before["idle"] + 2)

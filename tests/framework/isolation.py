@@ -22,4 +22,5 @@ def isolate():
         if name.startswith("E2B_") or name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
             del os.environ[name]
     # Left unset, the SDK talks to its vendor. Fixtures name the real addresses.
-    os.environ["E2B_API_URL"] = os.environ["E2B_SANDBOX_URL"] = "http://127.0.0.1:1"
+    for name in ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"):
+        os.environ[name] = "http://127.0.0.1:1"

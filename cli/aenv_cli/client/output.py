@@ -72,8 +72,12 @@ def progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
         return
     from rich import progress as bars
     from rich.console import Console
+    from rich.table import Column
 
-    name = bars.TextColumn("{task.description}", markup=False)
+    # A long path is cut, so that the count has room.
+    name = bars.TextColumn(
+        "{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=40)
+    )
     parts = (name, bars.BarColumn(), bars.DownloadColumn(binary_units=True), bars.TransferSpeedColumn())
     with bars.Progress(*parts, console=Console(stderr=True)) as bar:
         task = bar.add_task(plain(title), total=total)
