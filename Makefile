@@ -6,7 +6,7 @@ ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PYTHONDONTWRITE
 PYTEST := $(PYTHON) -m pytest -p no:cacheprovider --durations=15
 # Tests spend much of their time waiting, so there is one more worker than there are CPUs, up to eight.
 WORKERS ?= $(shell seq 2 8 | head -n $$(nproc) | tail -n 1)
-PARALLEL := --numprocesses=$(WORKERS) --dist=loadfile
+PARALLEL := --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
 ROUNDS ?= 20
 
 .PHONY: setup demo test test-twins test-firecracker test-deploy bench bench-firecracker lint protos requirements

@@ -14,7 +14,7 @@ from tests.framework.memory import remember, start_rememberer
 from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh
 
 
-@pytest.mark.smoke
+@pytest.mark.core
 def test_a_snapshot_outlives_its_source(cluster, sandbox):
     start_rememberer(sandbox)
     remember(sandbox, "before")
@@ -113,7 +113,7 @@ def test_forks_of_forks_keep_every_generations_work(sandbox):
     assert remember(sandbox) == sandbox.files.read("note").split() == ["a", "b", "c"]
 
 
-@pytest.mark.smoke
+@pytest.mark.core
 def test_a_streaming_command_runs_on_across_a_snapshot_and_a_fork(sandbox):
     script = "n=0; until [ -e stop ]; do echo $((n++)); sleep 0.01; done"
     command = sandbox.commands.run(script, background=True, timeout=0)

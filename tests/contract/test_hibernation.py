@@ -34,7 +34,7 @@ def holding(value, **options):
     return sandbox
 
 
-@pytest.mark.smoke
+@pytest.mark.core
 async def test_an_idle_sandbox_gives_up_its_guest_and_any_request_wakes_it(cluster):
     sandbox = holding("kept")
     # Left to wake twice a second, it would use more than an idle share of an emulated CPU.

@@ -54,7 +54,7 @@ def test_sandboxes_of_one_template_share_nothing(cluster):
     assert sh(first, "cat /proc/sys/kernel/random/uuid") != sh(second, "cat /proc/sys/kernel/random/uuid")
 
 
-@pytest.mark.smoke
+@pytest.mark.core
 def test_expiry_pauses_and_goes_on_pausing(cluster, sandbox):
     start_rememberer(sandbox)
     for round_ in range(2):

@@ -11,7 +11,7 @@ from tests.framework.waiting import until
 BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 
 
-@pytest.mark.smoke
+@pytest.mark.core
 def test_memory_and_files_survive_five_pauses(cluster, sandbox):
     start_rememberer(sandbox)
     values = []

@@ -15,7 +15,7 @@ def roll_back(cluster, sandbox, snapshot_id):
     return cluster.api.post(f"/sandboxes/{sandbox.sandbox_id}/rollback", json={"snapshotID": snapshot_id})
 
 
-@pytest.mark.smoke
+@pytest.mark.core
 def test_a_sandbox_goes_back_and_forth_between_snapshots_as_itself(cluster):
     sandbox = busy_sandbox()
     early = sandbox.create_snapshot().snapshot_id

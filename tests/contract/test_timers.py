@@ -26,7 +26,7 @@ def wakes(cluster, sandbox):
     return story(cluster, sandbox).count("woke")
 
 
-@pytest.mark.smoke
+@pytest.mark.core
 def test_a_job_of_short_sleeps_keeps_its_sandbox_awake_until_it_is_done(cluster):
     sandbox = create()
     sh(sandbox, f"setsid sh -c 'for i in 1 2 3; do sleep {SCALE}; done; touch done' &>/dev/null &")

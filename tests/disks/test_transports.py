@@ -33,6 +33,7 @@ def gives_data(file):
         return False
 
 
+@pytest.mark.smoke
 async def test_clones_start_from_a_seal_and_then_go_their_own_ways(node, transport):
     service = node.service
     parent = await service.open_disk("parent", [], 8 * MIB)
@@ -130,6 +131,7 @@ async def test_ext4_is_whole_in_every_seal_taken_under_heavy_writes(node, tmp_pa
         await service.close("clone")
 
 
+@pytest.mark.smoke
 async def test_a_seal_and_a_flush_move_no_data(node):
     disk = await node.service.open_disk("disk", [], 256 * MIB)
     idle = node.bytes_moved()
@@ -147,6 +149,7 @@ async def test_a_seal_and_a_flush_move_no_data(node):
     assert (node.layers / layer).stat().st_size < 64 * MIB + 32 * KIB
 
 
+@pytest.mark.smoke
 async def test_a_damaged_layer_is_an_error_for_its_own_users_alone(node):
     service = node.service
     disk = await service.open_disk("disk", [], MIB)
@@ -280,6 +283,7 @@ async def test_more_disks_than_some_kernels_allow_ublk_devices(tmp_path, transpo
         await service.shutdown()
 
 
+@pytest.mark.smoke
 async def test_closing_gives_everything_back(node):
     service, stack = node.service, []
     for number in range(12):

@@ -33,7 +33,7 @@ def websocket(cluster, path, headers):
     )
 
 
-@pytest.mark.smoke
+@pytest.mark.core
 def test_http_events_and_websockets_work_by_header_prefix_and_host(cluster, sandbox, serve, web):
     serve(sandbox)
     for prefix, headers in ways(sandbox):

@@ -20,7 +20,6 @@ def capture(sandbox):
     sandbox.create_snapshot()
 
 
-@pytest.mark.smoke
 def test_a_small_change_makes_small_layers(cluster, sandbox, measured):
     sh(sandbox, "head -c 24M /dev/zero | tr '\\0' x >earlier; sync")
     capture(sandbox)

@@ -17,6 +17,12 @@ def pytest_configure(config):
         config.option.timeout = float(config.getini("timeout")) * SCALE
 
 
+def pytest_collection_modifyitems(items):
+    """Files with a long test go first, so that no parallel run ends with one worker alone."""
+    long = {item.path for item in items if item.get_closest_marker("timeout")}
+    items.sort(key=lambda item: item.path not in long)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield

@@ -1,7 +1,7 @@
 """`python -m tests.rig.suite [PYTEST ARGUMENTS]` is what `make test-firecracker` runs.
 
 With no arguments: the disk tests on ublk, the tests that are marked `core`, and tests/firecracker. With
-`--smoke`: the first, and those that are marked `smoke`. With `--run MODULE`: that module, not pytest.
+`--smoke`: those of them that are marked `smoke`. With `--run MODULE`: that module, not pytest.
 """
 
 import os
@@ -25,8 +25,8 @@ MARKS = {(): "core or smoke", ("--smoke",): "smoke"}
 PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short", "--durations=15"]
 
 
-def test_ublk():
-    command = [*PYTEST, "tests/disks/test_transports.py"]
+def test_ublk(selection):
+    command = [*PYTEST, *selection, "tests/disks/test_transports.py"]
     env = {"AENV_TEST_DISK_TRANSPORTS": "ublk"}
     if os.path.exists("/dev/ublk-control"):
         return subprocess.call(command, env=os.environ | env, cwd=layout.CHECKOUT)
@@ -45,7 +45,7 @@ def main():
     command = [sys.executable, "-m", *arguments[1:]] if selection[0] == "--run" else [*PYTEST, *selection]
     status = subprocess.call(command, env=env | os.environ)
     if mark:
-        status = test_ublk() or status
+        status = test_ublk(["-m", mark] if mark == "smoke" else []) or status
     if rig:
         rig.close()
     return status

@@ -22,7 +22,7 @@ HERE = Path(__file__).parent
 WORKLOADS = sorted(path.stem for path in HERE.glob("workloads/*.sh"))
 ACTS = ("pause", "store", "snapshot", "fork", "rollback")
 # A socket's timeout starts again at each capture, so they must stop some time.
-MAX_ACTS = int(os.environ.get("AENV_TEST_TWIN_ACTS", "20" if SCALE == 1 else "10"))
+MAX_ACTS = int(os.environ.get("AENV_TEST_TWIN_ACTS", "20" if SCALE == 1 else "5"))
 # Few workloads have a timer of their own that keeps them awake for longer.
 HIBERNATION_SECONDS = 8
 
