@@ -58,7 +58,7 @@ class Benchmark:
         try:
             async with contextlib.AsyncExitStack() as stack:
                 yield _Life(self._client, samples, stack)
-        except* AenvError as errors:
+        except ExceptionGroup as errors:  # `except*` would wrap it again before Python 3.11.4
             raise errors.exceptions[0] from None
         await asyncio.sleep(8 * SETTLE_SECONDS)
 

@@ -126,7 +126,7 @@ class Workshop:
                 if failure:
                     raise AenvError(complaints[0] if complaints else failure)
                 await sending
-        except* AenvError as errors:
+        except ExceptionGroup as errors:  # `except*` would wrap it again before Python 3.11.4
             raise errors.exceptions[0] from None
 
     async def _send(self, files_hash: str, port: asyncio.Future[int]) -> None:

@@ -53,7 +53,7 @@ async def start_up(guest: Guest, token: str, say: Callable[[str], object] = lamb
                 starting = group.create_task(start())
                 await group.create_task(check())
                 starting.cancel()
-        except* AenvError as errors:
+        except ExceptionGroup as errors:  # `except*` would wrap it again before Python 3.11.4
             raise errors.exceptions[0] from None
 
     try:
