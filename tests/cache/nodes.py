@@ -24,6 +24,7 @@ from aenv_nodelet.storage.repository import Repository
 from aenv_store import server
 from overlaybd import pack_sparse
 from tests.disks.node import read as read_device
+from tests.framework.folders import file_sizes
 from tests.framework.waiting import SCALE, eventually
 
 TOKEN = "a-token-for-tests"
@@ -100,11 +101,12 @@ class Site:
         return manifest
 
     def blob_file(self, blob):
-        [path] = (self.folder / "repository" / "blobs").rglob(blob.digest.removeprefix("sha256:") + "*")
+        blobs, name = file_sizes(self.folder / "repository" / "blobs"), blob.digest.removeprefix("sha256:")
+        [path] = (path for path in blobs if path.name.startswith(name))
         return path
 
     def stored_bytes(self):
-        return sum(path.stat().st_size for path in (self.folder / "repository").rglob("*") if path.is_file())
+        return sum(file_sizes(self.folder / "repository").values())
 
 
 class Node:

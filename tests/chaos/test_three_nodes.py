@@ -25,6 +25,7 @@ from aenv_core.v1.sandbox_pb2 import SANDBOX_STATE_PAUSED, SANDBOX_STATE_RUNNING
 from tests.chaos.model import Client
 from tests.chaos.network import Node, control_plane
 from tests.framework import leaks
+from tests.framework.folders import file_sizes
 from tests.framework.waiting import eventually, until
 
 LIFECYCLES = int(os.environ.get("AENV_TEST_LIFECYCLES", "0"))
@@ -153,7 +154,7 @@ def test_every_sandbox_keeps_its_data_or_ends_with_a_reason_and_nothing_is_left(
     for client in clients:
         client.kill_all()
     until(lambda: trial.agrees_with([]), "no sandbox is left")
-    until(lambda: not list(trial.cluster.home.glob("repository/refs/paused/*")), "no paused state is left")
+    until(lambda: not file_sizes(trial.cluster.home / "repository/refs/paused"), "no paused state is left")
     assert trial.get("/snapshots") == []
     assert "none is damaged" in trial.cluster.aenv("store", "check", "--quick").stdout
     for node in trial.nodes:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.framework.folders import file_sizes
 from tests.framework.memory import remember, start_rememberer
 from tests.framework.sandboxes import create, fork, resume, sh
 from tests.framework.waiting import SCALE, until
@@ -53,7 +54,7 @@ def stopped(pid):
 
 
 def stored_bytes(cluster):
-    return sum(path.stat().st_size for path in (cluster.home / "repository").rglob("*") if path.is_file())
+    return sum(file_sizes(cluster.home / "repository").values())
 
 
 def test_a_sandbox_and_its_snapshot_run_before_their_disk_has_come_and_through_restarts(own_cluster):

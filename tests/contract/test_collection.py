@@ -7,6 +7,7 @@ import signal
 
 from e2b import Sandbox
 
+from tests.framework.folders import file_sizes
 from tests.framework.sandboxes import create, fork, resume, sh
 from tests.framework.waiting import SCALE, until
 
@@ -53,15 +54,12 @@ def test_a_deleted_snapshot_stays_for_its_sandboxes_and_is_freed_after_them(own_
     child.kill()
 
     def freed():
-        try:
-            size = sum(path.stat().st_size for path in blobs.glob("*/*"))
-        except FileNotFoundError:
-            return False
-        return size <= before["templates"] + before["warm"]
+        return sum(file_sizes(blobs).values()) <= before["templates"] + before["warm"]
 
     until(freed, "only the template is left", seconds=60)
     assert sh(create(), "echo fine") == "fine"
 
-    min(blobs.glob("*/*"), key=lambda path: path.stat().st_size).write_bytes(b"damaged")
+    sizes = file_sizes(blobs)
+    min(sizes, key=sizes.get).write_bytes(b"damaged")
     checked = cluster.aenv("store", "check", "--quick", check=False)
     assert (checked.returncode, "has 7 bytes in the repository" in checked.stdout) == (1, True)

@@ -9,6 +9,7 @@ import boto3
 import httpx
 import pytest
 
+from tests.framework.folders import file_sizes
 from tests.framework.waiting import until
 from tests.store.prepare import LACKING, REQUIRED, minio
 
@@ -26,7 +27,7 @@ class Folder:
         self.settings = {"path": str(path)}
 
     def keys(self):
-        return sorted(str(path.relative_to(self.path)) for path in self.path.rglob("*") if path.is_file())
+        return sorted(str(path.relative_to(self.path)) for path in file_sizes(self.path))
 
     def open(self, key):
         return (self.path / key).open("rb")
