@@ -3,6 +3,9 @@
 `rpc` maps these to and from gRPC statuses, and the gateway maps them to HTTP.
 """
 
+import contextlib
+from collections.abc import Iterator
+
 
 class AenvError(Exception):
     """A failure that is nobody's mistake and fits no narrower class."""
@@ -54,3 +57,12 @@ class TimedOut(AenvError):
 
 class Corrupt(AenvError):
     """Stored bytes are not what was written."""
+
+
+@contextlib.contextmanager
+def first_error() -> Iterator[None]:
+    """Raises the first error of a task group that fails, in place of the group."""
+    try:
+        yield
+    except ExceptionGroup as errors:  # `except*` would wrap it again before Python 3.11.4
+        raise errors.exceptions[0] from None

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from aenv_cli.bench.client import Client, Sandbox
 from aenv_cli.bench.report import CROWD, STALL, Samples
-from aenv_core.errors import AenvError
+from aenv_core.errors import AenvError, first_error
 
 # Lets the node finish what the last step left in the background, so that each step is timed alone.
 SETTLE_SECONDS = 0.25
@@ -55,11 +55,9 @@ class Benchmark:
 
     @contextlib.asynccontextmanager
     async def _round(self, samples: Samples) -> AsyncIterator["_Life"]:
-        try:
+        with first_error():
             async with contextlib.AsyncExitStack() as stack:
                 yield _Life(self._client, samples, stack)
-        except ExceptionGroup as errors:  # `except*` would wrap it again before Python 3.11.4
-            raise errors.exceptions[0] from None
         await asyncio.sleep(8 * SETTLE_SECONDS)
 
 

@@ -7,7 +7,7 @@ import posixpath
 import socket
 from collections.abc import AsyncGenerator, Callable
 
-from aenv_core.errors import AenvError, InvalidArgument
+from aenv_core.errors import AenvError, InvalidArgument, first_error
 from aenv_core.v1.build_pb2 import BuildStep
 from aenv_core.v1.store_pb2 import Recipe
 from aenv_nodelet.builds.log import BuildLog
@@ -118,7 +118,7 @@ class Workshop:
             else:
                 complaints[:] = [line]
 
-        try:
+        with first_error():
             async with asyncio.TaskGroup() as group:
                 sending = group.create_task(self._send(step.hash, port))
                 token = self._identity.access_token
@@ -126,8 +126,6 @@ class Workshop:
                 if failure:
                     raise AenvError(complaints[0] if complaints else failure)
                 await sending
-        except ExceptionGroup as errors:  # `except*` would wrap it again before Python 3.11.4
-            raise errors.exceptions[0] from None
 
     async def _send(self, files_hash: str, port: asyncio.Future[int]) -> None:
         """The guest cannot tell a closed connection from the archive's end, so any error fails the step."""

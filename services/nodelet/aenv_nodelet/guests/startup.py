@@ -6,7 +6,7 @@ import shlex
 import time
 from collections.abc import Callable
 
-from aenv_core.errors import AenvError, TimedOut
+from aenv_core.errors import AenvError, TimedOut, first_error
 from aenv_core.guest import START_TAG
 from aenv_nodelet.guests import commands
 from aenv_nodelet.guests.guest import Guest
@@ -48,13 +48,11 @@ async def start_up(guest: Guest, token: str, say: Callable[[str], object] = lamb
             await asyncio.sleep(min(0.05 + (time.monotonic() - began) / 10, 2))
 
     async def both() -> None:
-        try:
+        with first_error():
             async with asyncio.TaskGroup() as group:
                 starting = group.create_task(start())
                 await group.create_task(check())
                 starting.cancel()
-        except ExceptionGroup as errors:  # `except*` would wrap it again before Python 3.11.4
-            raise errors.exceptions[0] from None
 
     try:
         async with guest.deadline(READY_SECONDS, "the ready command did not succeed"):
