@@ -39,10 +39,9 @@ def test_a_templates_start_command_waits_on(cluster):
     assert_still_waiting(create(build(from_base().set_start_cmd(start, wait_for_file("/tmp/up")))))
 
 
-def test_captures_do_not_put_a_timeout_off(cluster):
+def wait_through_captures(cluster, calls):
     sandbox = create(toolbox.add_to(cluster))
     install_waits(sandbox)
-    calls = ["nanosleep", "nanosleep_left", "poll", "select", "epoll_wait", "futex", "sigtimedwait"]
     sh(sandbox, f"chmod +x /tmp/bin/*; /tmp/bin/waits {3000 * SCALE:.0f} {' '.join(calls)} &>results &")
 
     def capture_and_look():
@@ -50,10 +49,19 @@ def test_captures_do_not_put_a_timeout_off(cluster):
         sandbox.pause()
         return resume(sandbox).files.read("results")
 
-    results = until(capture_and_look, "every wait has ended", seconds=90)
+    return until(capture_and_look, "every wait has ended", seconds=90)
+
+
+def test_captures_do_not_put_a_timeout_off(cluster):
+    calls = ["nanosleep", "nanosleep_left", "poll", "select", "epoll_wait", "futex", "sigtimedwait"]
+    results = wait_through_captures(cluster, calls)
     assert [line.split()[0] for line in results.splitlines()] == calls
     assert "early" not in results
     assert "EINTR" not in results
+
+
+def test_a_timer_that_falls_due_during_a_capture_fires_once(cluster):
+    assert wait_through_captures(cluster, ["alarms", "timers"]) == "alarms 0\ntimers 0\n"
 
 
 @pytest.mark.core

@@ -36,6 +36,7 @@
 #include <unistd.h>
 
 #define BIG (1 << 20)
+#define TIMERS 500
 
 static int ms, ends[2], word;
 static struct timespec span, began;
@@ -121,6 +122,46 @@ static long until_time_is_up(int fd)
 	return count;
 }
 
+/* Each alarm is set when the last has come, so a lost one hangs this. Some fall due while the ballast is saved. */
+static long alarm_after_alarm(void)
+{
+	static volatile char ballast[32 * BIG];
+
+	for (size_t i = 0; i < sizeof(ballast); i += 4096)
+		ballast[i] = 1;
+	sigprocmask(SIG_BLOCK, &alarms, NULL);
+	while (elapsed_ms() < ms) {
+		setitimer(ITIMER_REAL, &(struct itimerval){ .it_value.tv_usec = 1 + rand() % 100000 }, NULL);
+		if (sigwaitinfo(&alarms, NULL) < 0)
+			return -1;
+	}
+	return 0;
+}
+
+/* How many of a row of timers did not fire exactly once. Every other one signals the thread, not the process. */
+static long row_of_timers(void)
+{
+	int fired[TIMERS] = { 0 }, wrong = 0;
+	siginfo_t info;
+	timer_t timer;
+
+	sigaddset(&alarms, SIGRTMIN);
+	sigprocmask(SIG_BLOCK, &alarms, NULL);
+	for (int i = 0; i < TIMERS; i++) {
+		struct sigevent how = { .sigev_value.sival_int = i, .sigev_signo = SIGRTMIN,
+					.sigev_notify = i % 2 ? SIGEV_THREAD_ID : SIGEV_SIGNAL, ._sigev_un._tid = gettid() };
+		long long after = ms * 1000000LL * (i + 1) / TIMERS;
+
+		timer_create(CLOCK_MONOTONIC, &how, &timer);
+		timer_settime(timer, 0, &(struct itimerspec){ .it_value = { after / 1000000000, after % 1000000000 } }, NULL);
+	}
+	for (int i = 0; i < TIMERS && sigwaitinfo(&alarms, &info) > 0; i++)
+		fired[info.si_value.sival_int]++;
+	for (int i = 0; i < TIMERS; i++)
+		wrong += fired[i] != 1;
+	return wrong;
+}
+
 static void *wait_in_thread(void *result) { *(long *)result = poll(NULL, 0, ms); return NULL; }
 
 /* The second half of the wait is in restart_syscall(). */
@@ -166,6 +207,7 @@ static void stop_and_continue(void)
 	CALL(read_until_alarm, set_alarm(); read(ends[0], big, 1)) \
 	CALL(posix_timer, timer_t it; timer_create(CLOCK_MONOTONIC, NULL, &it); \
 	     timer_settime(it, 0, &(struct itimerspec){ .it_value = span }, NULL); pause()) \
+	CALL(alarms, alarm_after_alarm()) \
 	CALL(timerfd, timer_descriptor(0)) \
 	CALL(timerfd_absolute, timer_descriptor(TFD_TIMER_ABSTIME)) \
 	CALL(timerfd_disarmed, disarmed_timer()) \
@@ -186,6 +228,7 @@ static void stop_and_continue(void)
 
 #ifdef __x86_64__
 #define WIDE_CALLS \
+	CALL(timers, row_of_timers()) \
 	CALL(semtimedop, semtimedop(semget(IPC_PRIVATE, 1, 0600), &(struct sembuf){ 0, -1, 0 }, 1, &span)) \
 	CALL(semop, int it = semget(IPC_PRIVATE, 1, 0600); LATER(semop(it, &(struct sembuf){ 0, 1, 0 }, 1)); \
 	     semop(it, &(struct sembuf){ 0, -1, 0 }, 1)) \

@@ -43,6 +43,11 @@ int aenv_save_waits(int images);
 int aenv_load_waits(int images);
 void aenv_resume_restored_wait(pid_t tid);
 
+/* signals.c: timers that fire while a process is being dumped. */
+struct pstree_item;
+void aenv_before_timers(void);
+int aenv_add_late_signals(struct pstree_item *process);
+
 /* transfers.c: reads and writes that the stop cut short. */
 bool aenv_continue_transfer(pid_t tid, struct user_regs_struct *regs);
 
