@@ -39,10 +39,10 @@ def test_a_templates_start_command_waits_on(cluster):
     assert_still_waiting(create(build(from_base().set_start_cmd(start, wait_for_file("/tmp/up")))))
 
 
-def wait_through_captures(cluster, calls):
+def wait_through_captures(cluster, calls, program="waits"):
     sandbox = create(toolbox.add_to(cluster))
     install_waits(sandbox)
-    sh(sandbox, f"chmod +x /tmp/bin/*; /tmp/bin/waits {3000 * SCALE:.0f} {' '.join(calls)} &>results &")
+    sh(sandbox, f"chmod +x /tmp/bin/*; /tmp/bin/{program} {3000 * SCALE:.0f} {' '.join(calls)} &>results &")
 
     def capture_and_look():
         sandbox.create_snapshot()
@@ -62,6 +62,14 @@ def test_captures_do_not_put_a_timeout_off(cluster):
 
 def test_a_timer_that_falls_due_during_a_capture_fires_once(cluster):
     assert wait_through_captures(cluster, ["alarms", "timers"]) == "alarms 0\ntimers 0\n"
+
+
+@pytest.mark.parametrize("program", ["waits", "waits32"])
+def test_captures_cut_no_transfer_short(cluster, program):
+    sizes = {"recv_all": 8} | dict.fromkeys(["write", "writev", "send", "sendmsg"], 1 << 20)
+    sizes |= dict.fromkeys(["read_random", "getrandom"], 8 << 20)
+    results = wait_through_captures(cluster, sizes, program)
+    assert results.splitlines() == [f"{call} {size}" for call, size in sizes.items()]
 
 
 @pytest.mark.core

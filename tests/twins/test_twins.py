@@ -19,7 +19,7 @@ ENDINGS = {
     "database": ("0\n", "0|1000\n1|120\n2|120\n3|120\n"),
     "events": ("0\n", f"True\n{list(range(15))}\n"),
     "terminal": ("0\n", "waiting\n1\n"),
-    "waits": ("0\n", "read_random 8388608\ngetrandom 8388608\n"),
+    "waits": ("0\n", "32-bit read_random 8388608\n32-bit getrandom 8388608\n"),
 }
 
 

@@ -66,7 +66,8 @@ static long elapsed_ms(void)
 static void handle(int number) { word = number; }
 static void set_alarm(void) { setitimer(ITIMER_REAL, &(struct itimerval){ .it_value = span_us }, NULL); }
 static void block_alarm(void) { sigprocmask(SIG_BLOCK, &alarms, NULL); set_alarm(); }
-static void sockets(void) { socketpair(AF_UNIX, SOCK_STREAM, 0, ends); }
+/* A 32-bit C library would use socketcall(), with which a container makes no socket. */
+static void sockets(void) { syscall(SYS_socketpair, AF_UNIX, SOCK_STREAM, 0, ends); }
 static long pause_for_span(void) { struct timespec end = due(CLOCK_MONOTONIC); return clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &end, NULL); }
 
 /* Runs the statement in another process when the time is up. */
@@ -178,7 +179,16 @@ static void stop_and_continue(void)
 	}
 }
 
-#define HALVES (struct iovec[]){ { big, BIG / 2 }, { big + BIG / 2, BIG / 2 } }
+/* `big`, in as many pieces as a call takes. */
+static struct iovec *pieces(void)
+{
+	static struct iovec all[UIO_MAXIOV];
+
+	for (int i = 0; i < UIO_MAXIOV; i++)
+		all[i] = (struct iovec){ big + i * (BIG / UIO_MAXIOV), BIG / UIO_MAXIOV };
+	return all;
+}
+
 #define CALLS \
 	CALL(nanosleep, nanosleep(&span, NULL)) \
 	CALL(nanosleep_left, nanosleep(&span, &(struct timespec){ 0 })) \
@@ -224,7 +234,14 @@ static void stop_and_continue(void)
 	CALL(after_stop_poll, stop_and_continue(); poll(&(struct pollfd){ ends[0], POLLIN, 0 }, 1, ms)) \
 	CALL(after_stop_sleep, stop_and_continue(); nanosleep(&span, &span)) \
 	CALL(after_stop_futex, stop_and_continue(); syscall(SYS_futex, &word, FUTEX_WAIT_PRIVATE, 0, &span)) \
-	WIDE_CALLS
+	WIDE_CALLS \
+	CALL(recv_all, sockets(); write(ends[1], "half", 4); LATER(write(ends[1], "more", 4)); recv(ends[0], big, 8, MSG_WAITALL)) \
+	CALL(write, LATER(sip()); delivered(write(ends[1], big, BIG))) \
+	CALL(writev, LATER(sip()); delivered(writev(ends[1], pieces(), UIO_MAXIOV))) \
+	CALL(send, sockets(); LATER(sip()); delivered(send(ends[1], big, BIG, 0))) \
+	CALL(sendmsg, sockets(); LATER(sip()); delivered(sendmsg(ends[1], &(struct msghdr){ .msg_iov = pieces(), .msg_iovlen = UIO_MAXIOV }, 0))) \
+	CALL(read_random, until_time_is_up(open("/dev/urandom", O_RDONLY))) \
+	CALL(getrandom, until_time_is_up(-1))
 
 #ifdef __x86_64__
 #define WIDE_CALLS \
@@ -238,14 +255,7 @@ static void stop_and_continue(void)
 	     recv(ends[0], big, 1, 0)) \
 	CALL(accept, struct sockaddr_in at = { AF_INET, 0, { htonl(INADDR_LOOPBACK) } }; int fd = socket(AF_INET, SOCK_STREAM, 0); \
 	     bind(fd, (void *)&at, sizeof(at)); listen(fd, 1); getsockname(fd, (void *)&at, &(socklen_t){ sizeof(at) }); \
-	     LATER(connect(socket(AF_INET, SOCK_STREAM, 0), (void *)&at, sizeof(at))); accept(fd, NULL, NULL) >= 0) \
-	CALL(recv_all, sockets(); write(ends[1], "half", 4); LATER(write(ends[1], "more", 4)); recv(ends[0], big, 8, MSG_WAITALL)) \
-	CALL(write, LATER(sip()); delivered(write(ends[1], big, BIG))) \
-	CALL(writev, LATER(sip()); delivered(writev(ends[1], HALVES, 2))) \
-	CALL(send, sockets(); LATER(sip()); delivered(send(ends[1], big, BIG, 0))) \
-	CALL(sendmsg, sockets(); LATER(sip()); delivered(sendmsg(ends[1], &(struct msghdr){ .msg_iov = HALVES, .msg_iovlen = 2 }, 0))) \
-	CALL(read_random, until_time_is_up(open("/dev/urandom", O_RDONLY))) \
-	CALL(getrandom, until_time_is_up(-1))
+	     LATER(connect(socket(AF_INET, SOCK_STREAM, 0), (void *)&at, sizeof(at))); accept(fd, NULL, NULL) >= 0)
 #else
 #define WIDE_CALLS
 #endif

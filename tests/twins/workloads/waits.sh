@@ -3,4 +3,5 @@ mkdir 32
 (cd 32 && waits32 "$((2000 * SCALE))" >results) &
 waits "$((2000 * SCALE))"
 wait
+sed 's/^/32-bit /' 32/results
 think

@@ -15,6 +15,8 @@ int64_t aenv_now(void);
 bool aenv_read_proc(pid_t tid, const char *name, char *text, size_t size);
 const char *aenv_field(const char *text, const char *name);
 pid_t aenv_guest_id(pid_t tid);
+bool aenv_is_32_bit(const struct user_regs_struct *regs);
+unsigned long long *aenv_argument(struct user_regs_struct *regs, int index);
 bool aenv_peek(pid_t tid, uint64_t address, void *data, size_t size);
 bool aenv_poke(pid_t tid, uint64_t address, const void *data, size_t size);
 

@@ -9,6 +9,8 @@
 
 #include "aenv.h"
 
+#define CODE_SEGMENT_32 0x23
+
 int64_t aenv_now(void)
 {
 	struct timespec now;
@@ -53,6 +55,19 @@ pid_t aenv_guest_id(pid_t tid)
 		for (next = (char *)aenv_field(status, "NSpid"); *next && *next != '\n';)
 			id = strtol(next, &next, 10);
 	return id;
+}
+
+bool aenv_is_32_bit(const struct user_regs_struct *regs)
+{
+	return regs->cs == CODE_SEGMENT_32;
+}
+
+unsigned long long *aenv_argument(struct user_regs_struct *r, int index)
+{
+	unsigned long long *native[] = { &r->rdi, &r->rsi, &r->rdx, &r->r10, &r->r8, &r->r9 };
+	unsigned long long *narrow[] = { &r->rbx, &r->rcx, &r->rdx, &r->rsi, &r->rdi, &r->rbp };
+
+	return (aenv_is_32_bit(r) ? narrow : native)[index];
 }
 
 bool aenv_peek(pid_t tid, uint64_t address, void *data, size_t size)

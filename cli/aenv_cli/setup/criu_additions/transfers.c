@@ -7,8 +7,8 @@
  * the call for the rest, and return the sum to where the program made its own.
  */
 #include <fcntl.h>
+#include <linux/net.h>
 #include <signal.h>
-#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,60 +16,136 @@
 #include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/sysmacros.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 
 #include "aenv.h"
 
-/* The page that holds those instructions, in a process that has needed them. */
-#define DETOUR 0x7000ae000000ULL
 #define MEMORY_DEVICES 1
-/* Go leaves only some hundred bytes below a goroutine's stack pointer. */
-#define MAX_PIECES 16
+#define SOCKETCALL 102
+#define ARGUMENTS 6
+#define MAX_ERRNO 4095
 
-/* On the thread's stack. */
-struct frame {
-	uint64_t done, rdi, rsi, rdx, rip, rsp;
-	struct msghdr message;
-	struct iovec pieces[MAX_PIECES];
+enum kind { READ, WRITE, WRITEV, SENDTO, SENDMSG, RECVFROM, GETRANDOM, KINDS };
+
+struct transfer {
+	enum kind kind;
+	uint64_t arguments[ARGUMENTS];
 };
 
-/* An error after some bytes have moved is not reported, as in the kernel. Every system call overwrites rcx. */
-extern const char aenv_detour[], aenv_detour_end[];
+/* On the thread's stack, just below the red zone. Go leaves only some hundred bytes there. */
+struct frame {
+	uint64_t rip, done, scratch, number, arguments[ARGUMENTS];
+};
+
+/* A msghdr and an iovec are rows of words in either ABI. */
+enum { MESSAGE_PIECES = 2, MESSAGE_CONTROL_SIZE = 5, MESSAGE_WORDS = 7 };
+
+/* The detours below have both numbers written out. The scratch is a mapping for a message and its pieces. */
+#define FRAME_DEPTH 208
+#define SCRATCH_SIZE 20480
+_Static_assert(FRAME_DEPTH == AENV_RED_ZONE + sizeof(struct frame), "the detours pop the frame");
+_Static_assert(SCRATCH_SIZE >= 8 * (MESSAGE_WORDS + 2 * UIO_MAXIOV), "the longest list of pieces fits");
+
+/*
+ * Each makes the call, adds to `done`, unmaps the scratch if there is one, and returns with the program's registers.
+ * An error after some bytes have moved is not reported, as in the kernel. Every 64-bit call overwrites rcx.
+ */
+extern const char aenv_detour[], aenv_detour_32[], aenv_detour_end[];
 __asm__(".pushsection .rodata\n"
 	"aenv_detour:\n"
 	"	syscall\n"
 	"	test %rax, %rax\n"
-	"	jns 1f\n"
-	"	xor %eax, %eax\n"
-	"1:	add (%rsp), %rax\n"
-	"	mov 8(%rsp), %rdi\n"
-	"	mov 16(%rsp), %rsi\n"
-	"	mov 24(%rsp), %rdx\n"
-	"	mov 32(%rsp), %rcx\n"
-	"	mov 40(%rsp), %rsp\n"
+	"	js 1f\n"
+	"	add %rax, 8(%rsp)\n"
+	"1:	mov 16(%rsp), %rdi\n"
+	"	test %rdi, %rdi\n"
+	"	jz 2f\n"
+	"	mov $20480, %esi\n"
+	"	mov $11, %eax\n"
+	"	syscall\n"
+	"2:	mov 8(%rsp), %rax\n"
+	"	mov 32(%rsp), %rdi\n"
+	"	mov 40(%rsp), %rsi\n"
+	"	mov 48(%rsp), %rdx\n"
+	"	mov (%rsp), %rcx\n"
+	"	lea 208(%rsp), %rsp\n"
 	"	jmp *%rcx\n"
+	"aenv_detour_32:\n"
+	".code32\n"
+	"	int $0x80\n"
+	"	test %eax, %eax\n"
+	"	js 1f\n"
+	"	add %eax, 8(%esp)\n"
+	"1:	mov 16(%esp), %ebx\n"
+	"	test %ebx, %ebx\n"
+	"	jz 2f\n"
+	"	mov $20480, %ecx\n"
+	"	mov $91, %eax\n"
+	"	int $0x80\n"
+	"2:	mov 8(%esp), %eax\n"
+	"	mov 32(%esp), %ebx\n"
+	"	mov 40(%esp), %ecx\n"
+	"	mov 48(%esp), %edx\n"
+	"	mov 56(%esp), %esi\n"
+	"	mov 64(%esp), %edi\n"
+	"	mov 72(%esp), %ebp\n"
+	"	ret $(208 - 4)\n"
+	".code64\n"
 	"aenv_detour_end:\n"
 	".popsection");
 
-/* Has the thread map the page, by the instruction that it has just run. */
-static bool map_detour(pid_t tid, const struct user_regs_struct *regs)
+static const struct abi {
+	int word, mmap, numbers[KINDS];
+	/* The page that holds the detour, in a process that has needed it. */
+	uint64_t detour;
+	const char *code, *code_end;
+} native = { 8, 9, { 0, 1, 20, 44, 46, 45, 318 }, 0x7000ae000000, aenv_detour, aenv_detour_32 },
+  narrow = { 4, 192, { 3, 4, 146, 369, 370, 371, 355 }, 0xae0000, aenv_detour_32, aenv_detour_end };
+
+static uint64_t as_word(const struct abi *abi, uint64_t value)
 {
+	return abi == &narrow ? (uint32_t)value : value;
+}
+
+static bool peek_words(pid_t tid, const struct abi *abi, uint64_t address, uint64_t *words, size_t count)
+{
+	if (!aenv_peek(tid, address, words, count * abi->word))
+		return false;
+	while (count--) {
+		uint64_t word = 0;
+
+		memcpy(&word, (char *)words + count * abi->word, abi->word);
+		words[count] = word;
+	}
+	return true;
+}
+
+/* Packs `words` in place. */
+static bool poke_words(pid_t tid, const struct abi *abi, uint64_t address, uint64_t *words, size_t count)
+{
+	for (size_t i = 0; i < count; i++)
+		memmove((char *)words + i * abi->word, words + i, abi->word);
+	return aenv_poke(tid, address, words, count * abi->word);
+}
+
+/* Has the thread map memory, by the instruction that it has just run. At 0 means anywhere. Returns where, or 0. */
+static uint64_t map(pid_t tid, const struct abi *abi, const struct user_regs_struct *regs, uint64_t at, size_t size,
+		    int access)
+{
+	uint64_t arguments[] = { at, size, access, MAP_PRIVATE | MAP_ANONYMOUS | (at ? MAP_FIXED_NOREPLACE : 0), -1, 0 };
 	struct user_regs_struct call = *regs;
 	uint64_t mask, all = ~0ULL;
 	int status, stops = 0;
 
 	call.rip -= AENV_SYSCALL_BYTES;
-	call.orig_rax = call.r8 = -1;
-	call.rax = SYS_mmap;
-	call.rdi = DETOUR;
-	call.rsi = aenv_detour_end - aenv_detour;
-	call.rdx = PROT_READ | PROT_EXEC;
-	call.r10 = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
-	call.r9 = 0;
+	call.orig_rax = -1;
+	call.rax = abi->mmap;
+	for (int i = 0; i < ARGUMENTS; i++)
+		*aenv_argument(&call, i) = as_word(abi, arguments[i]);
 	if (ptrace(PTRACE_GETSIGMASK, tid, sizeof(mask), &mask))
-		return false;
+		return 0;
 	ptrace(PTRACE_SETSIGMASK, tid, sizeof(all), &all);
 	ptrace(PTRACE_SETREGS, tid, NULL, &call);
 	/* It stops on its way into the call, and on its way out. */
@@ -78,129 +154,141 @@ static bool map_detour(pid_t tid, const struct user_regs_struct *regs)
 	ptrace(PTRACE_GETREGS, tid, NULL, &call);
 	ptrace(PTRACE_SETREGS, tid, NULL, regs);
 	ptrace(PTRACE_SETSIGMASK, tid, sizeof(mask), &mask);
-	return call.rax == DETOUR;
+	return stops == 2 && as_word(abi, -call.rax) > MAX_ERRNO ? as_word(abi, call.rax) : 0;
 }
 
-static bool provide_detour(pid_t tid, const struct user_regs_struct *regs)
+static bool provide_detour(pid_t tid, const struct abi *abi, const struct user_regs_struct *regs)
 {
-	size_t size = aenv_detour_end - aenv_detour;
-	char present[64];
+	size_t size = abi->code_end - abi->code;
+	char present[size];
 
-	if (aenv_peek(tid, DETOUR, present, size))
-		return !memcmp(present, aenv_detour, size);
-	return map_detour(tid, regs) && aenv_poke(tid, DETOUR, aenv_detour, size);
+	if (aenv_peek(tid, abi->detour, present, size))
+		return !memcmp(present, abi->code, size);
+	return map(tid, abi, regs, abi->detour, size, PROT_READ | PROT_EXEC) && aenv_poke(tid, abi->detour, abi->code, size);
+}
+
+/* The program's own call, if it is a transfer. One through socketcall() is turned into the call that it stands for. */
+static bool decode(pid_t tid, const struct abi *abi, const struct frame *frame, struct transfer *call)
+{
+	static const struct {
+		enum kind kind;
+		int arguments;
+	} socket_calls[SYS_SENDMSG + 1] = {
+		[SYS_SEND] = { SENDTO, 4 },	  [SYS_SENDTO] = { SENDTO, 6 },	  [SYS_RECV] = { RECVFROM, 4 },
+		[SYS_RECVFROM] = { RECVFROM, 6 }, [SYS_SENDMSG] = { SENDMSG, 3 },
+	};
+	uint64_t which = frame->arguments[0];
+
+	if (abi == &narrow && frame->number == SOCKETCALL) {
+		if (which > SYS_SENDMSG || !socket_calls[which].arguments)
+			return false;
+		*call = (struct transfer){ socket_calls[which].kind };
+		return peek_words(tid, abi, frame->arguments[1], call->arguments, socket_calls[which].arguments);
+	}
+	memcpy(call->arguments, frame->arguments, sizeof(call->arguments));
+	for (call->kind = 0; call->kind < KINDS; call->kind++)
+		if (abi->numbers[call->kind] == frame->number)
+			return true;
+	return false;
 }
 
 /* Whether the call, undisturbed, returns only once all bytes have moved. */
-static bool moves_everything(pid_t tid, const struct user_regs_struct *regs)
+static bool moves_everything(pid_t tid, const struct transfer *call)
 {
-	int number = regs->orig_rax, flags = 0;
+	int fd = call->arguments[0], flags = 0;
 	char path[64], info[256];
 	struct stat file;
 
-	switch (number) {
-	case SYS_getrandom:
+	if (call->kind == GETRANDOM)
 		return true;
-	case SYS_sendto:
-	case SYS_recvfrom:
-		flags = regs->r10;
-		break;
-	case SYS_sendmsg:
-		flags = regs->rdx;
-	case SYS_read:
-	case SYS_write:
-	case SYS_writev:
-		break;
-	default:
-		return false;
-	}
-	snprintf(path, sizeof(path), "/proc/%d/fd/%d", tid, (int)regs->rdi);
+	if (call->kind == SENDTO || call->kind == RECVFROM || call->kind == SENDMSG)
+		flags = call->arguments[call->kind == SENDMSG ? 2 : 3];
+	snprintf(path, sizeof(path), "/proc/%d/fd/%d", tid, fd);
 	if (stat(path, &file) || S_ISREG(file.st_mode))
 		return false;
-	if (number == SYS_read)
+	if (call->kind == READ)
 		return S_ISCHR(file.st_mode) && major(file.st_rdev) == MEMORY_DEVICES;
-	snprintf(path, sizeof(path), "fdinfo/%d", (int)regs->rdi);
+	snprintf(path, sizeof(path), "fdinfo/%d", fd);
 	if (!aenv_read_proc(tid, path, info, sizeof(info)) || strtol(aenv_field(info, "flags"), NULL, 8) & O_NONBLOCK)
 		return false;
-	return !(flags & (MSG_DONTWAIT | MSG_PEEK)) && (number != SYS_recvfrom || flags & MSG_WAITALL);
+	return !(flags & (MSG_DONTWAIT | MSG_PEEK)) && (call->kind != RECVFROM || flags & MSG_WAITALL);
 }
 
-/* Copies the pieces that are still to go into the frame. Returns how many, or 0 if they do not fit. */
-static size_t remaining_pieces(pid_t tid, uint64_t address, size_t count, struct frame *frame)
+/* Moves a buffer's address and length past `*done` bytes, or as many as it has. Whether any of it is left. */
+static bool skip(uint64_t buffer[2], uint64_t *done)
 {
-	struct iovec piece;
-	uint64_t skip = frame->done;
-	size_t kept = 0;
+	uint64_t bytes = *done < buffer[1] ? *done : buffer[1];
 
-	for (size_t i = 0; i < count; i++) {
-		if (!aenv_peek(tid, address + i * sizeof(piece), &piece, sizeof(piece)))
-			return 0;
-		if (skip >= piece.iov_len) {
-			skip -= piece.iov_len;
-			continue;
-		}
-		if (kept == MAX_PIECES)
-			return 0;
-		frame->pieces[kept++] = (struct iovec){ (char *)piece.iov_base + skip, piece.iov_len - skip };
-		skip = 0;
-	}
-	return kept;
+	buffer[0] += bytes;
+	buffer[1] -= bytes;
+	*done -= bytes;
+	return buffer[1];
 }
 
 /* Points the arguments at what is left. False if nothing is. */
-static bool skip_done(pid_t tid, struct user_regs_struct *regs, struct frame *frame)
+static bool skip_done(pid_t tid, const struct abi *abi, const struct user_regs_struct *regs, struct frame *frame,
+		      struct transfer *call)
 {
-	uint64_t pieces = regs->rsp + offsetof(struct frame, pieces);
-	struct msghdr *message = &frame->message;
-	unsigned long long *buffer = &regs->rsi, *length = &regs->rdx;
+	uint64_t message[MESSAGE_WORDS + 2 * UIO_MAXIOV] = { 0 }, *pieces = message + MESSAGE_WORDS, done = frame->done;
+	/* The address of the pieces, and their number. */
+	uint64_t *list = call->kind == SENDMSG ? message + MESSAGE_PIECES : call->arguments + 1;
+	bool is_left = false;
 
-	if (regs->orig_rax == SYS_writev) {
-		regs->rdx = remaining_pieces(tid, regs->rsi, regs->rdx, frame);
-		regs->rsi = pieces;
-		return regs->rdx;
-	}
-	if (regs->orig_rax == SYS_sendmsg) {
-		if (!aenv_peek(tid, regs->rsi, message, sizeof(*message)))
-			return false;
-		message->msg_iovlen = remaining_pieces(tid, (uint64_t)message->msg_iov, message->msg_iovlen, frame);
-		message->msg_iov = (struct iovec *)pieces;
-		message->msg_controllen = 0; /* it went with the first byte */
-		regs->rsi = regs->rsp + offsetof(struct frame, message);
-		return message->msg_iovlen;
-	}
-	if (regs->orig_rax == SYS_getrandom) {
-		buffer = &regs->rdi;
-		length = &regs->rsi;
-	}
-	if (frame->done >= *length)
+	if (call->kind != WRITEV && call->kind != SENDMSG)
+		return skip(call->arguments + (call->kind != GETRANDOM), &done);
+	if (call->kind == SENDMSG && !peek_words(tid, abi, call->arguments[1], message, MESSAGE_WORDS))
 		return false;
-	*buffer += frame->done;
-	*length -= frame->done;
-	return true;
+	if (list[1] > UIO_MAXIOV || !peek_words(tid, abi, list[0], pieces, 2 * list[1]))
+		return false;
+	for (size_t i = 0; i < list[1]; i++)
+		is_left |= skip(pieces + 2 * i, &done);
+	if (is_left && !frame->scratch)
+		frame->scratch = map(tid, abi, regs, 0, SCRATCH_SIZE, PROT_READ | PROT_WRITE);
+	if (!is_left || !frame->scratch)
+		return false;
+	list[0] = frame->scratch + MESSAGE_WORDS * abi->word;
+	if (call->kind == SENDMSG) {
+		message[MESSAGE_CONTROL_SIZE] = 0; /* it went with the first byte */
+		call->arguments[1] = frame->scratch;
+	}
+	return poke_words(tid, abi, frame->scratch, message, MESSAGE_WORDS + 2 * list[1]);
+}
+
+/* Just after an earlier stop, the kernel has stepped back to the call and put its number where a result would be. */
+static bool is_about_to_restart(pid_t tid, const struct abi *abi, const struct user_regs_struct *regs)
+{
+	char next[AENV_SYSCALL_BYTES];
+
+	return (int)regs->rax == (int)regs->orig_rax && aenv_peek(tid, regs->rip, next, sizeof(next)) &&
+	       !memcmp(next, abi->code, sizeof(next));
 }
 
 /* Changes `regs` to those of a call for the rest, which the kernel is about to start. False if there is none. */
 bool aenv_continue_transfer(pid_t tid, struct user_regs_struct *regs)
 {
-	struct frame frame = { 0, regs->rdi, regs->rsi, regs->rdx, regs->rip, regs->rsp };
-	bool has_pieces = regs->orig_rax == SYS_writev || regs->orig_rax == SYS_sendmsg;
-	size_t size = has_pieces ? sizeof(frame) : offsetof(struct frame, message);
-	struct user_regs_struct next = *regs;
+	const struct abi *abi = aenv_is_32_bit(regs) ? &narrow : &native;
+	/* From an earlier stop. Then it goes on from the program's own call, which is in the frame. */
+	bool on_detour = regs->rip == abi->detour + AENV_SYSCALL_BYTES;
+	uint64_t frame_at = regs->rsp - (on_detour ? 0 : FRAME_DEPTH);
+	struct frame frame = { .rip = regs->rip, .number = regs->orig_rax };
+	struct transfer call;
 
-	if ((int64_t)regs->rax <= 0 || !moves_everything(tid, regs))
+	for (int i = 0; i < ARGUMENTS; i++)
+		frame.arguments[i] = as_word(abi, *aenv_argument(regs, i));
+	/* No call moves 2 GiB or more. */
+	if ((int)regs->rax <= 0 || is_about_to_restart(tid, abi, regs))
 		return false;
-	/* On the detour from an earlier stop: go on from the program's own call. */
-	if (regs->rip == DETOUR + AENV_SYSCALL_BYTES && !aenv_peek(tid, regs->rsp, &frame, size))
+	if (on_detour && !aenv_peek(tid, frame_at, &frame, sizeof(frame)))
 		return false;
-	frame.done += regs->rax;
-	next.rdi = frame.rdi;
-	next.rsi = frame.rsi;
-	next.rdx = frame.rdx;
-	next.rsp = (frame.rsp - AENV_RED_ZONE - size) & ~15ULL;
-	next.rip = DETOUR + AENV_SYSCALL_BYTES;
-	next.rax = -AENV_RESTART_UNLESS_HANDLED;
-	if (!skip_done(tid, &next, &frame) || !provide_detour(tid, regs) || !aenv_poke(tid, next.rsp, &frame, size))
+	frame.done += (int)regs->rax;
+	if (!decode(tid, abi, &frame, &call) || !moves_everything(tid, &call) || !skip_done(tid, abi, regs, &frame, &call) ||
+	    !provide_detour(tid, abi, regs) || !aenv_poke(tid, frame_at, &frame, sizeof(frame)))
 		return false;
-	*regs = next;
+	for (int i = 0; i < ARGUMENTS; i++)
+		*aenv_argument(regs, i) = call.arguments[i];
+	regs->orig_rax = abi->numbers[call.kind];
+	regs->rax = -AENV_RESTART_UNLESS_HANDLED;
+	regs->rip = abi->detour + AENV_SYSCALL_BYTES;
+	regs->rsp = frame_at;
 	return true;
 }

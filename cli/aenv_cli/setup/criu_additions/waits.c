@@ -20,7 +20,6 @@
 #include "aenv.h"
 
 #define IMAGE "aenv-waits"
-#define CODE_SEGMENT_32 0x23
 /* A longer timeout is as good as none, and needs no arithmetic. */
 #define MAX_SECONDS (1LL << 32)
 
@@ -83,19 +82,6 @@ static size_t wait_count;
 static pid_t observed;
 static struct aenv_sleep observation;
 
-static bool is_32_bit(const struct user_regs_struct *regs)
-{
-	return regs->cs == CODE_SEGMENT_32;
-}
-
-static unsigned long long *argument(struct user_regs_struct *r, int index)
-{
-	unsigned long long *native[] = { &r->rdi, &r->rsi, &r->rdx, &r->r10, &r->r8, &r->r9 };
-	unsigned long long *narrow[] = { &r->rbx, &r->rcx, &r->rdx, &r->rsi, &r->rdi, &r->rbp };
-
-	return (is_32_bit(r) ? narrow : native)[index];
-}
-
 static const struct call *find_call(int number, bool narrow, int *width)
 {
 	for (const struct call *call = calls; call < calls + sizeof(calls) / sizeof(*calls); call++)
@@ -125,16 +111,16 @@ static int64_t read_time(pid_t tid, uint64_t address, int width, int per_second)
  */
 static int restarted_call(pid_t tid, struct user_regs_struct *regs)
 {
-	enum abi abi = is_32_bit(regs) ? TIME32 : NATIVE;
+	enum abi abi = aenv_is_32_bit(regs) ? TIME32 : NATIVE;
 	int width = abi == TIME32 ? 4 : 8, call = POLL;
-	uint64_t first = *argument(regs, 0), second = *argument(regs, 1);
+	uint64_t first = *aenv_argument(regs, 0), second = *aenv_argument(regs, 1);
 	uint32_t operation = second & FUTEX_CMD_MASK;
 
-	if (first <= CLOCK_TAI && !second && read_time(tid, *argument(regs, 2), width, AENV_SECOND) >= 0)
+	if (first <= CLOCK_TAI && !second && read_time(tid, *aenv_argument(regs, 2), width, AENV_SECOND) >= 0)
 		call = CLOCK_NANOSLEEP;
-	else if (first && read_time(tid, *argument(regs, 3), width, AENV_SECOND) >= 0 && second <= UINT32_MAX &&
+	else if (first && read_time(tid, *aenv_argument(regs, 3), width, AENV_SECOND) >= 0 && second <= UINT32_MAX &&
 		 (operation == FUTEX_WAIT ||
-		  (operation == FUTEX_WAIT_BITSET && (uint32_t)*argument(regs, 5) == FUTEX_BITSET_MATCH_ANY)))
+		  (operation == FUTEX_WAIT_BITSET && (uint32_t)*aenv_argument(regs, 5) == FUTEX_BITSET_MATCH_ANY)))
 		call = FUTEX_CALL;
 	else if ((!second || second > 1 << 20) && read_time(tid, first, width, AENV_SECOND) >= 0)
 		call = NANOSLEEP;
@@ -143,7 +129,7 @@ static int restarted_call(pid_t tid, struct user_regs_struct *regs)
 
 static bool is_relative(const struct call *call, struct user_regs_struct *regs)
 {
-	int first = *argument(regs, 0), second = *argument(regs, 1);
+	int first = *aenv_argument(regs, 0), second = *aenv_argument(regs, 1);
 
 	if (call->form == CLOCK_SLEEP)
 		return !(second & TIMER_ABSTIME) && first >= 0 && first != CLOCK_PROCESS_CPUTIME_ID;
@@ -152,16 +138,16 @@ static bool is_relative(const struct call *call, struct user_regs_struct *regs)
 
 static void note_timeout(struct wait *wait, struct user_regs_struct *regs)
 {
-	const struct call *call = find_call(wait->number, is_32_bit(regs), &wait->width);
+	const struct call *call = find_call(wait->number, aenv_is_32_bit(regs), &wait->width);
 	uint64_t given, left = 0;
 	int64_t timeout;
 
 	if (!call || !is_relative(call, regs))
 		return;
-	given = *argument(regs, call->argument);
+	given = *aenv_argument(regs, call->argument);
 	wait->per_second = call->form == TIMEVAL_LEFT ? 1000000 : AENV_SECOND;
 	if (call->form == SLEEP || call->form == CLOCK_SLEEP)
-		left = *argument(regs, call->argument + 1);
+		left = *aenv_argument(regs, call->argument + 1);
 	else if (call->form == TIMESPEC_LEFT || call->form == TIMEVAL_LEFT)
 		left = given;
 
@@ -198,16 +184,18 @@ void aenv_after_stop(pid_t tid)
 
 	if (ptrace(PTRACE_GETREGS, tid, NULL, &regs) || (wait.number = regs.orig_rax) < 0)
 		return;
-	if (!is_32_bit(&regs) && aenv_continue_transfer(tid, &regs))
+	if (aenv_continue_transfer(tid, &regs)) {
 		ptrace(PTRACE_SETREGS, tid, NULL, &regs);
-	error = is_32_bit(&regs) ? -(int64_t)(int)regs.rax : -(int64_t)regs.rax;
-	if (error == AENV_RESTART_BLOCK || (error == EINTR && wait.number != CLOSE[is_32_bit(&regs)]))
+		wait.number = regs.orig_rax;
+	}
+	error = aenv_is_32_bit(&regs) ? -(int64_t)(int)regs.rax : -(int64_t)regs.rax;
+	if (error == AENV_RESTART_BLOCK || (error == EINTR && wait.number != CLOSE[aenv_is_32_bit(&regs)]))
 		wait.restart_code = AENV_RESTART_UNLESS_HANDLED;
 	else if (error >= AENV_RESTART_SYS && error <= AENV_RESTART_UNLESS_HANDLED)
 		wait.restart_code = error;
 	else
 		return;
-	if (wait.number == RESTART_SYSCALL[is_32_bit(&regs)])
+	if (wait.number == RESTART_SYSCALL[aenv_is_32_bit(&regs)])
 		wait.number = restarted_call(tid, &regs);
 	wait.ip = regs.rip;
 	wait.sp = regs.rsp;
@@ -233,10 +221,10 @@ static void resume(pid_t tid, const struct wait *wait, int64_t left)
 		int64_t seconds = units / per_second, fraction = units % per_second;
 
 		if (!wait->address)
-			*argument(&regs, wait->argument) = units < INT32_MAX ? units : INT32_MAX;
+			*aenv_argument(&regs, wait->argument) = units < INT32_MAX ? units : INT32_MAX;
 		else if (aenv_poke(tid, wait->address, &seconds, wait->width) &&
 			 aenv_poke(tid, wait->address + wait->width, &fraction, wait->width))
-			*argument(&regs, wait->argument) = wait->address;
+			*aenv_argument(&regs, wait->argument) = wait->address;
 	}
 	ptrace(PTRACE_SETREGS, tid, NULL, &regs);
 }
