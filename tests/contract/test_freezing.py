@@ -72,6 +72,31 @@ def test_a_copy_of_a_traced_sandbox_is_whole_or_refused_by_name(cluster):
     assert_holds(sandbox, "first")
 
 
+PINGS = """
+import os, socket
+with socket.socket(type=socket.SOCK_DGRAM) as unread, socket.socket(type=socket.SOCK_DGRAM) as it:
+    for each in (unread, it):
+        each.bind(("127.0.0.1", 0))
+    unread.sendto(b"x", unread.getsockname())
+    open("began", "w")
+    while not os.path.exists("stop"):
+        it.sendto(b"x", it.getsockname())
+        it.recv(1)
+"""
+
+
+def test_a_refused_capture_loses_no_datagram(sandbox):
+    sandbox.files.write("pings.py", PINGS)
+    sh(sandbox, "(python3 pings.py && touch ended) &>log & until [ -e began ]; do sleep 0.02; done")
+    if IN_A_CONTAINER:
+        with pytest.raises(SandboxException, match=r"409: .*Unread datagrams"):
+            sandbox.create_snapshot()
+    else:
+        sandbox.create_snapshot()
+    sh(sandbox, "touch stop")
+    until(lambda: sandbox.files.exists("ended"), "every datagram has come")
+
+
 # The first statement leaves something unread, and the second prints it.
 UNREAD = {
     "datagram": (

@@ -8,7 +8,7 @@ import os
 import re
 import signal
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from pathlib import Path
 
@@ -118,6 +118,8 @@ class Criu:
         # Process 1 of the restored guest, once CRIU has named it.
         self.pid: int | None = None
         self.finished = False
+        # Called when `run_until` passes the last stage at which a dumped guest still stands still.
+        self.on_unlock: Callable[[], None] = lambda: None
         with theirs:
             fd = theirs.fileno()
             line = ["nsenter", f"--mount=/proc/self/fd/{stage}", *command, "--no-default-config"]
@@ -163,8 +165,10 @@ class Criu:
                 self._waiting = False
                 self._send([(Request.TYPE, NOTIFY), (Request.NOTIFY_SUCCESS, True)])
             await self._readable()
-            if self._receive() == stage:
+            if (reached := self._receive()) == stage:
                 return
+            if reached == "network-unlock":
+                self.on_unlock()
         if stage:
             raise CriuFailed(f"CRIU finished without reaching its stage {stage}")
 

@@ -327,6 +327,8 @@ class Container:
         try:
             # Every task is stopped here, and nothing has been saved yet.
             await criu.run_until("network-lock")
+            # A dump that fails lets the guest run on before it tells us.
+            criu.on_unlock = self._let_packets_through
             # A socket that CRIU has saved must not go on to take packets.
             self._cell.network.hold()
             guest_network.hold_loopback(pid, True)
