@@ -81,8 +81,8 @@ class Timers:
         began, known, self._threads = _now(), self._threads, {}
         # Only a guest with a kernel of its own may read this. A container's capture finds these timers.
         dues = [int(nanoseconds) / 1e9 for nanoseconds in _SIGNAL_TIMER.findall(read("/proc/timer_list"))]
-        ticks = False
-        for pid in activity.programs():
+        ticks, before = False, _switches(programs := activity.programs())
+        for pid in programs:
             try:
                 for due, may_be_tick in [*self._waits(pid, known), *_timer_descriptors(pid)]:
                     if may_be_tick and _is_server(pid):
@@ -91,6 +91,10 @@ class Timers:
                         dues.append(due)
             except (OSError, ValueError, IndexError, OverflowError, struct.error):
                 dues.append(0)  # it has changed under our eyes
+        # A thread that has run meanwhile may have handed its timer to one that the look has passed.
+        moved = {tid for tid, _ in before ^ _switches(activity.programs())}
+        if moved - {tid for (tid, _), thread in self._threads.items() if thread.is_ticking}:
+            dues.append(0)
         self._last_look = began
         first = min(dues, default=math.inf)
         return (max(int(first * 1000), 0) if first < _NEVER else None), ticks
@@ -101,7 +105,7 @@ class Timers:
             if (wait := _wait_of(pid, tid)) is None:
                 continue
             start = activity.status(f"{pid}/task/{tid}")[_START_TIME]
-            switches = _number(read(f"/proc/{pid}/task/{tid}/status"), "\nvoluntary_ctxt_switches:")
+            switches = _switches_of(pid, tid)
             written = _number(read(f"/proc/{pid}/io"), "wchar:")
             began = max(int(start) / os.sysconf("SC_CLK_TCK"), self._last_look)
             thread = self._threads[tid, start] = known.get((tid, start)) or _Thread(switches, written, began)
@@ -118,6 +122,19 @@ def _now() -> float:
 
 def _number(text: str, label: str) -> int:
     return int((text.rpartition(label)[2].split() or ["0"])[0])
+
+
+def _switches_of(pid: str, tid: str) -> int:
+    return _number(read(f"/proc/{pid}/task/{tid}/status"), "\nvoluntary_ctxt_switches:")
+
+
+def _switches(pids: list[str]) -> set[tuple[str, int]]:
+    """Each thread, and how many waits it has begun."""
+    found: set[tuple[str, int]] = set()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            found.update((tid, _switches_of(pid, tid)) for tid in os.listdir(f"/proc/{pid}/task"))
+    return found
 
 
 def _wait_of(pid: str, tid: str) -> _Wait | None:
