@@ -1,12 +1,13 @@
 """Work that outlives the call that began it, but not the service."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any, Generic, TypeVar
 
 import structlog
 
 log = structlog.get_logger()
+K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 
@@ -46,6 +47,37 @@ class Tasks:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+class SingleFlight(Generic[K, T]):
+    """Callers that want the same key at the same time share one call, and its result or error.
+
+    The call goes on when its callers give up. Nothing is remembered once it has ended.
+    """
+
+    def __init__(self) -> None:
+        self._tasks = Tasks()
+        self._calls: dict[K, asyncio.Task[T]] = {}
+
+    def __contains__(self, key: K) -> bool:
+        return key in self._calls
+
+    def run(self, key: K, call: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Future[T]:
+        """Joins the call for `key`, or starts it now. Cancelling the future leaves the call running."""
+
+        async def fly() -> T:
+            try:
+                return await call()
+            finally:
+                del self._calls[key]
+
+        if key not in self._calls:
+            self._calls[key] = self._tasks.start(fly())
+        return asyncio.shield(self._calls[key])
+
+    async def cancel(self) -> None:
+        await self._tasks.cancel()
+        self._calls.clear()  # a call that was cancelled before its first step has not removed itself
 
 
 def _log_failure(task: asyncio.Task[Any]) -> None:
