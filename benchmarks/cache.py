@@ -24,9 +24,9 @@ import uvloop
 from aenv_core import logs
 from aenv_core.config import load_settings
 from aenv_core.settings_types import Address
-from aenv_nodelet.disks.remote import Remote
-from aenv_nodelet.loader.fetching import CHUNK, CHUNKS_PER_FETCH
-from aenv_nodelet.loader.peers import ALPN, Peer, Peers
+from aenv_nodelet.layers.loader.fetching import CHUNK, CHUNKS_PER_FETCH
+from aenv_nodelet.layers.loader.peers import ALPN, Peer, Peers
+from aenv_nodelet.layers.remote import Remote
 from tests.cache.nodes import MIB, TOKEN, Site, content, join
 from tests.framework.isolation import isolate
 from tests.store.storages import Bucket, Folder, Minio

@@ -12,8 +12,8 @@ import time
 from aenv_core.config import load_settings
 from aenv_core.guest import ENVD_PORT
 from aenv_core.v1.store_pb2 import Recipe
-from aenv_nodelet.guests.envd import Envd, Identity
-from aenv_nodelet.linux.processes import Process
+from aenv_nodelet.children.process import Process
+from aenv_nodelet.envd.control import Envd, Identity
 from aenv_nodelet.runtimes.container import layout
 from aenv_nodelet.runtimes.container import state as saved
 from tests.container.node import Node

@@ -13,7 +13,7 @@ from aenv_envd.building import copy
 from aenv_envd.errors import Refusal
 from aenv_envd.system.accounts import User
 from aenv_nodelet.builds.variables import expand
-from aenv_nodelet.guests.transcript import MAX_LINE_BYTES, Transcript
+from aenv_nodelet.envd.transcript import MAX_LINE_BYTES, Transcript
 
 VARIABLES = {"A": "a.tar.gz", "EMPTY": "", "LOOP": "$A"}
 OWNER = User("someone", 12, 34, "/")

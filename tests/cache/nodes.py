@@ -17,10 +17,11 @@ from aenv_core.v1.nodelet_pb2 import NodeInfo
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerServicer, add_SchedulerServicer_to_server
 from aenv_core.v1.store_pb2 import Layer, LayerStack, Manifest
 from aenv_core.v1.store_pb2_grpc import StoreStub
-from aenv_nodelet.disks import BlockService, block_file
-from aenv_nodelet.loader.link import LoaderLink
-from aenv_nodelet.storage.cache import Cache, new_part_id
-from aenv_nodelet.storage.repository import Repository
+from aenv_nodelet.devices.service import BlockService
+from aenv_nodelet.layers import block_file
+from aenv_nodelet.layers.cache import Cache, new_part_id
+from aenv_nodelet.layers.loader.link import LoaderLink
+from aenv_nodelet.layers.repository import Repository
 from aenv_store import server
 from overlaybd import pack_sparse
 from tests.disks.node import read as read_device
@@ -161,10 +162,10 @@ class Node:
         return sum(path.stat().st_blocks * 512 for path in self.block_files())
 
     def loaders(self):
-        return self._pids(b"aenv_nodelet.loader.process")
+        return self._pids(b"aenv_nodelet.layers.loader.process")
 
     def block_servers(self):
-        return self._pids(b"aenv_nodelet.disks.server")
+        return self._pids(b"aenv_nodelet.devices.server")
 
     def _pids(self, module):
         found, wanted = [], {module, bytes(self.cache.layers)}

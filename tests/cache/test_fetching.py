@@ -6,10 +6,10 @@ import random
 import pytest
 
 from aenv_core.errors import Corrupt, InvalidArgument
-from aenv_nodelet.disks import block_file
-from aenv_nodelet.disks.remote import Remote
-from aenv_nodelet.loader.blocks import MIN_BYTES, Blocks
-from aenv_nodelet.loader.fetching import CHUNK, Fetcher
+from aenv_nodelet.layers import block_file
+from aenv_nodelet.layers.loader.blocks import MIN_BYTES, Blocks
+from aenv_nodelet.layers.loader.fetching import CHUNK, Fetcher
+from aenv_nodelet.layers.remote import Remote
 from tests.cache.nodes import KIB, MIB, content, flip
 
 DATA = content(32 * MIB + 123)

@@ -11,10 +11,11 @@ import pytest
 
 from aenv_core.errors import Corrupt, Unavailable
 from aenv_core.v1.store_pb2 import Layer
-from aenv_nodelet.storage.cache import new_part_id
+from aenv_nodelet.layers.cache import new_part_id
+from aenv_nodelet.layers.packers import Packers
 from tests.cache.nodes import KIB, MIB, content, flip, read
 from tests.disks.node import write
-from tests.framework.waiting import eventually
+from tests.framework.waiting import SCALE, eventually
 
 
 async def read_all(path, size):
@@ -35,7 +36,9 @@ async def test_a_disk_opens_and_changes_before_its_layer_is_downloaded(site):
 
     sealed, merged = new_part_id(), new_part_id()
     assert await node.blocks.seal("disk", sealed)
-    await node.blocks.merge([template.disk.layers[0].id, sealed], len(data), merged, bottom=True)
+    packers = Packers(node.cache.layers, 1, SCALE)
+    await packers.merge([template.disk.layers[0].id, sealed], len(data), merged, bottom=True)
+    await packers.close()
     assert await read_all(disk, len(data)) == data
     del template.disk.layers[:]
     template.disk.layers.append(Layer(id=merged))

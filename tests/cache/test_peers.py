@@ -12,9 +12,9 @@ import pytest
 from iroh import iroh_ffi
 
 from aenv_core.settings_types import Address
-from aenv_nodelet.disks.block_file import BlockFile
-from aenv_nodelet.disks.remote import Remote, RemoteSource
-from aenv_nodelet.loader import peers
+from aenv_nodelet.layers.block_file import BlockFile
+from aenv_nodelet.layers.loader import peers
+from aenv_nodelet.layers.remote import Remote, RemoteSource
 from tests.cache.nodes import MIB, TOKEN, content, join
 from tests.framework.sandboxes import create, sh
 from tests.framework.waiting import eventually, until

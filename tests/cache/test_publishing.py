@@ -7,10 +7,10 @@ import pytest
 
 from aenv_core.errors import AenvError, Corrupt, NoCapacity
 from aenv_core.v1.store_pb2 import MachineState, Manifest
-from aenv_nodelet.storage import backlog, pages
-from aenv_nodelet.storage.cache import Cache, new_part_id
-from aenv_nodelet.storage.merging import MERGE_ABOVE
-from aenv_nodelet.storage.states import descend
+from aenv_nodelet.layers import backlog, pages
+from aenv_nodelet.layers.cache import Cache, new_part_id
+from aenv_nodelet.layers.merging import MERGE_ABOVE
+from aenv_nodelet.layers.states import descend
 from overlaybd import FileSource
 from tests.cache.nodes import KIB, MIB, content
 from tests.framework.waiting import eventually

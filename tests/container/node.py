@@ -10,9 +10,9 @@ from pathlib import Path
 from aenv_core import guest
 from aenv_core.assets import Assets
 from aenv_core.v1.sandbox_pb2 import Resources
-from aenv_nodelet.cells import Cells
-from aenv_nodelet.disks import BlockService
+from aenv_nodelet.devices.service import BlockService
 from aenv_nodelet.folders import Folders
+from aenv_nodelet.guests.cells import Cells
 from aenv_nodelet.network import Network
 from aenv_nodelet.runtimes.container import open_runtime
 from aenv_nodelet.runtimes.interface import Hardware

@@ -10,8 +10,8 @@ import structlog
 
 from aenv_core.errors import AenvError, Corrupt, Uncapturable
 from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED
+from aenv_nodelet.children.process import run
 from aenv_nodelet.linux import mounts
-from aenv_nodelet.linux.processes import run
 from tests.container.node import BOOT_ID, tracer_of
 from tests.framework.waiting import eventually
 

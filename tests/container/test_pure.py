@@ -1,38 +1,14 @@
 """The parts that need no kernel: the wire format, the filter for both architectures, and placement."""
 
-import contextlib
 import errno
 import random
 import socket
 import struct
 
 import pytest
-from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
-from aenv_core.errors import Corrupt
 from aenv_nodelet.linux.cgroups import MemoryUse
-from aenv_nodelet.runtimes.container import cpus, criu, meminfo, seccomp, wire
-
-
-def test_the_wire_format_agrees_with_the_protobuf_library():
-    chance = random.Random(1)
-    for _ in range(300):
-        name = "é" * chance.choice([0, 1, 63, 64, 9000])
-        number = chance.getrandbits(chance.randint(1, 31))
-        theirs = FieldDescriptorProto(name=name, number=number, proto3_optional=True).SerializeToString()
-        assert wire.encode([(1, name), (3, number), (17, True)]) == theirs
-        message = wire.Message(theirs)
-        assert (message.string(1).decode(), message.number(3), message.number(99)) == (name, number, 0)
-
-
-def test_any_bytes_are_a_message_or_corrupt():
-    chance = random.Random(2)
-    decoded = 0
-    for _ in range(5000):
-        with contextlib.suppress(Corrupt):
-            wire.Message(chance.randbytes(chance.randint(1, 12)))
-            decoded += 1
-    assert 0 < decoded < 5000
+from aenv_nodelet.runtimes.container import cpus, criu, meminfo, seccomp
 
 
 def test_the_cause_of_a_failure_is_its_first_errors_made_printable():

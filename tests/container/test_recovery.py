@@ -94,12 +94,10 @@ async def test_nothing_is_left_of_guests_however_they_end(node):
 
 async def test_an_idle_guest_costs_no_mount_and_no_process_but_its_own(node):
     capture = await (await node.boot()).pause()
-    guest = await node.prepare(capture)
     table = mounts.mount_points()
-    await guest.machine.restore(guest.hardware, capture.state, None)
-    await guest.machine.release()
+    guest = await node.start(capture)
     await eventually(lambda: guest.cell.cgroup.processes() == {guest.pid}, "CRIU has left")
-    assert not [point for point in mounts.mount_points() if point not in table and "cells" in point.parts]
+    assert sorted(mounts.mount_points()) == sorted([*table, guest.cell.network.namespace])
 
 
 async def test_a_guest_whose_block_server_has_died_can_be_stopped(tmp_path, fake_tools):
@@ -108,7 +106,7 @@ async def test_a_guest_whose_block_server_has_died_can_be_stopped(tmp_path, fake
         guest = await node.boot()
         await guest.sh("head -c 4M /dev/urandom >/srv/unsynced")
         for pid in set(children()) - set(others):
-            if b"disks" in Path(f"/proc/{pid}/cmdline").read_bytes():
+            if b"devices.server" in Path(f"/proc/{pid}/cmdline").read_bytes():
                 os.kill(pid, signal.SIGKILL)
         while guest.cell.id not in await node.disks.lost():
             pass

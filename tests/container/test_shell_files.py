@@ -1,8 +1,8 @@
 import os
 from pathlib import Path
 
+from aenv_nodelet.linux.threads import Threads
 from aenv_nodelet.runtimes.container import shell_files
-from aenv_nodelet.runtimes.container.threads import Threads
 
 MIB = 1 << 20
 

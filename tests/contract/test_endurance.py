@@ -6,9 +6,11 @@ For a soak test, set AENV_TEST_CYCLES to some thousands, and give pytest `--time
 import contextlib
 import os
 import subprocess
+from collections import Counter
 
 import pytest
 
+from aenv_core.manifests import layers_of
 from tests.framework import leaks
 from tests.framework.fixtures import running_cluster
 from tests.framework.memory import remember, start_rememberer
@@ -35,18 +37,24 @@ def the_only_guest(cluster):
 
 
 def holdings(cluster):
-    """What the first nodelet and its helpers hold, less the cache of what the repository has too."""
+    """What the first nodelet and its helpers hold, beyond the layers that its one guest stands on."""
+    folder, nodelet = cluster.host.node_folder(cluster), leaks.nodelet_pid(cluster)
+    run = f"/run/aenv/{leaks.tag(cluster)}"
+    layers = {layer.id for layer in layers_of(the_only_guest(cluster).below)}
     script = f"""
-        pids=$(grep -ls 'AENV_HOME={cluster.host.node_folder(cluster).parents[1]}' /proc/[0-9]*/environ |
-            cut -d/ -f3)
-        for pid in $pids; do ls /proc/$pid/fd 2>/dev/null || true; done | wc -l
-        for pid in $pids; do cat /proc/$pid/status 2>/dev/null || true; done |
-            awk '/^RssAnon/ {{ sum += $2 }} END {{ print int(sum / 1024) }}'
-        grep -c {leaks.tag(cluster)} /proc/self/mountinfo
-        du -smx {cluster.host.node_folder(cluster)} 2>/dev/null | cut -f1
+        for pid in {nodelet} $(grep -lsz '^{run}/disks/[0-9]*$' /proc/[0-9]*/cmdline | cut -d/ -f3); do
+            find /proc/$pid/fd -type l -printf 'descriptors %l\\n' 2>/dev/null || true
+            awk '/^RssAnon/ {{ print "memory_kib", $2 }}' /proc/$pid/status
+        done
+        cat /proc/{nodelet}/task/*/children 2>/dev/null | xargs -n1 echo children
+        find {folder}/cache/layers {folder}/cache/states -maxdepth 1 -name '*-*' -printf 'parts %f\\n'
+        find {folder}/sandboxes {folder}/cache/drafts {run} -xdev -printf 'files %f\\n' 2>/dev/null || true
     """
-    numbers = map(int, cluster.host.sh(script).split())
-    return dict(zip(("descriptors", "memory_mib", "mounts", "disk_mib"), numbers, strict=True))
+    held = Counter(mounts=len(leaks.mount_points(cluster)))
+    for kind, _, value in (line.partition(" ") for line in cluster.host.sh(script).splitlines()):
+        if value.rpartition("/")[2] not in layers:
+            held[kind] += int(value) if kind == "memory_kib" else 1
+    return held
 
 
 def test_cycles_of_pause_and_resume_hold_flat_memory_descriptors_mounts_and_disk(cluster):
@@ -60,13 +68,15 @@ def test_cycles_of_pause_and_resume_hold_flat_memory_descriptors_mounts_and_disk
 
     cycle(5)
     before = holdings(cluster)
-    assert all(before.values()), before
+    assert len(before) == 6, before
     cycle(CYCLES)
 
-    slack = {"descriptors": SHORT_CHAIN, "memory_mib": 48, "mounts": 0, "disk_mib": 64}
+    # Each is far below one a cycle. The node keeps each merge's result for a while, and its merger.
+    merges = min(CYCLES // 3, 400)
+    slack = Counter(descriptors=6, memory_kib=8 << 10, children=1, parts=merges)
     with contextlib.suppress(AssertionError):
-        until(lambda: all(n <= before[k] + slack[k] for k, n in holdings(cluster).items()), "it settles")
-    assert {k: n - before[k] for k, n in holdings(cluster).items() if n > before[k] + slack[k]} == {}
+        until(lambda: not holdings(cluster) - before - slack, "it settles")
+    assert holdings(cluster) - before - slack == {}
 
 
 def test_five_pauses_by_timeout_keep_every_write(cluster, sandbox):

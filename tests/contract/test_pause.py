@@ -1,3 +1,4 @@
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,7 +6,7 @@ import pytest
 
 from tests.framework import leaks
 from tests.framework.memory import remember, start_rememberer
-from tests.framework.sandboxes import create, resume, sh
+from tests.framework.sandboxes import PATIENCE, create, resume, sh
 from tests.framework.waiting import until
 
 BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
@@ -115,3 +116,26 @@ def test_a_long_chain_of_captures_stays_short_and_whole(cluster):
     assert sh(resume(sandbox), "md5sum -c sums").count(": OK") == rounds + 1
     until(lambda: len(leaks.guests(cluster)) == 1, "earlier guests are cleared")
     assert len(leaks.record(cluster, *leaks.guests(cluster)).below.disk.layers) < rounds - 5
+
+
+@pytest.mark.core
+def test_a_durable_sandbox_that_its_node_has_forgotten_is_paused_all_the_same(own_cluster):
+    cluster = own_cluster(AENV_NODE_PAUSED_CACHE_SIZE="1")
+    old, doomed, recent = sandboxes = [create() for _ in range(3)]
+    start_rememberer(old)
+    remember(old, "kept")
+    for sandbox in sandboxes:
+        sandbox.pause()
+        until(lambda sandbox=sandbox: cluster.detail(sandbox.sandbox_id)["durable"], "the store has it")
+
+    def held():
+        return cluster.host.sh(f"ls {cluster.host.node_folder(cluster)}/sandboxes").split()
+
+    until(lambda: held() == [recent.sandbox_id], "the node holds only the last")
+    cluster.host.restart_nodelet(cluster, signal.SIGKILL)
+
+    assert [cluster.detail(sandbox.sandbox_id)["state"] for sandbox in sandboxes] == ["paused"] * 3
+    assert old.get_metrics(request_timeout=PATIENCE) == []
+    assert remember(resume(old)) == ["kept"]
+    assert doomed.kill(request_timeout=PATIENCE)
+    assert sh(resume(recent), "echo fine") == "fine"

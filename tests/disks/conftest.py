@@ -19,13 +19,14 @@ def shared_node(tmp_path_factory, transport):
     """Its block server runs on from one test to the next, as starting one is slow under emulation."""
 
     async def shut_down():
-        await (await node.start()).shutdown()
+        await node.start()
+        await node.shutdown()
 
     node = Node(tmp_path_factory.mktemp("node"), transport)
     yield node
     if node.processes():
         asyncio.run(shut_down())
-    assert (node.processes(), node.processes("packer"), node.mounts()) == ([], [], [])
+    assert (node.processes(), node.processes("layers.packers"), node.mounts()) == ([], [], [])
 
 
 @pytest.fixture
@@ -34,6 +35,6 @@ async def node(shared_node):
     yield shared_node
     for name in await service.devices():
         await service.close(name)
-    await service.detach()
+    await shared_node.detach()
     for layer in shared_node.layers.glob("*-*"):
         layer.unlink()

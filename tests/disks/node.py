@@ -8,8 +8,9 @@ import uuid
 from pathlib import Path
 
 from aenv_core.config import Settings
-from aenv_nodelet.disks import BlockService
-from aenv_nodelet.disks.ublk_transport import MARK_FILE
+from aenv_nodelet.devices.service import BlockService, server_count
+from aenv_nodelet.devices.ublk_transport import MARK_FILE
+from aenv_nodelet.layers.packers import Packers
 from aenv_nodelet.linux import mounts
 from tests.framework.waiting import SCALE
 
@@ -26,7 +27,16 @@ class Node:
 
     async def start(self):
         self.service = await BlockService.start(self.settings, layers=self.layers, run=self.folder / "run")
+        self.packers = Packers(self.layers, server_count(self.settings), SCALE)
         return self.service
+
+    async def detach(self):
+        await self.packers.close()
+        await self.service.detach()
+
+    async def shutdown(self):
+        await self.packers.close()
+        await self.service.shutdown()
 
     async def seal(self, name):
         layer_id = new_id()
@@ -41,16 +51,16 @@ class Node:
             for offset, data in pieces.items():
                 os.pwrite(file.fileno(), data, offset)
         layer_id = new_id()
-        assert await self.service.pack(sparse, layer_id)
+        assert await self.packers.pack(sparse, layer_id)
         return layer_id
 
-    def processes(self, program="server"):
+    def processes(self, program="devices.server"):
         """The ids of this node's block servers or packers."""
         found = []
         for path in Path("/proc").glob("[0-9]*/cmdline"):
             with contextlib.suppress(OSError):
                 words = path.read_bytes().split(b"\0")
-                if f"aenv_nodelet.disks.{program}".encode() in words and bytes(self.layers) in words:
+                if f"aenv_nodelet.{program}".encode() in words and bytes(self.layers) in words:
                     found.append(int(path.parent.name))
         return found
 

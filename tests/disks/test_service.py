@@ -124,9 +124,9 @@ async def test_mistakes_are_named_and_change_nothing(node, tmp_path):
     write(disk, 0, b"D")
     mistakes = [
         (NotFound, missing, service.open_disk("new", [missing], MIB)),
-        (NotFound, missing, service.merge([missing], MIB, new_id(), bottom=True)),
+        (NotFound, missing, node.packers.merge([missing], MIB, new_id(), bottom=True)),
         (NotFound, missing, service.replace("disk", [layer], missing)),
-        (NotFound, "nothing", service.pack(tmp_path / "nothing", new_id())),
+        (NotFound, "nothing", node.packers.pack(tmp_path / "nothing", new_id())),
         (NotFound, "no such device", service.stack("new")),
         (InvalidArgument, "lower-case UUID", service.open_disk("new", ["../../etc/passwd"], MIB)),
         (InvalidArgument, "lower-case UUID", service.seal("disk", "tops")),
@@ -137,7 +137,7 @@ async def test_mistakes_are_named_and_change_nothing(node, tmp_path):
         (InvalidArgument, "not a run", service.replace("disk", [layer, missing], layer)),
         (AlreadyExists, "is open", service.open_disk("disk", [], MIB)),
         (AlreadyExists, layer, service.seal("disk", layer)),
-        (AlreadyExists, layer, service.merge([layer], MIB, layer, bottom=True)),
+        (AlreadyExists, layer, node.packers.merge([layer], MIB, layer, bottom=True)),
     ]
     for kind, words, call in mistakes:
         with pytest.raises(kind, match=words):
@@ -149,22 +149,24 @@ async def test_mistakes_are_named_and_change_nothing(node, tmp_path):
 async def test_a_file_of_holes_makes_no_layer(node, tmp_path):
     with (tmp_path / "holes").open("wb") as file:
         file.truncate(1 << 30)
-    assert not await node.service.pack(tmp_path / "holes", layer := new_id())
+    assert not await node.packers.pack(tmp_path / "holes", layer := new_id())
     assert not (node.layers / layer).exists()
 
 
 async def test_a_pack_that_is_stuck_stalls_no_disk_and_leaves_nothing_when_it_ends(node, tmp_path):
     os.mkfifo(never_opens := tmp_path / "fifo")
-    cancelled, killed = (asyncio.create_task(node.service.pack(never_opens, new_id())) for _ in range(2))
-    first = await eventually(lambda: node.processes("packer"), "a packer runs")
+    cancelled, killed = (asyncio.create_task(node.packers.pack(never_opens, new_id())) for _ in range(2))
+    first = await eventually(lambda: node.processes("layers.packers"), "a packer runs")
     write(await node.service.open_disk("disk", [], MIB), 0, b"x")
     layer = await node.seal("disk")
-    await node.service.merge([layer], MIB, merged := new_id(), bottom=True)
-    others = {*node.processes("packer")}
+    await node.packers.merge([layer], MIB, merged := new_id(), bottom=True)
+    others = {*node.processes("layers.packers")}
 
     cancelled.cancel()
-    second = await eventually(lambda: {*node.processes("packer")} - others, "the next pack has its turn")
-    assert first[0] not in node.processes("packer")
+    second = await eventually(
+        lambda: {*node.processes("layers.packers")} - others, "the next pack has its turn"
+    )
+    assert first[0] not in node.processes("layers.packers")
     os.kill(second.pop(), signal.SIGKILL)
     with pytest.raises(AenvError, match="died"):
         await killed

@@ -73,7 +73,7 @@ async def test_fio_verifies_a_disk_that_is_sealed_and_merged_under_it(node):
                 while writer.poll() is None:
                     await service.seal("disk", new_id())
                     if len(stack := await service.stack("disk")) > 4:
-                        await service.merge(stack[1:4], size, merged := new_id(), bottom=False)
+                        await node.packers.merge(stack[1:4], size, merged := new_id(), bottom=False)
                         await service.replace("disk", stack[1:4], merged)
                         merges += 1
                         for old in stack[1:4]:
@@ -81,7 +81,7 @@ async def test_fio_verifies_a_disk_that_is_sealed_and_merged_under_it(node):
                 assert writer.returncode == 0, writer.stdout.read()
     await service.seal("disk", new_id())
     stack = await service.stack("disk")
-    await service.merge(stack, size, flat := new_id(), bottom=True)
+    await node.packers.merge(stack, size, flat := new_id(), bottom=True)
     original = read((await service.devices())["disk"], 0, size)
     assert read(await service.open_disk("clone", stack, size), 0, size) == original
     assert read(await service.open_disk("flat", [flat], size), 0, size) == original
@@ -198,7 +198,7 @@ async def test_a_full_host_disk_fails_one_write_or_seal_and_loses_nothing(tmp_pa
         assert read(clone, 0, len(data)) == b"o" * 4096 + data[4096:]
         assert read(clone, 2 * MIB, 20480) == b"later" * 4096
     finally:
-        await service.shutdown()
+        await node.shutdown()
         mounts.unmount(node.layers)
 
 
@@ -228,12 +228,12 @@ async def test_disks_outlive_a_killed_nodelet_and_the_next_one_finds_them(tmp_pa
     try:
         assert await service.devices() == {"disk": disk}
         layer = await node.seal("disk")
-        await service.detach()
+        await node.detach()
         service = await node.start()
         assert await service.stack("disk") == [layer]
         assert read(disk, 0, 512) == b"while nobody looked".ljust(512)
     finally:
-        await service.shutdown()
+        await node.shutdown()
     assert (node.processes(), node.mounts(), os.listdir(node.layers)) == ([], [], [layer])
     assert not disk.exists()
 
@@ -266,7 +266,7 @@ async def test_a_block_server_that_dies_takes_only_its_own_disks_and_is_replaced
             assert read(await service.open_disk(name, [], MIB), 0, 512) == bytes(512)
         assert (len(node.processes()), len(list(node.layers.glob("tops/*/*")))) == (2, 2)
     finally:
-        await service.shutdown()
+        await node.shutdown()
     assert not any(map(ublk.marked, marks))
 
 
@@ -280,7 +280,7 @@ async def test_more_disks_than_some_kernels_allow_ublk_devices(tmp_path, transpo
             write(disk, 0, b"%4096d" % number)
         assert [int(read(disk, 0, 4096)) for disk in disks] == list(range(70))
     finally:
-        await service.shutdown()
+        await node.shutdown()
 
 
 @pytest.mark.smoke
@@ -298,5 +298,5 @@ async def test_closing_gives_everything_back(node):
     marks = node.ublk_marks()
     # All but the spares of ublk.
     await eventually(lambda: sum(len(ublk.marked(mark)) for mark in marks) <= 8, "the devices are gone")
-    await service.shutdown()
+    await node.shutdown()
     assert not any(map(ublk.marked, marks))

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 from e2b import CommandExitException
@@ -41,10 +42,14 @@ def test_each_vmm_has_its_own_uid_root_cgroup_and_network_with_seccomp_on(cluste
         assert seen == {"api.sock", "dev", "disk", "memory", "run", "tools", "vmstate"}
 
 
-def test_a_jail_adds_no_mount_to_the_host_and_shared_files_are_read_only_in_it(cluster, sandbox):
-    vm = MicroVm(cluster, sandbox)
+def test_a_jail_adds_no_mount_to_the_host_and_shared_files_are_read_only_in_it(cluster):
+    run = f"/run/aenv/{leaks.tag(cluster)}"
+    others = [point for point in leaks.mount_points(cluster) if not point.startswith(run)]
+    vm = MicroVm(cluster, sandbox := create())
 
-    assert vm.folder not in cluster.host.sh("cat /proc/self/mountinfo")
+    # The node's own are its tmpfs, a mount for each block server, and a pin for each network slot.
+    own = re.compile(rf"{run}(/disks/\d+/files|/network/\w+/namespace)?")
+    assert [point for point in leaks.mount_points(cluster) if not own.fullmatch(point)] == others
     options = {line.split()[4]: line.split()[5].split(",") for line in vm.proc("mountinfo").splitlines()}
     assert options["/tools"][0] == options["/memory"][0] == "ro"
     with pytest.raises(CommandExitException, match=r"not permitted|Read-only"):

@@ -11,7 +11,7 @@ import pytest
 from aenv_cli.setup import guest_kernel
 from aenv_core.errors import AenvError, Corrupt
 from aenv_core.v1 import sandbox_pb2 as pb
-from aenv_nodelet.guests.envd import Memory
+from aenv_nodelet.envd.control import Memory
 from aenv_nodelet.runtimes.firecracker import balloon, endings, saved_state, working_set
 from aenv_nodelet.runtimes.firecracker.api import Api, VmmGone
 from aenv_nodelet.runtimes.firecracker.devices import Rates

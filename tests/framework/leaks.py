@@ -35,6 +35,16 @@ def traces(cluster, name):
     return cluster.host.sh(script).splitlines()
 
 
+def nodelet_pid(cluster):
+    return cluster.services()["node-1"]["pid"]
+
+
+def mount_points(cluster):
+    """All that the first nodelet sees."""
+    table = cluster.host.sh(f"cat /proc/{nodelet_pid(cluster)}/mountinfo")
+    return [line.split()[4] for line in table.splitlines()]
+
+
 def record(cluster, cell_id):
     text = cluster.host.sh(f"base64 /run/aenv/{tag(cluster)}/guests/{cell_id}")
     return GuestRecord.FromString(base64.b64decode(text))

@@ -9,7 +9,7 @@ import subprocess
 
 import httpx
 
-from aenv_nodelet.images.oci import ARCHITECTURE
+from aenv_nodelet.layers.registry.oci import ARCHITECTURE
 from tests.framework import layers
 from tests.framework.waiting import until
 from tests.images.prepare import program

@@ -13,7 +13,7 @@ import pytest
 import zstandard
 
 from aenv_core.errors import Corrupt, InvalidArgument, NotFound
-from aenv_nodelet.images.oci import ARCHITECTURE, DEFAULT_PATH
+from aenv_nodelet.layers.registry.oci import ARCHITECTURE, DEFAULT_PATH
 from tests.framework.layers import MTIME, entry, file, folder, hardlink, layer, symlink
 from tests.framework.registry import digest, fast_gzip
 from tests.images.trees import umoci_tree

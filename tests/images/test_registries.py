@@ -13,9 +13,9 @@ from aenv_core.config import load_settings
 from aenv_core.errors import AenvError, Corrupt, InvalidArgument, NotFound, Unavailable
 from aenv_core.references import Reference
 from aenv_core.tables.images import ImageSettings
-from aenv_nodelet.images import endpoint
-from aenv_nodelet.images.logins import Login
-from aenv_nodelet.images.registry import Registry
+from aenv_nodelet.layers.registry import endpoint
+from aenv_nodelet.layers.registry.client import Registry
+from aenv_nodelet.layers.registry.logins import Login
 from tests.framework import registry as servers
 from tests.framework.layers import file, layer
 from tests.images.front import basic

@@ -2,7 +2,7 @@ import pytest
 
 from aenv_core.errors import Corrupt
 from aenv_core.v1.store_pb2 import Layer, LayerStack, Manifest
-from aenv_nodelet.storage.cache import Cache, new_part_id
+from aenv_nodelet.layers.cache import Cache, new_part_id
 
 MIB = 1 << 20
 

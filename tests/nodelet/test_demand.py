@@ -1,6 +1,7 @@
 import random
 
-from aenv_nodelet.guests.demand import BURST_SECONDS, largest_burst, shares
+from aenv_nodelet.guests.pool import BURST_SECONDS, largest_burst
+from aenv_nodelet.warm.pool import shares
 
 
 def test_demand_is_the_largest_burst():

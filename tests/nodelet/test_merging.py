@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from aenv_nodelet.storage.merging import MERGE_ABOVE, run_to_merge
+from aenv_nodelet.layers.merging import MERGE_ABOVE, run_to_merge
 
 
 @pytest.mark.parametrize("seed", range(10))

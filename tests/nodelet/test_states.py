@@ -1,23 +1,39 @@
 import pytest
 
 from aenv_core.errors import NotFound, WrongState
-from aenv_nodelet.sandboxes.states import ENDED, PAUSED, RUNNING, STARTING, Verb, after
+from aenv_nodelet.sandboxes.states import State, Verb, after
 
-VERBS = [Verb.START, Verb.PAUSE, Verb.END, Verb.CAPTURE, Verb.ROLL_BACK, Verb.ADJUST, Verb.CONNECT]
-EXPECTED = {
-    STARTING: [RUNNING, WrongState, WrongState, WrongState, WrongState, WrongState, WrongState],
-    RUNNING: [RUNNING, PAUSED, ENDED, RUNNING, RUNNING, RUNNING, RUNNING],
-    PAUSED: [RUNNING, WrongState, ENDED, WrongState, WrongState, WrongState, WrongState],
-    ENDED: [NotFound] * 7,
-}
+# A row for each verb, and a column for each state. "-" is refused.
+TABLE = """
+              STARTING  RUNNING      HIBERNATING  FROZEN    CAPTURED  STORED
+START         RUNNING   RUNNING      HIBERNATING  RUNNING   RUNNING   RUNNING
+PAUSE         -         CAPTURED     CAPTURED     -         -         -
+END           -         ENDED        ENDED        ENDED     ENDED     ENDED
+CAPTURE       -         RUNNING      RUNNING      -         -         -
+ROLL_BACK     -         RUNNING      RUNNING      -         -         -
+ADJUST        -         RUNNING      HIBERNATING  -         -         -
+CONNECT       -         RUNNING      RUNNING      -         -         -
+FREEZE        -         FROZEN       -            -         -         -
+SAVE          -         -            -            CAPTURED  -         -
+PUBLISH       -         -            -            -         STORED    -
+HIBERNATE     -         HIBERNATING  -            -         -         -
+WAKE          -         -            RUNNING      -         -         -
+ENTER_EPOCH   -         RUNNING      HIBERNATING  FROZEN    CAPTURED  CAPTURED
+"""
+HEAD, *ROWS = (line.split() for line in TABLE.strip().splitlines())
+EXPECTED = {verb: dict(zip(HEAD, states, strict=True)) for verb, *states in ROWS}
+PUBLIC_NAMES = {"HIBERNATING": "running", "FROZEN": "paused", "CAPTURED": "paused", "STORED": "paused"}
 
 
 @pytest.mark.parametrize("verb", Verb)
-@pytest.mark.parametrize("state", EXPECTED)
-def test_every_state_answers_every_verb(state, verb):
-    expected = EXPECTED[state][VERBS.index(verb)]
-    if isinstance(expected, int):
-        assert after(state, verb, "abc") == expected
-    else:
-        with pytest.raises(expected, match=f"cannot {verb.value} sandbox abc: it"):
-            after(state, verb, "abc")
+def test_every_state_answers_every_verb(verb):
+    for state in State:
+        if state is State.ENDED:
+            with pytest.raises(NotFound, match=f"cannot {verb.value} sandbox abc: it has ended"):
+                after(state, verb, "abc")
+        elif (expected := EXPECTED[verb.name][state.name]) != "-":
+            assert after(state, verb, "abc") is State[expected]
+        else:
+            name = PUBLIC_NAMES.get(state.name, state.name.lower())
+            with pytest.raises(WrongState, match=f"cannot {verb.value} sandbox abc: it is {name}$"):
+                after(state, verb, "abc")

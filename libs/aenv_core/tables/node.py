@@ -27,10 +27,13 @@ class NodeSettings(Table):
     pool_size: int = Field(4, ge=0, le=1000)
     # The most guests that are restored ahead, of the templates in demand.
     warm_pool_size: int = Field(16, ge=0, le=1000)
-    block_servers: int = Field(2, ge=1, le=64)
+    # 0: one for every four cores, and two at least.
+    block_servers: int = Field(0, ge=0, le=64)
     # How root disks reach the kernel. `auto` takes ublk where the host has the driver.
     disk_transport: Literal["auto", "ublk", "fuse"] = "auto"
     # How much is kept on the node's disk of what the repository also has. See docs/cache.md.
     cache_size: Size = ByteSize(20 << 30)
+    # How many paused sandboxes the node goes on holding once the store has them.
+    paused_cache_size: int = Field(4096, ge=0, le=100_000)
     # Fetch blocks from other nodes before the store, and serve them, over iroh.
     peers: bool = False

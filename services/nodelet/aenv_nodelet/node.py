@@ -28,32 +28,34 @@ from aenv_core.v1.guest_pb2_grpc import add_GuestServicer_to_server
 from aenv_core.v1.nodelet_pb2 import NodeInfo
 from aenv_core.v1.nodelet_pb2_grpc import NodeRegistryStub, add_NodeletServicer_to_server
 from aenv_core.v1.store_pb2_grpc import StoreStub
-from aenv_nodelet.builds.builder import Builder, Means
-from aenv_nodelet.cells import Cells
-from aenv_nodelet.disks import BlockService
+from aenv_nodelet.api.gauges import publish_gauges
+from aenv_nodelet.api.guest import GuestService
+from aenv_nodelet.api.nodelet import NodeletService
+from aenv_nodelet.api.reports import renew_lease_forever, report_forever
+from aenv_nodelet.api.tunnel import serve_tunnel
+from aenv_nodelet.builds.builder import BuildDeps, Builder
+from aenv_nodelet.devices.memory import MemoryFiles
+from aenv_nodelet.devices.service import BlockService, server_count
 from aenv_nodelet.folders import Folders
-from aenv_nodelet.gauges import publish_gauges
-from aenv_nodelet.guest_service import GuestService
-from aenv_nodelet.guests.guest import Surroundings
-from aenv_nodelet.guests.host import Host
-from aenv_nodelet.guests.memory import MemoryFiles
-from aenv_nodelet.guests.templates import Templates
+from aenv_nodelet.guests.cells import Cells
+from aenv_nodelet.guests.guest import GuestDeps
+from aenv_nodelet.guests.lifecycle import Guests
 from aenv_nodelet.images.service import Images
-from aenv_nodelet.loader.link import LoaderLink
+from aenv_nodelet.layers.cache import Cache
+from aenv_nodelet.layers.loader.link import LoaderLink
+from aenv_nodelet.layers.merging import Merger
+from aenv_nodelet.layers.packers import Packers
+from aenv_nodelet.layers.repository import Repository
 from aenv_nodelet.network import Network
-from aenv_nodelet.reports import report_forever
+from aenv_nodelet.pressure.admission import Admission
+from aenv_nodelet.pressure.loop import ControlLoop
 from aenv_nodelet.runtimes.choice import open_runtime
-from aenv_nodelet.sandboxes import leases, upkeep
-from aenv_nodelet.sandboxes.capacity import Promises
-from aenv_nodelet.sandboxes.headroom import Headroom
-from aenv_nodelet.sandboxes.hibernation import Hibernator
+from aenv_nodelet.sandboxes import upkeep
+from aenv_nodelet.sandboxes.deps import SandboxDeps
+from aenv_nodelet.sandboxes.index import Sandboxes
 from aenv_nodelet.sandboxes.records import Records
-from aenv_nodelet.sandboxes.roster import Roster
-from aenv_nodelet.service import NodeletService
-from aenv_nodelet.storage.cache import Cache
-from aenv_nodelet.storage.merging import Merger
-from aenv_nodelet.storage.repository import Repository
-from aenv_nodelet.tunnel import serve_tunnel
+from aenv_nodelet.warm.pool import WarmPool
+from aenv_nodelet.warm.snapshots import WarmSnapshots
 
 log = structlog.get_logger()
 
@@ -87,48 +89,56 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         stack.push_async_callback(lambda: asyncio.sleep(0) if keep else runtime.close())
         blocks = await BlockService.start(settings, layers=cache.layers, run=folders.run)
         stack.push_async_callback(lambda: blocks.detach() if keep else blocks.shutdown())
+        packers = Packers(cache.layers, server_count(settings), scale)
+        stack.push_async_callback(packers.close)
         network = await Network.start(settings, run=folders.run)
         stack.push_async_callback(lambda: network.detach() if keep else network.close())
         cells = Cells(folders.run, network)
         stack.push_async_callback(lambda: asyncio.sleep(0) if keep else cells.close())
 
-        merger = Merger(blocks, cache)
-        around = Surroundings(
-            blocks, cache, merger, MemoryFiles(blocks, cache), folders.run / "guests", scale
-        )
-        host = Host(around, cells, runtime, repository, settings.node)
-        templates = Templates(host, repository, cache, _boot_recipe(settings, assets, version))
-        images = Images(settings, blocks, cache, repository)
+        merger, memory = Merger(packers, cache), MemoryFiles(blocks, cache)
+        guest_deps = GuestDeps(blocks, packers, cache, merger, memory, folders.run / "guests", scale)
+        guests = Guests(guest_deps, cells, runtime, repository, settings.node)
+        warm_pool = WarmPool(guests, settings.node.warm_pool_size)
+        warm = WarmSnapshots(guests, warm_pool, repository, cache, _boot_recipe(settings, assets, version))
+        images = Images(settings, blocks, packers, cache, repository)
         stack.push_async_callback(images.close)
         records = Records(folders.data / "sandboxes")
-        headroom = Headroom(settings.node, cells.cgroup, scale)
-        roster = Roster(host, cache, repository, templates, records, Promises(settings.node), headroom)
-        await roster.recover(files_are_whole=files_are_whole)
+        admission = Admission(settings.node, cells.cgroup, folders.data)
+        sandboxes = Sandboxes(
+            SandboxDeps(guests, warm_pool, warm, cache, repository, records, admission, scale)
+        )
+        await sandboxes.recover(files_are_whole=files_are_whole)
         folders.mark_unsynced()
         stack.callback(folders.sync)
-        for close in (host.close, repository.close, merger.close, templates.close, roster.detach):
-            stack.push_async_callback(close)
+        for part in (guests, warm_pool, repository, merger, warm):
+            stack.push_async_callback(part.close)
+        stack.push_async_callback(sandboxes.detach)
 
         stub, disk_mib = store.stub(StoreStub), settings.images.disk_size >> 20
-        builder = Builder(Means(host, templates, images, repository, cache, stub, roster.promises, disk_mib))
+        builder = Builder(
+            BuildDeps(guests, warm, images, repository, cache, stub, admission.admit_build, disk_mib)
+        )
         stack.push_async_callback(builder.close)
-        service = NodeletService(roster, templates, images, builder, stop, scale)
-        traffic = await stack.enter_async_context(serve_tunnel(settings.node.traffic_listen, token, roster))
+        service = NodeletService(sandboxes, images, builder, stop)
+        traffic = await stack.enter_async_context(
+            serve_tunnel(settings.node.traffic_listen, token, sandboxes)
+        )
 
         def register(server: grpc.aio.Server) -> None:
             add_NodeletServicer_to_server(service, server)
-            add_GuestServicer_to_server(GuestService(roster), server)
+            add_GuestServicer_to_server(GuestService(sandboxes), server)
             reflection.enable_server_reflection(["aenv.v1.Guest", reflection.SERVICE_NAME], server)
 
         address = await stack.enter_async_context(rpc.serve(settings.node.listen, token, register))
-        publish_gauges(roster, loader)
+        publish_gauges(sandboxes, admission, loader)
         info = NodeInfo(
             id=settings.node.id,
             instance_id=new_id(),
             address=_advertised(settings, address),
             traffic_address=_advertised(settings, traffic),
             runtime=runtime.info,
-            capacity=roster.promises.capacity,
+            capacity=admission.capacity,
             version=version,
         )
         scheduler = rpc.Connection("the scheduler", settings.scheduler_address, token)
@@ -140,20 +150,18 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         keep = True
         gc.freeze()
         log.info("nodelet ready", node=info.id, address=info.address, runtime=runtime.info.name)
+        work = [
+            ControlLoop(sandboxes, admission, settings).run_forever(),
+            report_forever(scheduler.stub(NodeRegistryStub), sandboxes, admission, info),
+            renew_lease_forever(store.stub(CollectionStub), sandboxes, guest_deps.records, settings),
+            guests.pool.fill_forever(),
+            warm_pool.fill_forever(),
+            cache.sweep_forever(),
+            upkeep.end_those_whose_disk_fails(sandboxes),
+            upkeep.end_those_that_lose_a_device(sandboxes),
+        ]
         async with asyncio.TaskGroup() as group:
-            loops = [
-                group.create_task(report_forever(scheduler.stub(NodeRegistryStub), roster, info, scale)),
-                group.create_task(
-                    leases.renew_forever(store.stub(CollectionStub), roster, around.records, settings)
-                ),
-                group.create_task(host.pool.fill_forever()),
-                group.create_task(host.standby.fill_forever(host.pool.quiet, headroom.is_ample)),
-                group.create_task(cache.sweep_forever()),
-                group.create_task(upkeep.sample_forever(roster, scale)),
-                group.create_task(Hibernator(roster, settings).run_forever()),
-                group.create_task(upkeep.end_those_whose_disk_fails(roster)),
-                group.create_task(upkeep.end_those_that_lose_a_device(roster)),
-            ]
+            loops = list(map(group.create_task, work))
             await stop.wait()
             for loop in loops:
                 loop.cancel()

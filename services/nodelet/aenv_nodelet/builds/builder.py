@@ -8,14 +8,13 @@ import asyncio
 import contextlib
 import hashlib
 import math
-import os
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 from aenv_core import blobs
 from aenv_core.errors import AenvError, NoCapacity, NotFound, Unavailable
-from aenv_core.ids import new_id, new_token
+from aenv_core.ids import new_token
 from aenv_core.tables.images import ARCHIVE
 from aenv_core.tasks import Tasks
 from aenv_core.v1.build_pb2 import BuildFailure, BuildStep
@@ -25,16 +24,15 @@ from aenv_core.v1.store_pb2 import Blob, BlobPiece, Manifest, ReadBlobRequest, S
 from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_nodelet.builds import steps
 from aenv_nodelet.builds.log import BuildLog
-from aenv_nodelet.guests.commands import unless_it_ends
-from aenv_nodelet.guests.envd import Identity
+from aenv_nodelet.envd.control import Identity
 from aenv_nodelet.guests.guest import ENVD_SECONDS
-from aenv_nodelet.guests.host import Host
-from aenv_nodelet.guests.templates import Templates
-from aenv_nodelet.images.logins import Login
+from aenv_nodelet.guests.lifecycle import Guests
 from aenv_nodelet.images.service import Images
-from aenv_nodelet.sandboxes.capacity import Promises
-from aenv_nodelet.storage.cache import Cache
-from aenv_nodelet.storage.repository import FORMAT_VERSION, Repository
+from aenv_nodelet.layers.cache import Cache
+from aenv_nodelet.layers.registry.logins import Login
+from aenv_nodelet.layers.repository import FORMAT_VERSION, Repository
+from aenv_nodelet.linux.processes import cores
+from aenv_nodelet.warm.snapshots import WarmSnapshots
 
 # Raised when a step comes to mean something else, so that no older result is used.
 STEP_VERSION = 1
@@ -42,32 +40,32 @@ GATHER_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Means:
+class BuildDeps:
     """What all builds of a node share."""
 
-    host: Host
-    templates: Templates
+    guests: Guests
+    warm_snapshots: WarmSnapshots
     images: Images
     repository: Repository
     cache: Cache
     store: StoreStub
-    promises: Promises
+    # Reserves room on the node or raises NoCapacity, and returns what releases it.
+    admit: Callable[[Resources], Callable[[], None]]
     usual_disk_mib: int
 
 
 class Builder:
-    def __init__(self, means: Means) -> None:
-        self._means = means
+    def __init__(self, deps: BuildDeps) -> None:
+        self._deps = deps
         self._tasks = Tasks()
         # Unlike most sandboxes, a build uses all the CPU that it gets.
-        self._turns = asyncio.Semaphore(max(8, 2 * len(os.sched_getaffinity(0))))
+        self._turns = asyncio.Semaphore(max(8, 2 * cores()))
 
     async def build(self, order: BuildOrder) -> AsyncGenerator[BuildProgress, None]:
-        build = _Build(self._means, order)
-        promises, holder = self._means.promises, f"build-{new_id()}"
-        promises.admit(holder, Resources(cpu_count=order.cpu_count, memory_mib=order.memory_mib))
+        build = _Build(self._deps, order)
+        release = self._deps.admit(Resources(cpu_count=order.cpu_count, memory_mib=order.memory_mib))
         task = self._tasks.start(self._run(build, order.timeout_seconds))
-        task.add_done_callback(lambda _: promises.release(holder))
+        task.add_done_callback(lambda _: release())
         task.add_done_callback(lambda _: build.log.news.set())
         try:
             yield BuildProgress()
@@ -101,8 +99,8 @@ class Builder:
 
 
 class _Build:
-    def __init__(self, means: Means, order: BuildOrder) -> None:
-        self._means = means
+    def __init__(self, deps: BuildDeps, order: BuildOrder) -> None:
+        self._deps = deps
         self._order = order
         self._steps = order.blueprint.steps
         self._workshop: steps.Workshop | None = None
@@ -132,25 +130,25 @@ class _Build:
     async def _base(self) -> Manifest:
         blueprint = self._order.blueprint
         self.log.note(f"FROM {blueprint.image or blueprint.template}")
-        return await self._means.repository.manifest(self._order.base_manifest or await self._convert())
+        return await self._deps.repository.manifest(self._order.base_manifest or await self._convert())
 
     async def _convert(self) -> str:
-        means, blueprint = self._means, self._order.blueprint
+        deps, blueprint = self._deps, self._order.blueprint
         login = (
             Login(blueprint.login.username, blueprint.login.password) if blueprint.HasField("login") else None
         )
         # In whole multiples, as only disks of one size share their layers.
-        usual, spare = means.usual_disk_mib, self._order.min_free_disk_mib
+        usual, spare = deps.usual_disk_mib, self._order.min_free_disk_mib
         disk_mib = spare and usual * (1 + math.ceil(spare / usual))
-        with means.cache.lease() as lease:
+        with deps.cache.lease() as lease:
             archive = None
             if blueprint.image.startswith(ARCHIVE):
-                archive = lease.add(means.cache.draft())
+                archive = lease.add(deps.cache.draft())
                 await blobs.download(
-                    means.store, await self._upload(blueprint.image.removeprefix(ARCHIVE)), archive
+                    deps.store, await self._upload(blueprint.image.removeprefix(ARCHIVE)), archive
                 )
             try:
-                return await means.images.convert(
+                return await deps.images.convert(
                     blueprint.image, login=login, disk_mib=disk_mib, log=self.log.output, archive=archive
                 )
             except AenvError as error:
@@ -160,7 +158,7 @@ class _Build:
     async def _stage(
         self, disk: Manifest, indexes: range, size: Resources, stack: contextlib.AsyncExitStack
     ) -> Manifest:
-        repository, stage = self._means.repository, [self._steps[index] for index in indexes]
+        repository, stage = self._deps.repository, [self._steps[index] for index in indexes]
         ref = f"steps/{_key(disk, stage)}"
         # Once a guest runs, the disk is a new one, from which nothing can have been built.
         usable = self._workshop is None and not any(step.force for step in stage)
@@ -173,10 +171,10 @@ class _Build:
             for index in indexes:
                 self._begin(index)
                 workshop = await self._open(disk, size, stack)
-                await unless_it_ends(workshop.guest, workshop.perform(self._steps[index]))
+                await workshop.guest.unless_it_ends(workshop.perform(self._steps[index]))
             result, lease = await workshop.guest.capture(disk_only=True)
             stack.enter_context(lease)
-            self._means.cache.keep(lease.parts)
+            self._deps.cache.keep(lease.parts)
         # After a hit too, which keeps it from being collected.
         await repository.name(ref, await repository.publish(result))
         return result
@@ -191,9 +189,12 @@ class _Build:
     ) -> steps.Workshop:
         """Boots the build's one guest, when a step first needs it."""
         if self._workshop is None:
-            host, nobody = self._means.host, Identity(sandbox_id="", template_id="", access_token=new_token())
-            guest = await host.start(disk, size, nobody, EgressPolicy())
-            stack.push_async_callback(host.stop, guest)
+            guests, nobody = (
+                self._deps.guests,
+                Identity(sandbox_id="", template_id="", access_token=new_token()),
+            )
+            guest = await guests.start(disk, size, nobody, EgressPolicy())
+            stack.push_async_callback(guests.stop, guest)
             self._workshop = steps.Workshop(guest, nobody, self.log, self._read_upload)
         return self._workshop
 
@@ -217,18 +218,18 @@ class _Build:
             recipe.startup.user, recipe.startup.workdir = recipe.user or "root", recipe.workdir or "~"
         elif inherited.ByteSize():
             recipe.startup.CopyFrom(inherited)
-        digest = await self._means.repository.publish(template)
+        digest = await self._deps.repository.publish(template)
         self.log.note("Starting the template")
-        await self._means.templates.startable(digest, size, self.log.output)
+        await self._deps.warm_snapshots.startable(digest, size, self.log.output)
         return digest
 
     async def _upload(self, files_hash: str) -> Blob:
-        if (manifest := await self._means.repository.resolve(f"uploads/{files_hash}")) is None:
+        if (manifest := await self._deps.repository.resolve(f"uploads/{files_hash}")) is None:
             raise NotFound(f"no files were uploaded under the hash {files_hash}")
         return manifest.archive
 
     async def _read_upload(self, files_hash: str) -> AsyncGenerator[bytes, None]:
-        stream = self._means.store.ReadBlob(ReadBlobRequest(digest=(await self._upload(files_hash)).digest))
+        stream = self._deps.store.ReadBlob(ReadBlobRequest(digest=(await self._upload(files_hash)).digest))
         async with contextlib.aclosing(cast(AsyncGenerator[BlobPiece, None], stream)) as pieces:
             async for piece in pieces:
                 yield piece.data

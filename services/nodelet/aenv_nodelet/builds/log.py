@@ -3,7 +3,7 @@
 import asyncio
 
 from aenv_core.v1.build_pb2 import BuildLogEntry
-from aenv_nodelet.guests.transcript import MAX_LINE_BYTES, plain
+from aenv_nodelet.envd.transcript import MAX_LINE_BYTES, plain
 
 MAX_OUTPUT_LINES = 50_000
 MAX_OUTPUT_CHARACTERS = 8 << 20

@@ -12,11 +12,11 @@ from aenv_core.v1.build_pb2 import BuildStep
 from aenv_core.v1.store_pb2 import Recipe
 from aenv_nodelet.builds.log import BuildLog
 from aenv_nodelet.builds.variables import expand
-from aenv_nodelet.guests import commands
-from aenv_nodelet.guests.commands import TOOLS_ENV, TOOLS_PYTHON, TOOLS_SHELL, Command
-from aenv_nodelet.guests.envd import Identity
+from aenv_nodelet.envd import commands
+from aenv_nodelet.envd.commands import TOOLS_ENV, TOOLS_PYTHON, TOOLS_SHELL, Command
+from aenv_nodelet.envd.control import Identity
+from aenv_nodelet.envd.transcript import Transcript
 from aenv_nodelet.guests.guest import START_SECONDS, Guest
-from aenv_nodelet.guests.transcript import Transcript
 
 MAX_ENV_BYTES = 512 << 10
 # What envd gives a command unless told otherwise.

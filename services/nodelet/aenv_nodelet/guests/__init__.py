@@ -1,1 +1,1 @@
-"""A running guest, and what it holds of the host."""
+"""One running guest, from its cell to its release."""

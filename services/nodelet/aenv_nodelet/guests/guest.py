@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
-
-import structlog
+from typing import Any, TypeVar
 
 from aenv_core import metrics
 from aenv_core.errors import AenvError, InvalidArgument, NotFound, TimedOut
@@ -18,15 +17,16 @@ from aenv_core.tasks import Tasks
 from aenv_core.v1.record_pb2 import GuestRecord
 from aenv_core.v1.sandbox_pb2 import EgressPolicy
 from aenv_core.v1.store_pb2 import Layer, LayerStack, Manifest
-from aenv_nodelet.disks import BlockService
-from aenv_nodelet.guests.envd import Envd, Identity
-from aenv_nodelet.guests.memory import MemoryFiles, memory_name
+from aenv_nodelet.devices.memory import MemoryFiles, memory_name
+from aenv_nodelet.devices.service import BlockService
+from aenv_nodelet.envd.control import Envd, Identity
+from aenv_nodelet.layers.cache import Cache, Lease, new_part_id
+from aenv_nodelet.layers.merging import Merger
+from aenv_nodelet.layers.packers import Packers
+from aenv_nodelet.layers.states import descend
 from aenv_nodelet.runtimes.interface import Cell, Drive, Hardware, Machine
-from aenv_nodelet.storage.cache import Cache, Lease, new_part_id
-from aenv_nodelet.storage.merging import Merger
-from aenv_nodelet.storage.states import descend
 
-log = structlog.get_logger()
+T = TypeVar("T")
 
 RECORD_VERSION = 1
 START_SECONDS = 45
@@ -36,10 +36,11 @@ SYNC_SECONDS = 45
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class GuestDeps:
     """What all guests of a node share."""
 
     blocks: BlockService
+    packers: Packers
     cache: Cache
     merger: Merger
     memory: MemoryFiles
@@ -58,19 +59,21 @@ def disks_by_device(cell_id: str, manifest: Manifest) -> dict[str, LayerStack]:
 
 
 class Guest:
-    """One task calls `load`, `start` and `capture`. `Host` makes a guest, and stops it."""
+    """One task calls `load`, `start` and `capture`. `Guests` makes a guest, and stops it."""
 
-    def __init__(self, around: Surroundings, cell: Cell, machine: Machine, record: GuestRecord) -> None:
-        self._around = around
+    def __init__(self, deps: GuestDeps, cell: Cell, machine: Machine, record: GuestRecord) -> None:
+        self._deps = deps
         self.cell = cell
         self.machine = machine
         self.record = record
-        self.lease = around.cache.lease(record.below)
+        self.lease = deps.cache.lease(record.below)
         self.envd = Envd(cell.network)
         # Each of these closes a connection to the guest.
         self.connections: set[Callable[[], object]] = set()
         # When a client last sent or was sent anything.
         self.last_traffic = time.monotonic()
+        # Set at the same time, for whoever waits for traffic to clear.
+        self.used = asyncio.Event()
         self._dialling = Tasks()
         self._asking = asyncio.Lock()
         self._to_boot: Hardware | None = None
@@ -85,31 +88,32 @@ class Guest:
     @property
     def disk_failure(self) -> str:
         """Why one of its disks has given an I/O error, if one has. Writes may have been lost since."""
-        failures = self._around.blocks.failures
+        failures = self._deps.blocks.failures
         return next((f"its disk failed: {failures[name]}" for name in self.disks if name in failures), "")
 
     async def load(self, state_id: str, *, reusable: bool) -> None:
         """Opens its disks, and restores the saved state if there is one. Nothing of the guest runs yet."""
-        around, below = self._around, self.record.below
+        deps, below = self._deps, self.record.below
         async with self._starting():
             with metrics.stage("open_disks"):
                 root, *others = [
-                    await around.blocks.open_disk(name, [layer.id for layer in disk.layers], disk.size)
+                    await deps.blocks.open_disk(name, [layer.id for layer in disk.layers], disk.size)
                     for name, disk in self.disks.items()
                 ]
                 memory = None
                 if below.machine.memory.layers:
+                    deps.packers.start_ahead()  # a guest with layers of memory will add one
                     self.record.memory_device = memory_name(below.machine.memory)
-                    memory = await around.memory.open(below.machine.memory, self.cell.id, reusable=reusable)
+                    memory = await deps.memory.open(below.machine.memory, self.cell.id, reusable=reusable)
             drives = [
                 Drive(device, drive.mount_path, drive.sub_path, drive.writable)
                 for device, drive in zip(others, below.drives, strict=True)
             ]
-            hardware = Hardware(below.resources, root, around.cache.tools(below.machine.tools), drives)
+            hardware = Hardware(below.resources, root, deps.cache.tools(below.machine.tools), drives)
             if state_id:
                 self.away_ms = below.machine.captured_at_ms and now_ms() - below.machine.captured_at_ms
                 with metrics.stage("restore"):
-                    state = around.cache.state(state_id)
+                    state = deps.cache.state(state_id)
                     await self.machine.restore(hardware, state, memory, below.machine.lag_ms)
             else:
                 self._to_boot = hardware
@@ -126,7 +130,7 @@ class Guest:
                 await self._greet(identity, restored=not self._to_boot)
             if self.disk_failure:
                 raise AenvError(self.disk_failure)
-        self.last_traffic = time.monotonic()
+        self.note_traffic()
 
     async def capture(
         self, *, disk_only: bool, commit: Callable[[Manifest], None] | None = None
@@ -135,7 +139,7 @@ class Guest:
 
         With `commit`, which is the last step that may fail, the guest is left frozen for the caller to stop.
         """
-        cache = self._around.cache
+        cache = self._deps.cache
         state_id = "" if disk_only else new_part_id()
         lease = cache.lease()
         frozen = False
@@ -166,7 +170,7 @@ class Guest:
                 with metrics.stage("pack_memory"):
                     await self._pack_memory(diff)
             manifest = self._manifest(state_id, captured_at_ms)
-            lease.parts.update(cache.parts(manifest))
+            lease.update(cache.parts(manifest))
             if commit:
                 commit(manifest)
             descend(self.record.below.machine, state_id)
@@ -196,7 +200,8 @@ class Guest:
         with contextlib.suppress(AenvError):
             async with self._starting():
                 await self._greet(identity, restored=True)
-        self.stopped, self.away_ms, self.last_traffic = False, 0, time.monotonic()
+        self.stopped, self.away_ms = False, 0
+        self.note_traffic()
 
     async def connect(self, port: int) -> socket.socket:
         """Raises OSError if nothing listens on the port, and NotFound if the guest is stopped meanwhile."""
@@ -219,6 +224,23 @@ class Guest:
                 dialling.result().close()
         raise NotFound("the sandbox has stopped")
 
+    async def unless_it_ends(self, work: Coroutine[Any, Any, T], problem: str = "its sandbox ended") -> T:
+        """A guest that dies may leave its connections silent and open."""
+        working, ending = asyncio.create_task(work), asyncio.create_task(self.machine.wait())
+        try:
+            await asyncio.wait([working, ending], return_when=asyncio.FIRST_COMPLETED)
+            if ending.done():
+                raise AenvError(f"{problem}: {ending.result().detail}")
+            return working.result()
+        finally:
+            working.cancel()
+            ending.cancel()
+            await asyncio.gather(working, ending, return_exceptions=True)
+
+    def note_traffic(self) -> None:
+        self.last_traffic = time.monotonic()
+        self.used.set()
+
     async def disconnect(self) -> None:
         self.stopped = True
         for close in list(self.connections):
@@ -227,7 +249,7 @@ class Guest:
 
     @contextlib.asynccontextmanager
     async def deadline(self, seconds: float, problem: str) -> AsyncIterator[asyncio.Timeout]:
-        seconds *= self._around.deadline_scale
+        seconds *= self._deps.deadline_scale
         try:
             async with asyncio.timeout(seconds) as timeout:
                 yield timeout
@@ -269,19 +291,8 @@ class Guest:
     async def _greet(self, identity: Identity, *, restored: bool) -> None:
         below = self.record.below
         drives = zip(self.machine.drive_devices, below.drives, strict=False)
-        greeting = asyncio.create_task(
-            self.envd.init(identity, below.recipe, restored=restored, drives=drives)
-        )
-        ending = asyncio.create_task(self.machine.wait())
-        try:
-            await asyncio.wait([greeting, ending], return_when=asyncio.FIRST_COMPLETED)
-            if ending.done():
-                raise AenvError(f"the guest ended as it started: {ending.result().detail}")
-            greeting.result()
-        finally:
-            greeting.cancel()
-            ending.cancel()
-            await asyncio.gather(greeting, ending, return_exceptions=True)
+        greeting = self.envd.init(identity, below.recipe, restored=restored, drives=drives)
+        await self.unless_it_ends(greeting, "the guest ended as it started")
 
     async def _thaw(self) -> None:
         try:
@@ -300,38 +311,38 @@ class Guest:
     async def _seal_disks(self) -> None:
         for name, disk in self.disks.items():
             layer_id = self._new_layer()
-            if await self._around.blocks.seal(name, layer_id):
+            if await self._deps.blocks.seal(name, layer_id):
                 disk.layers.append(Layer(id=layer_id))
 
     async def _pack_memory(self, diff: Path) -> None:
         layer_id, memory = self._new_layer(), self.record.below.machine.memory
         memory.size = diff.stat().st_size
-        if await self._around.blocks.pack(diff, layer_id):
+        if await self._deps.packers.pack(diff, layer_id):
             memory.layers.append(Layer(id=layer_id))
             self._save()
         # Only now that the record has them: the runtime will not give these pages again.
         diff.unlink()
 
     async def _shorten_chains(self) -> None:
-        around, below = self._around, self.record.below
+        deps, below = self._deps, self.record.below
         changed = False
         for name, disk in self.disks.items():
-            if merge := await around.merger.advance(disk):
-                self.lease.add(around.cache.layer(merge.new_id))
-                await around.blocks.replace(name, merge.old_ids, merge.new_id)
+            if merge := await deps.merger.advance(disk):
+                self.lease.add(deps.cache.layer(merge.new_id))
+                await deps.blocks.replace(name, merge.old_ids, merge.new_id)
                 merge.apply(disk)
                 changed = True
-        if merge := await around.merger.advance(below.machine.memory):
-            self.lease.add(around.cache.layer(merge.new_id))
+        if merge := await deps.merger.advance(below.machine.memory):
+            self.lease.add(deps.cache.layer(merge.new_id))
             merge.apply(below.machine.memory)
             changed = True
         if changed:
             self._save()
-            self.lease.parts = set(around.cache.parts(below))
+            self.lease.replace(deps.cache.parts(below))
 
     def _new_layer(self) -> str:
         layer_id = new_part_id()
-        self.lease.add(self._around.cache.layer(layer_id))
+        self.lease.add(self._deps.cache.layer(layer_id))
         return layer_id
 
     def _manifest(self, state_id: str, captured_at_ms: int) -> Manifest:
@@ -346,4 +357,4 @@ class Guest:
         return manifest
 
     def _save(self) -> None:
-        write_atomically(self._around.records / self.cell.id, self.record.SerializeToString())
+        write_atomically(self._deps.records / self.cell.id, self.record.SerializeToString())

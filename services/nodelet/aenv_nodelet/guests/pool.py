@@ -1,17 +1,17 @@
 """Cells with a machine prepared in each, made while the node is idle so that a start finds one ready."""
 
 import asyncio
+import bisect
 import contextlib
-import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import structlog
 
 from aenv_core import metrics
-from aenv_nodelet.cells import Cells
-from aenv_nodelet.guests.demand import REMEMBER_SECONDS, Demand, largest_burst
+from aenv_nodelet.guests.cells import Cells
+from aenv_nodelet.linux.processes import cores
 from aenv_nodelet.runtimes.interface import Cell, Machine, Runtime
 
 log = structlog.get_logger()
@@ -19,9 +19,34 @@ log = structlog.get_logger()
 # The first command follows a start at once, and should not share the CPU with a refill.
 QUIET_SECONDS = 0.05
 RETRY_SECONDS = 5
+REMEMBER_SECONDS = 60
+BURST_SECONDS = 1
+MAX_REMEMBERED = 1000
 
 
-class Pool:
+def largest_burst(starts: Sequence[float]) -> int:
+    """Of these times, which are in order. A single start is no burst."""
+    if len(starts) < 2:
+        return 0
+    return max(bisect.bisect_right(starts, at + BURST_SECONDS) - index for index, at in enumerate(starts))
+
+
+class Demand:
+    """The starts of the last minute, which tell how many a pool should be ready for."""
+
+    def __init__(self) -> None:
+        self._starts: deque[float] = deque(maxlen=MAX_REMEMBERED)
+
+    def note(self) -> None:
+        self._starts.append(time.monotonic())
+
+    def recent(self) -> list[float]:
+        while self._starts and self._starts[0] < time.monotonic() - REMEMBER_SECONDS:
+            self._starts.popleft()
+        return list(self._starts)
+
+
+class CellPool:
     def __init__(self, cells: Cells, runtime: Runtime, least: int, most: int) -> None:
         """It grows beyond `least` to meet bursts like the recent ones."""
         self._cells = cells
@@ -31,28 +56,28 @@ class Pool:
         self._ready: deque[tuple[Cell, Machine]] = deque()
         self._starts = 0
         self._short = asyncio.Event()
-        # Refills go on beside fewer starts than this, and last had to give way at that time.
-        self._crowd = max(len(os.sched_getaffinity(0)) // 2, 1)
+        # How many refills run at once, of cells and of warm guests. They give way to as many starts.
+        self.width = max(cores() // 2, 1)
         self._crowded_at = 0.0
 
     def __len__(self) -> int:
         return len(self._ready)
 
     @contextlib.contextmanager
-    def starting(self) -> Iterator[None]:
-        """Holds refills back."""
+    def starting(self, *, ahead: bool = False) -> Iterator[None]:
+        """Holds refills back, and after the block too unless the start is itself one, made `ahead`."""
         self._starts += 1
         try:
             yield
         finally:
-            if self._starts >= self._crowd:
+            if self._starts >= self.width and not ahead:
                 self._crowded_at = time.monotonic()
             self._starts -= 1
             self._short.set()
 
     async def quiet(self) -> None:
         """Returns once there are CPUs to spare."""
-        while self._starts >= self._crowd or time.monotonic() < self._crowded_at + QUIET_SECONDS:
+        while self._starts >= self.width or time.monotonic() < self._crowded_at + QUIET_SECONDS:
             await asyncio.sleep(QUIET_SECONDS / 2)
 
     async def take(self) -> tuple[Cell, Machine]:
@@ -68,7 +93,10 @@ class Pool:
             try:
                 while len(self._ready) < size:
                     await self.quiet()
-                    self._ready.append(await self._prepare())
+                    count = min(size - len(self._ready), self.width - self._starts)
+                    async with asyncio.TaskGroup() as group:
+                        for _ in range(count):
+                            group.create_task(self._add())
                 await self._shrink(size)
             except Exception:
                 log.exception("cannot prepare a cell")
@@ -80,6 +108,9 @@ class Pool:
 
     async def close(self) -> None:
         await self._shrink(0)
+
+    async def _add(self) -> None:
+        self._ready.append(await self._prepare())
 
     async def _shrink(self, size: int) -> None:
         while len(self._ready) > size:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from aenv_core.errors import AenvError, TimedOut, first_error
 from aenv_core.guest import START_TAG
-from aenv_nodelet.guests import commands
+from aenv_nodelet.envd import commands
+from aenv_nodelet.envd.transcript import Transcript
 from aenv_nodelet.guests.guest import Guest
-from aenv_nodelet.guests.transcript import Transcript
 
 READY_SECONDS = 300
 # The SDK's ready checks, by the program that each needs. The groups are its stand-in's arguments.
@@ -56,7 +56,7 @@ async def start_up(guest: Guest, token: str, say: Callable[[str], object] = lamb
 
     try:
         async with guest.deadline(READY_SECONDS, "the ready command did not succeed"):
-            await commands.unless_it_ends(guest, both())
+            await guest.unless_it_ends(both())
     except TimedOut as error:
         raise AenvError(checked.explain(str(error))) from None
     finally:

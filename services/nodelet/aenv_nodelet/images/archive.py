@@ -9,7 +9,8 @@ from pathlib import Path
 from pydantic import Field, RootModel
 
 from aenv_core.errors import InvalidArgument
-from aenv_nodelet.images import oci, streams, workers
+from aenv_nodelet.images import streams, workers
+from aenv_nodelet.layers.registry import oci
 
 MAX_BYTES = 64 << 30
 MAX_MEMBERS = 10_000
@@ -21,10 +22,11 @@ class _Saved(oci.Document):
 
 
 class Archive:
-    def __init__(self, path: Path, scratch: Path) -> None:
+    def __init__(self, path: Path, scratch: Path, deadline_scale: float) -> None:
         """A compressed archive is inflated to `scratch`, which the caller deletes."""
         self._path = path
         self._scratch = scratch
+        self._scale = deadline_scale
         self._members: dict[str, tarfile.TarInfo] = {}
         self._layers: dict[str, oci.Span] = {}
 
@@ -32,7 +34,9 @@ class Archive:
         with self._path.open("rb") as file:
             compressed = streams.compression(file.read(streams.MAGIC_BYTES))
         if compressed:
-            await workers.run("inflate", source=str(self._path), target=str(self._scratch), limit=MAX_BYTES)
+            await workers.run(
+                "inflate", self._scale, source=str(self._path), target=str(self._scratch), limit=MAX_BYTES
+            )
             self._path = self._scratch
         await asyncio.to_thread(self._list)
         if "manifest.json" in self._members:

@@ -9,7 +9,6 @@ the winner's.
 import asyncio
 import contextlib
 import hashlib
-import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,11 +17,14 @@ from weakref import WeakValueDictionary
 from aenv_core import ext4
 from aenv_core.errors import AenvError, InvalidArgument
 from aenv_core.v1.store_pb2 import Layer, LayerStack, Manifest
-from aenv_nodelet.disks import BlockService
-from aenv_nodelet.images import oci, workers
-from aenv_nodelet.linux import processes
-from aenv_nodelet.storage.cache import Cache, Lease, new_part_id
-from aenv_nodelet.storage.repository import FORMAT_VERSION, Repository
+from aenv_nodelet.children import process
+from aenv_nodelet.devices.service import BlockService
+from aenv_nodelet.images import workers
+from aenv_nodelet.layers.cache import Cache, Lease, new_part_id
+from aenv_nodelet.layers.packers import Packers
+from aenv_nodelet.layers.registry import oci
+from aenv_nodelet.layers.repository import FORMAT_VERSION, Repository
+from aenv_nodelet.linux.processes import cores
 
 # Raised when the same layers would unpack to another tree.
 CONVERSION_VERSION = 1
@@ -42,12 +44,21 @@ class _Step:
 
 
 class Chains:
-    def __init__(self, blocks: BlockService, cache: Cache, repository: Repository) -> None:
+    def __init__(
+        self,
+        blocks: BlockService,
+        packers: Packers,
+        cache: Cache,
+        repository: Repository,
+        deadline_scale: float,
+    ) -> None:
+        self._scale = deadline_scale
         self._blocks = blocks
+        self._packers = packers
         self._cache = cache
         self._repository = repository
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._unpack_turns = asyncio.Semaphore(len(os.sched_getaffinity(0)))
+        self._unpack_turns = asyncio.Semaphore(cores())
         self._download_turns = asyncio.Semaphore(DOWNLOADS_AT_ONCE)
 
     async def convert(self, origin: oci.Origin, image: oci.Image, size: int, log: Log) -> LayerStack:
@@ -99,11 +110,9 @@ class Chains:
                 with draft.open("xb") as file:
                     file.truncate(size)
                 variables = (f"{name}={value}" for name, value in ext4.ENVIRONMENT.items())
-                await processes.run(
-                    "env", *variables, "mke2fs", *ext4.OPTIONS, *ext4.ROOT_DISK_OPTIONS, draft
-                )
-                await processes.run("tune2fs", *ext4.MOUNT_DEFAULTS, draft)
-                await self._blocks.pack(draft, layer_id)
+                await process.run("env", *variables, "mke2fs", *ext4.OPTIONS, *ext4.ROOT_DISK_OPTIONS, draft)
+                await process.run("tune2fs", *ext4.MOUNT_DEFAULTS, draft)
+                await self._packers.pack(draft, layer_id)
                 return await self._publish(ref, LayerStack(size=size, layers=[Layer(id=layer_id)]))
 
     async def _climb(
@@ -152,6 +161,7 @@ class Chains:
                     disk = await self._blocks.open_disk(device, [low.id for low in below.disk.layers], size)
                     await workers.run(
                         "unpack",
+                        self._scale,
                         lambda: self._blocks.abandon(device),
                         source=str(span.path),
                         offset=span.offset,

@@ -8,10 +8,10 @@ from pathlib import Path
 from aenv_core.errors import AenvError, Corrupt, Unsupported
 from aenv_core.references import Reference
 from aenv_core.v1.store_pb2 import Blob, Layer, LayerStack, Manifest
-from aenv_nodelet.disks import remote
-from aenv_nodelet.images import oci
-from aenv_nodelet.storage.cache import Cache
-from aenv_nodelet.storage.repository import Repository
+from aenv_nodelet.layers import remote
+from aenv_nodelet.layers.cache import Cache
+from aenv_nodelet.layers.registry import oci
+from aenv_nodelet.layers.repository import Repository
 from overlaybd import CorruptLayer, Stack
 
 PREFIX = "containerd.io/snapshot/overlaybd/"

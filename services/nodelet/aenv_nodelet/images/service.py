@@ -10,26 +10,27 @@ from aenv_core.errors import AenvError, InvalidArgument, NotFound, Unsupported
 from aenv_core.references import Reference
 from aenv_core.tables.images import ARCHIVE, MAX_DISK_MIB, MIN_DISK_MIB, TEMPLATE
 from aenv_core.v1.store_pb2 import Manifest
-from aenv_nodelet.disks import BlockService
+from aenv_nodelet.devices.service import BlockService
 from aenv_nodelet.images import native
 from aenv_nodelet.images.archive import Archive
 from aenv_nodelet.images.chains import Chains, Log
-from aenv_nodelet.images.endpoint import new_client
-from aenv_nodelet.images.logins import Login
-from aenv_nodelet.images.registry import Registry
-from aenv_nodelet.storage.cache import Cache
-from aenv_nodelet.storage.repository import FORMAT_VERSION, Repository
+from aenv_nodelet.layers.cache import Cache
+from aenv_nodelet.layers.packers import Packers
+from aenv_nodelet.layers.registry.client import Registry
+from aenv_nodelet.layers.registry.endpoint import new_client
+from aenv_nodelet.layers.registry.logins import Login
+from aenv_nodelet.layers.repository import FORMAT_VERSION, Repository
 
 
 class Images:
     def __init__(
-        self, settings: Settings, blocks: BlockService, cache: Cache, repository: Repository
+        self, settings: Settings, blocks: BlockService, packers: Packers, cache: Cache, repository: Repository
     ) -> None:
         self._settings = settings.images
         self._scale = settings.deadline_scale
         self._cache = cache
         self._repository = repository
-        self._chains = Chains(blocks, cache, repository)
+        self._chains = Chains(blocks, packers, cache, repository, self._scale)
 
     async def convert(
         self,
@@ -52,7 +53,9 @@ class Images:
                 manifest = await self._of_template(target.removeprefix(TEMPLATE))
             elif target.startswith(ARCHIVE):
                 with self._cache.lease() as lease:
-                    file = Archive(Path(target.removeprefix(ARCHIVE)), lease.add(self._cache.draft()))
+                    file = Archive(
+                        Path(target.removeprefix(ARCHIVE)), lease.add(self._cache.draft()), self._scale
+                    )
                     manifest = await self._of_image(file, disk_mib, log)
             else:
                 source = Reference.parse(target)

@@ -1,20 +1,18 @@
-"""The program that inflates, hashes and unpacks, away from the nodelet. It does one job and exits."""
+"""Image workers: helpers that inflate, hash and unpack, away from the nodelet. Each does one job."""
 
 import errno
-import json
 import os
-import socket
 import sys
 from pathlib import Path
 
 from aenv_core import errors
+from aenv_nodelet.children import messages
 from aenv_nodelet.images import streams, tree
 from aenv_nodelet.linux import detached_mounts as detached
 from aenv_nodelet.linux import loop, mounts
 
 # Nobody sees the disk before it is whole, so a journal would only make the layer larger.
 MOUNT_OPTIONS = ("noload", "nobarrier", "errors=remount-ro", "noinit_itable", "no_prefetch_block_bitmaps")
-NICENESS = 5
 
 
 def inflate(source: str, target: str, limit: int) -> None:
@@ -49,19 +47,11 @@ def unpack(source: str, offset: int, size: int, digest: str, diff_id: str, disk:
     mounts.syncfs(Path("/"))
 
 
-def main() -> None:
-    os.nice(NICENESS)
-    with socket.socket(fileno=int(sys.argv[1])) as nodelet:
-        job = inflate if sys.argv[2] == "inflate" else unpack
-        reply = {}
-        try:
-            job(**json.loads(sys.argv[3]))
-        except errors.AenvError as error:
-            reply = {"error": type(error).__name__, "text": str(error)}
-        except OSError as error:
-            reply = {"error": "AenvError", "text": f"the node cannot write it: {error.strerror}"}
-        nodelet.sendall(json.dumps(reply).encode())
+def explain(error: Exception) -> messages.Message:
+    if isinstance(error, OSError):
+        error = errors.AenvError(f"the node cannot write it: {error.strerror}")
+    return messages.failure(error)
 
 
 if __name__ == "__main__":
-    main()
+    messages.serve_jobs(int(sys.argv[1]), explain, inflate=inflate, unpack=unpack)

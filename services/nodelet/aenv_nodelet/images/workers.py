@@ -1,36 +1,27 @@
-"""The nodelet's side of `worker.py`."""
+"""The nodelet's side of `worker.py`, which is apart so that a worker starts with few imports."""
 
 import asyncio
-import json
-import socket
-import sys
 from collections.abc import Awaitable, Callable
 
-from aenv_core import errors
-from aenv_nodelet.linux.processes import Process
+from aenv_core.errors import AenvError
+from aenv_nodelet.children import messages
+from aenv_nodelet.children.helpers import Helper
 
-STDERR = 2
+NICENESS = 5
+GONE = AenvError("the process that was reading it died")
 
 
-async def run(job: str, unblock: Callable[[], Awaitable[None]] | None = None, /, **arguments: object) -> None:
+async def run(
+    job: str, scale: float, unblock: Callable[[], Awaitable[None]] | None = None, /, **arguments: object
+) -> None:
     """Returns once the worker is gone, and with it its mount: the disk has every write by then.
 
     A worker cannot be killed while a read of its disk waits. `unblock` fails such reads.
     """
-    ours, theirs = socket.socketpair()
-    with ours:
-        with theirs:
-            command = [sys.executable, "-X", "utf8", "-Pm", f"{__package__}.worker", str(theirs.fileno())]
-            command += [job, json.dumps(arguments)]
-            process = Process.spawn(command, output=STDERR, pass_fds=[theirs.fileno()])
-        try:
-            await process.wait()
-        finally:
-            if unblock and not process.ended:
-                await asyncio.gather(process.kill(), unblock())
-            await process.kill()
-        if process.returncode:
-            raise errors.AenvError(f"the process that was reading it died, with status {process.returncode}")
-        reply = json.loads(ours.recv(1 << 16))
-    if reply:
-        raise getattr(errors, reply["error"])(reply["text"])
+    worker = Helper.spawn(f"{__package__}.worker", gone=GONE, deadline_scale=scale, niceness=NICENESS)
+    try:
+        messages.result(await worker.send(job, **arguments))
+    except BaseException:
+        await asyncio.gather(worker.close(), unblock() if unblock else asyncio.sleep(0))
+        raise
+    await worker.close()

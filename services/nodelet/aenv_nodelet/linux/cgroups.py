@@ -107,6 +107,21 @@ class Cgroup:
             swap.write_text(str(allowed))
         (self.pids / "pids.max").write_text(str(processes))
 
+    def tighten(self, cpu_count: int, memory_bytes: int, processes: int) -> None:
+        """Lowers the limits without killing anything. A group that holds more keeps just that."""
+        usage = self.memory / ("memory.current" if self.unified else "memory.usage_in_bytes")
+        if self.unified and int(usage.read_text()) > memory_bytes:
+            # Unlike memory.max, this reclaims without killing.
+            (self.memory / "memory.high").write_text(str(memory_bytes))
+            (self.memory / "memory.high").write_text("max")
+            memory_bytes = max(memory_bytes, int(usage.read_text()))
+        try:
+            self.limit(cpu_count, memory_bytes, processes)
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            self.limit(cpu_count, int(usage.read_text()) + (1 << 20), processes)
+
     def oom_kills(self) -> int:
         return _counters(self.memory / ("memory.events" if self.unified else "memory.oom_control"))[
             "oom_kill"

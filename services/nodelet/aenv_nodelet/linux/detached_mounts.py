@@ -1,15 +1,27 @@
 """Mounts that are held by a descriptor and are in no mount table, so that a crash leaks none."""
 
 import os
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 
 from aenv_nodelet.linux import mounts
 from aenv_nodelet.linux.libc import checked, syscall
 
+# Numbered alike on every architecture.
+SYS_OPEN_TREE = 428
+SYS_MOVE_MOUNT = 429
 SYS_FSOPEN = 430
 SYS_FSCONFIG = 431
 SYS_FSMOUNT = 432
+SYS_MOUNT_SETATTR = 442
+AT_FDCWD = -100
+AT_EMPTY_PATH = 0x1000
+OPEN_TREE_CLONE = 0x1
+MOVE_MOUNT_F_EMPTY_PATH = 0x4
+MOUNT_ATTR_IDMAP = 0x100000
+# attr_set, attr_clr, propagation, userns_fd
+MOUNT_ATTR = struct.Struct("QQQQ")
 FSOPEN_CLOEXEC = FSMOUNT_CLOEXEC = 1
 FSCONFIG_SET_FLAG = 0
 FSCONFIG_SET_STRING = 1
@@ -34,14 +46,14 @@ def create(kind: str, options: Sequence[str], attributes: int, user_namespace: i
     finally:
         os.close(context)
     if user_namespace is not None:
-        _set(tree, mounts.MOUNT_ATTR_IDMAP, user_namespace)
+        _set(tree, MOUNT_ATTR_IDMAP, user_namespace)
     return tree
 
 
 def clone(source: Path | str, attributes: int = 0) -> int:
     """A bind mount of `source`, without the mounts below it."""
-    flags = mounts.OPEN_TREE_CLONE | os.O_CLOEXEC
-    tree = syscall(mounts.SYS_OPEN_TREE, mounts.AT_FDCWD, os.fsencode(source), flags)
+    flags = OPEN_TREE_CLONE | os.O_CLOEXEC
+    tree = syscall(SYS_OPEN_TREE, AT_FDCWD, os.fsencode(source), flags)
     _set(checked(tree, f"bind {source}"), attributes)
     return tree
 
@@ -49,17 +61,17 @@ def clone(source: Path | str, attributes: int = 0) -> int:
 def attach(tree: int, target: Path | str) -> None:
     """Mounts `tree` in the calling thread's namespace, and closes it."""
     try:
-        flags = mounts.MOVE_MOUNT_F_EMPTY_PATH
-        moved = syscall(mounts.SYS_MOVE_MOUNT, tree, b"", mounts.AT_FDCWD, os.fsencode(target), flags)
+        flags = MOVE_MOUNT_F_EMPTY_PATH
+        moved = syscall(SYS_MOVE_MOUNT, tree, b"", AT_FDCWD, os.fsencode(target), flags)
         checked(moved, f"mount on {target}")
     finally:
         os.close(tree)
 
 
 def _set(tree: int, attributes: int, user_namespace: int = 0) -> None:
-    attr = mounts.MOUNT_ATTR.pack(attributes, 0, mounts.MS_PRIVATE, user_namespace)
+    attr = MOUNT_ATTR.pack(attributes, 0, mounts.MS_PRIVATE, user_namespace)
     try:
-        result = syscall(mounts.SYS_MOUNT_SETATTR, tree, b"", mounts.AT_EMPTY_PATH, attr, len(attr))
+        result = syscall(SYS_MOUNT_SETATTR, tree, b"", AT_EMPTY_PATH, attr, len(attr))
         checked(result, "set a mount's attributes")
     except OSError:
         os.close(tree)

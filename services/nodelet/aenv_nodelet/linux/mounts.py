@@ -3,8 +3,8 @@
 import ctypes
 import errno
 import os
+import platform
 import re
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,24 +15,13 @@ MS_NOSUID = 0x2
 MS_NODEV = 0x4
 MS_NOEXEC = 0x8
 MS_REMOUNT = 0x20
-MS_NOATIME = 0x400
 MS_BIND = 0x1000
 MS_REC = 0x4000
 MS_PRIVATE = 0x40000
 MNT_DETACH = 0x2
 UMOUNT_NOFOLLOW = 0x8
 
-# Numbered alike on every architecture.
-SYS_OPEN_TREE = 428
-SYS_MOVE_MOUNT = 429
-SYS_MOUNT_SETATTR = 442
-AT_FDCWD = -100
-AT_EMPTY_PATH = 0x1000
-OPEN_TREE_CLONE = 0x1
-MOVE_MOUNT_F_EMPTY_PATH = 0x4
-MOUNT_ATTR_IDMAP = 0x100000
-# attr_set, attr_clr, propagation, userns_fd
-MOUNT_ATTR = struct.Struct("QQQQ")
+SYS_PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 
 
 def mount(source: Path | str, target: Path | str, kind: str = "", flags: int = 0, options: str = "") -> None:
@@ -86,22 +75,16 @@ def _path(escaped: bytes) -> Path:
     return Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), escaped)))
 
 
-def bind_id_mapped(source: Path, target: Path, user_namespace: int) -> None:
-    """Shows `source` at `target` with its files' owners as that namespace maps them."""
-    flags = OPEN_TREE_CLONE | os.O_CLOEXEC
-    tree = checked(syscall(SYS_OPEN_TREE, AT_FDCWD, bytes(source), flags), f"clone the mount {source}")
-    try:
-        attr = MOUNT_ATTR.pack(MOUNT_ATTR_IDMAP, 0, 0, user_namespace)
-        checked(syscall(SYS_MOUNT_SETATTR, tree, b"", AT_EMPTY_PATH, attr, len(attr)), f"id-map {source}")
-        moved = syscall(SYS_MOVE_MOUNT, tree, b"", AT_FDCWD, bytes(target), MOVE_MOUNT_F_EMPTY_PATH)
-        checked(moved, f"mount on {target}")
-    finally:
-        os.close(tree)
-
-
 def syncfs(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         checked(libc.syncfs(fd), f"flush {path}")
     finally:
         os.close(fd)
+
+
+def pivot_root() -> None:
+    """Makes the current folder, which must be a mount, the root, and lets go of the old one."""
+    checked(syscall(SYS_PIVOT_ROOT[platform.machine()], b".", b"."), "change the root")
+    unmount(".")
+    os.chdir("/")

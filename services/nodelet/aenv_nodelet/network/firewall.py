@@ -15,9 +15,9 @@ from pathlib import Path
 from aenv_core.egress import Egress, Span, compile_policy, covers
 from aenv_core.files import write_atomically
 from aenv_core.v1.sandbox_pb2 import EgressPolicy
+from aenv_nodelet.linux.threads import Workers
 from aenv_nodelet.network import plumbing, rules
 from aenv_nodelet.network.nftables import Nftables
-from aenv_nodelet.network.workers import Workers
 
 RECORD_VERSION = 1
 # Pairs of a name and an address, for each sandbox and from one answer.

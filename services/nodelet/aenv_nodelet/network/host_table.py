@@ -9,9 +9,9 @@ import structlog
 
 from aenv_core.errors import AenvError
 from aenv_core.tables.network import NetworkSettings
+from aenv_nodelet.linux.threads import Workers
 from aenv_nodelet.network import netlink, rules
 from aenv_nodelet.network.nftables import Nftables
-from aenv_nodelet.network.workers import Workers
 
 log = structlog.get_logger()
 

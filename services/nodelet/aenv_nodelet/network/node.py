@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from aenv_core.config import Settings
+from aenv_nodelet.linux.threads import Workers
 from aenv_nodelet.network import firewall, plumbing, rules
 from aenv_nodelet.network.firewall import Firewall
 from aenv_nodelet.network.host_table import HostTable
@@ -20,7 +21,6 @@ from aenv_nodelet.network.name_server import NameServer
 from aenv_nodelet.network.nftables import Nftables
 from aenv_nodelet.network.resolvers import Resolvers
 from aenv_nodelet.network.slot import Slot
-from aenv_nodelet.network.workers import Workers
 
 PIN = "namespace"
 RECORD = "record.json"

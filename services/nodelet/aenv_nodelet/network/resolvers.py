@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from ipaddress import IPv4Address, ip_address
 from pathlib import Path
 
+import webencodings
+
 from aenv_nodelet.network import dns_wire
 from aenv_nodelet.network.dns_wire import Query
 
@@ -44,7 +46,7 @@ class Resolvers:
             status = RESOLV_CONF.stat()
             stamp = (status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size)
             if stamp != self._listed_stamp:
-                self._listed = name_servers(RESOLV_CONF.read_text("utf-8-sig", "replace"))
+                self._listed = name_servers(webencodings.decode(RESOLV_CONF.read_bytes(), "utf-8")[0])
                 self._listed_stamp = stamp
         except OSError:
             return []

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from aenv_core import guest
 from aenv_core.v1.sandbox_pb2 import EgressPolicy
+from aenv_nodelet.linux.threads import Workers
 from aenv_nodelet.network import plumbing, rules
 from aenv_nodelet.network.firewall import Firewall
-from aenv_nodelet.network.workers import Workers
 
 IP_BIND_ADDRESS_NO_PORT = 24
 

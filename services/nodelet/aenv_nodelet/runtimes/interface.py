@@ -4,6 +4,8 @@ One task calls a machine's methods, one at a time; only `wait` runs beside them.
 deadlines, so any call may be cancelled, and `stop` must work after that as after any error.
 """
 
+import hashlib
+import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -141,3 +143,13 @@ class Runtime(Protocol):
 
     async def close(self) -> None:
         """Gives back what the runtime holds of the host, once every machine has stopped."""
+
+
+def cpu_identity() -> str:
+    first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    fields = {
+        key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())
+    }
+    vendor = fields.get("vendor_id") or fields.get("CPU implementer", "unknown")
+    features = sorted((fields.get("flags") or fields.get("Features", "")).split())
+    return f"{platform.machine()}-{vendor}-{hashlib.sha256(' '.join(features).encode()).hexdigest()[:12]}"

@@ -1,6 +1,8 @@
 """What a sandbox has done lately: a bounded log, and samples of its use of resources."""
 
+import asyncio
 import contextlib
+import random
 import time
 from collections import deque
 
@@ -33,11 +35,19 @@ class Journal:
         entry.time.GetCurrentTime()
         self._entries.append(entry.SerializeToString())
 
-    def sample_is_due(self, guest: Guest, scale: float) -> bool:
-        interval = BUSY_SECONDS if guest.last_traffic > self._asked_at else IDLE_SECONDS
-        return time.monotonic() - self._asked_at >= interval * scale
+    async def sample_forever(self, guest: Guest, scale: float) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._asked_at + IDLE_SECONDS * scale - time.monotonic()):
+                    await guest.used.wait()
+            # Not at once after traffic, which is when the guest has better things to do.
+            left = self._asked_at + BUSY_SECONDS * scale - time.monotonic()
+            await asyncio.sleep(max(left, 0) + random.uniform(0, BUSY_SECONDS * scale / 2))
+            if time.monotonic() - self._asked_at >= BUSY_SECONDS * scale:
+                await self.sample(guest)
 
     async def sample(self, guest: Guest) -> None:
+        guest.used.clear()
         self._asked_at = time.monotonic()
         with contextlib.suppress(AenvError):
             async with guest.asking() as envd:

@@ -1,14 +1,14 @@
-"""A file for each sandbox, from which the next nodelet carries on."""
+"""A record for each sandbox, in a file from which the next nodelet carries on, and how moves change it."""
 
 from pathlib import Path
 
 import structlog
 from google.protobuf.message import DecodeError
 
-from aenv_core.errors import Unsupported
+from aenv_core.errors import AenvError, Uncapturable, Unsupported
 from aenv_core.files import write_atomically
 from aenv_core.v1.record_pb2 import SandboxRecord
-from aenv_core.v1.sandbox_pb2 import RuntimeInfo
+from aenv_core.v1.sandbox_pb2 import SANDBOX_STATE_STARTING, EndReason, RuntimeInfo, Sandbox, SandboxStatus
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.guests.guest import now_ms
 
@@ -23,8 +23,9 @@ class Records:
         self.folder = folder
 
     def load(self) -> list[SandboxRecord]:
+        """In the order in which they last stopped."""
         records = []
-        for path in sorted(self.folder.iterdir()):
+        for path in self.folder.iterdir():
             try:
                 record = SandboxRecord.FromString(path.read_bytes())
             except DecodeError:
@@ -37,7 +38,7 @@ class Records:
                 # A draft, or what the host's crash left. The scheduler finds out that it is missing.
                 log.warning("dropping a record that is not whole", path=str(path))
                 path.unlink()
-        return records
+        return sorted(records, key=lambda record: record.sandbox.status.stopped_at.seconds)
 
     def save(self, record: SandboxRecord) -> None:
         record.format_version = FORMAT_VERSION
@@ -46,6 +47,13 @@ class Records:
     def delete(self, sandbox_id: str) -> None:
         if (path := self.folder / sandbox_id).exists():
             path.unlink()
+
+
+def first(sandbox: Sandbox) -> SandboxRecord:
+    record = SandboxRecord(sandbox=sandbox)
+    status = SandboxStatus(sandbox_id=sandbox.id, epoch=sandbox.status.epoch, state=SANDBOX_STATE_STARTING)
+    record.sandbox.status.CopyFrom(status)
+    return record
 
 
 def mark_started(record: SandboxRecord, cell_id: str, timeout_seconds: int, runtime: RuntimeInfo) -> None:
@@ -59,12 +67,43 @@ def mark_started(record: SandboxRecord, cell_id: str, timeout_seconds: int, runt
     status.disk_only, status.frozen_because, status.memory_lost_because = False, "", ""
 
 
-def mark_stopped(record: SandboxRecord) -> None:
+def mark_epoch(record: SandboxRecord, sandbox: Sandbox) -> None:
+    """Takes the scheduler's description, but keeps the node's own status."""
+    status = SandboxStatus()
+    status.CopyFrom(record.sandbox.status)
+    status.epoch, status.revision, status.durable_manifest = sandbox.status.epoch, 0, ""
+    record.sandbox.CopyFrom(sandbox)
+    record.sandbox.status.CopyFrom(status)
+
+
+def mark_frozen(record: SandboxRecord, cause: AenvError, disk_only: bool) -> None:
+    status = record.sandbox.status
+    status.stopped_at.GetCurrentTime()
+    status.frozen_because, status.disk_only = str(cause), disk_only
+    record.retry_capture = not isinstance(cause, Uncapturable)
+
+
+def mark_captured(record: SandboxRecord, manifest: Manifest, disk_only: bool, loss: str) -> None:
     """The capture of a frozen sandbox belongs to the pause that froze it, and keeps that time."""
     status = record.sandbox.status
-    if not (status.frozen_because and record.HasField("paused")):
+    if not status.frozen_because:
         status.stopped_at.GetCurrentTime()
+    record.paused.CopyFrom(manifest)
     record.cell_id = status.frozen_because = ""
+    status.disk_only, status.memory_lost_because = disk_only, loss
+
+
+def mark_ended(record: SandboxRecord, reason: EndReason.ValueType, detail: str) -> None:
+    status = record.sandbox.status
+    status.stopped_at.GetCurrentTime()
+    record.ClearField("paused")
+    record.cell_id = status.frozen_because = ""
+    status.end_reason, status.end_detail = reason, detail
+
+
+def paused_ref(sandbox_id: str, epoch: int) -> str:
+    """The store's name for the state in which the sandbox was paused in that epoch."""
+    return f"paused/{sandbox_id}/{epoch}"
 
 
 def hibernated_until_now(record: SandboxRecord) -> Manifest:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from aenv_core.errors import AenvError
-from aenv_nodelet.linux.processes import Process
+from aenv_nodelet.children.process import Process
 from aenv_nodelet.runtimes.container import launch, layout, seccomp
 from aenv_nodelet.runtimes.interface import Cell, Drive
 

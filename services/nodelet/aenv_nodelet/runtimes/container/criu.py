@@ -9,16 +9,15 @@ import re
 import signal
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from enum import IntEnum
 from pathlib import Path
 
 from aenv_core.errors import AenvError
+from aenv_nodelet.children.process import Process
 from aenv_nodelet.linux.cgroups import Cgroup
 from aenv_nodelet.linux.namespaces import CLONE_NEWNET
-from aenv_nodelet.linux.processes import Process
-from aenv_nodelet.runtimes.container import wire
+from aenv_nodelet.linux.processes import inner_id, status_of
+from aenv_nodelet.runtimes.container import criu_pb2 as pb
 
-DUMP, RESTORE, NOTIFY = 1, 2, 6
 MAX_REPLY_BYTES = 1 << 16
 MAX_ATTEMPTS = 12
 HOST_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ENOMEM, errno.ENFILE)
@@ -31,56 +30,19 @@ NETWORK_LOCK_SKIP = 3
 MAX_DELETED_FILE_BYTES = 2**32 - 1
 
 
-class Request(IntEnum):
-    TYPE = 1
-    OPTIONS = 2
-    NOTIFY_SUCCESS = 3
-
-
-class Reply(IntEnum):
-    TYPE = 1
-    SUCCESS = 2
-    RESTORED = 4
-    NOTIFICATION = 5
-
-
-class Option(IntEnum):
-    IMAGES_DIR_FD = 1
-    PID = 2
-    LEAVE_RUNNING = 3
-    TCP_ESTABLISHED = 5
-    FILE_LOCKS = 8
-    LOG_LEVEL = 9
-    NOTIFY_SCRIPTS = 12
-    ROOT = 13
-    WORK_DIR_FD = 17
-    LINK_REMAP = 18
-    MANAGE_CGROUPS = 24
-    RESTORE_SIBLING = 26
-    MANAGE_CGROUPS_MODE = 34
-    GHOST_LIMIT = 35
-    EXTERNAL = 37
-    EMPTY_NS = 38
-    TIMEOUT = 45
-    TCP_SKIP_IN_FLIGHT = 46
-    NETWORK_LOCK = 64
-    LOG_TO_STDERR = 71
-
-
-Options = list[tuple[int, int | str | bytes]]
-COMMON: Options = [
-    (Option.TCP_ESTABLISHED, True),
-    (Option.FILE_LOCKS, True),
-    (Option.NOTIFY_SCRIPTS, True),
-    (Option.LOG_LEVEL, LOG_ERRORS),
-    (Option.LOG_TO_STDERR, True),
+COMMON = pb.Options(
+    tcp_established=True,
+    file_locks=True,
+    notify=True,
+    log_level=LOG_ERRORS,
+    log_to_stderr=True,
     # Without both, CRIU makes the dumped cgroups again under our own.
-    (Option.MANAGE_CGROUPS, False),
-    (Option.MANAGE_CGROUPS_MODE, CGROUPS_IGNORE),
+    manage_cgroups=False,
+    cgroups_mode=CGROUPS_IGNORE,
     # The slot makes the guest's interfaces and holds its packets back, far faster than CRIU would.
-    (Option.EMPTY_NS, CLONE_NEWNET),
-    (Option.NETWORK_LOCK, NETWORK_LOCK_SKIP),
-]
+    empty_namespaces=CLONE_NEWNET,
+    network_lock=NETWORK_LOCK_SKIP,
+)
 
 
 class CriuFailed(AenvError):
@@ -99,6 +61,14 @@ class CriuFailed(AenvError):
             # So CRIU puts it while process 1 has changed its user, as envd does to start each command.
             return True
         return attempts < MAX_ATTEMPTS and not self.is_the_hosts_fault
+
+    def explain(self, guest: Cgroup) -> str:
+        """What keeps the guest from being captured, in the guest's own terms."""
+        threads = guest.threads()
+        for tid in threads:
+            if (tracer := int(status_of(tid).get("TracerPid", 0))) in threads:
+                return f"{_name(tid)} is being traced by {_name(tracer)}"
+        return f"{_name(self.culprit)} cannot be saved: {self}" if self.culprit in threads else str(self)
 
 
 class CriuDied(AenvError):
@@ -138,32 +108,29 @@ class Criu:
 
     def dump(self, pid: int, images: Path, work: Path, external: Mapping[str, str], seconds: int) -> None:
         """`external` names the mounts that a restore will be given; `seconds` is for stopping the tasks."""
-        options: Options = [
-            (Option.PID, pid),
-            (Option.LEAVE_RUNNING, True),
-            (Option.LINK_REMAP, True),
-            (Option.GHOST_LIMIT, MAX_DELETED_FILE_BYTES),
-            (Option.TCP_SKIP_IN_FLIGHT, True),
-            (Option.TIMEOUT, seconds),
-        ]
-        options += [(Option.EXTERNAL, f"mnt[{point}]:{name}") for name, point in external.items()]
-        self._request(DUMP, images, work, options)
+        options = pb.Options(
+            pid=pid,
+            leave_running=True,
+            link_remap=True,
+            max_deleted_file_bytes=MAX_DELETED_FILE_BYTES,
+            tcp_skip_in_flight=True,
+            seize_seconds=seconds,
+            external=[os.fsencode(f"mnt[{point}]:{name}") for name, point in external.items()],
+        )
+        self._request(pb.DUMP, images, work, options)
 
     def restore(
         self, root: str, images: Path, work: Path, external: Mapping[str, str], lag_ms: int = 0
     ) -> None:
         if lag_ms:
             (work / LAG_FILE).write_text(str(lag_ms * 10**6))
-        options: Options = [(Option.ROOT, root), (Option.RESTORE_SIBLING, True)]
-        options += [(Option.EXTERNAL, f"mnt[{name}]:{source}") for name, source in external.items()]
-        self._request(RESTORE, images, work, options)
+        mounts = [os.fsencode(f"mnt[{name}]:{source}") for name, source in external.items()]
+        self._request(pb.RESTORE, images, work, pb.Options(root=root, restore_sibling=True, external=mounts))
 
     async def run_until(self, stage: str | None) -> None:
         """Lets CRIU work until it stops at `stage`; with None, until it has succeeded."""
         while not self.finished:
-            if self._waiting:
-                self._waiting = False
-                self._send([(Request.TYPE, NOTIFY), (Request.NOTIFY_SUCCESS, True)])
+            self._answer(proceed=True)
             await self._readable()
             if (reached := self._receive()) == stage:
                 return
@@ -175,9 +142,7 @@ class Criu:
     async def abandon(self) -> None:
         """Has CRIU roll back at its next stage, and waits for that."""
         while self.busy:
-            if self._waiting:
-                self._waiting = False
-                self._send([(Request.TYPE, NOTIFY), (Request.NOTIFY_SUCCESS, False)])
+            self._answer(proceed=False)
             await self._readable()
             with contextlib.suppress(CriuFailed):
                 self._receive()
@@ -190,18 +155,24 @@ class Criu:
         await self.process.wait()
         self._release()
 
-    def _request(self, kind: int, images: Path, work: Path, options: Options) -> None:
+    def _request(self, kind: pb.Kind.ValueType, images: Path, work: Path, options: pb.Options) -> None:
         # CRIU opens these through our /proc entry, so its own mount namespace need not show them.
-        for option, folder in ((Option.IMAGES_DIR_FD, images), (Option.WORK_DIR_FD, work)):
+        for folder in (images, work):
             self._held.append(os.open(folder, os.O_PATH | os.O_DIRECTORY))
-            options.append((option, self._held[-1]))
+        options.MergeFrom(COMMON)
+        options.images_fd, options.work_fd = self._held[-2:]
         self._asked = True
-        self._send([(Request.TYPE, kind), (Request.OPTIONS, wire.encode(COMMON + options))])
+        self._send(pb.Request(kind=kind, options=options))
 
-    def _send(self, fields: Options) -> None:
+    def _answer(self, *, proceed: bool) -> None:
+        if self._waiting:
+            self._waiting = False
+            self._send(pb.Request(kind=pb.NOTIFY, proceed=proceed))
+
+    def _send(self, request: pb.Request) -> None:
         # A CRIU that has died shows at the next read.
         with contextlib.suppress(ConnectionError):
-            self._socket.send(wire.encode(fields))
+            self._socket.send(request.SerializeToString())
 
     async def _readable(self) -> None:
         """Waiting is apart from reading so that a cancelled call loses no message."""
@@ -226,16 +197,14 @@ class Criu:
         if not data:
             self.finished = True
             raise CriuDied(f"CRIU ended without a reply: {cause(self._read_log())}")
-        reply = wire.Message(data)
-        notification = reply.message(Reply.NOTIFICATION)
-        pid = notification.number(2) or reply.message(Reply.RESTORED).number(1)
-        if 0 < pid < 2**31:
+        reply = pb.Reply.FromString(data)
+        if (pid := reply.notification.pid or reply.restored.pid) > 0:
             self.pid = pid
-        if reply.number(Reply.TYPE) == NOTIFY:
+        if reply.kind == pb.NOTIFY:
             self._waiting = True
-            return notification.string(1).decode()
+            return reply.notification.stage
         self.finished = True
-        if not reply.number(Reply.SUCCESS):
+        if not reply.success:
             failure = CriuFailed(f"CRIU failed: {cause(log := self._read_log())}")
             failure.culprit = int(match[1]) if (match := CULPRIT.search(log)) else 0
             raise failure
@@ -248,6 +217,28 @@ class Criu:
         self._socket.close()
         while self._held:
             os.close(self._held.pop())
+
+
+async def freeze_in_place(guest: Cgroup, hold: Sequence[str]) -> None:
+    """Stops a guest where it is, with no dump. That works for any guest, and outlasts the nodelet.
+
+    `hold`, which is built with CRIU, keeps the guest's waiting calls from failing because of the freezer.
+    """
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            holder = Process.spawn(
+                [*hold, str(guest.thread_list)], output=theirs.fileno(), stdin=theirs.fileno()
+            )
+        try:
+            ours.setblocking(False)
+            if (answer := await asyncio.get_running_loop().sock_recv(ours, 500)) != b"held\n":
+                raise AenvError(f"cannot freeze the container: {answer.decode(errors='replace').strip()}")
+            await guest.freeze()
+        finally:
+            # Not killed: it may be halfway through a thread's registers.
+            ours.close()
+            await holder.wait()
 
 
 def signal_timer(work: Path) -> float:
@@ -266,6 +257,11 @@ def cause(log: str) -> str:
     errors = [match[1] for line in lines if (match := re.search(r"Error \([^)]*\): (.*)", line))]
     text = "; ".join(line.strip()[:300] for line in list(dict.fromkeys(errors or lines))[:3])
     return printable(text) or "it logged nothing"
+
+
+def _name(tid: int) -> str:
+    status = status_of(tid)
+    return f"process {inner_id(int(status.get('Tgid', tid)))} ({printable(status.get('Name', '?'))})"
 
 
 def printable(text: str) -> str:

@@ -24,7 +24,7 @@ from typing import TypedDict
 from aenv_core.guest import INIT
 from aenv_nodelet.linux import detached_mounts, mounts, namespaces
 from aenv_nodelet.linux.libc import checked, libc, syscall
-from aenv_nodelet.linux.pivot import pivot_root
+from aenv_nodelet.linux.mounts import pivot_root
 
 SYS_CLONE = 56
 CLONE_PARENT = 0x8000

@@ -13,30 +13,29 @@ from pathlib import Path
 from typing import Literal
 
 import structlog
+from google.protobuf.message import DecodeError
 from pydantic import BaseModel, ValidationError
 
 from aenv_core.errors import AenvError, Uncapturable, WrongState
 from aenv_core.files import write_atomically
 from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED, END_REASON_OUT_OF_MEMORY
-from aenv_nodelet.linux.processes import Process, status_of
+from aenv_nodelet.children.process import Process
+from aenv_nodelet.linux.processes import status_of
+from aenv_nodelet.linux.threads import Threads
 from aenv_nodelet.runtimes.container import (
-    freezer,
     guest_network,
     layout,
-    limits,
     meminfo,
-    obstacles,
     shell_files,
     standins,
 )
 from aenv_nodelet.runtimes.container import state as capture
 from aenv_nodelet.runtimes.container.boot import Launcher
 from aenv_nodelet.runtimes.container.cpus import Pinning
-from aenv_nodelet.runtimes.container.criu import Criu, CriuDied, CriuFailed, signal_timer
+from aenv_nodelet.runtimes.container.criu import Criu, CriuDied, CriuFailed, freeze_in_place, signal_timer
+from aenv_nodelet.runtimes.container.deps import ContainerDeps
 from aenv_nodelet.runtimes.container.handles import Handles, mount_points
-from aenv_nodelet.runtimes.container.host import Host
 from aenv_nodelet.runtimes.container.stage import CellStage
-from aenv_nodelet.runtimes.container.threads import Threads
 from aenv_nodelet.runtimes.container.traces import Traces
 from aenv_nodelet.runtimes.interface import Cell, Ending, Hardware
 
@@ -44,6 +43,9 @@ log = structlog.get_logger()
 
 RECORD = "container.json"
 RETRY_STEP_SECONDS = 0.003
+# What CRIU itself needs while it restores, beyond the guest's own.
+CRIU_BYTES = 64 << 20
+CRIU_PROCESSES = 64
 
 
 class Record(BaseModel):
@@ -64,12 +66,12 @@ class Container:
     memory_diff = None
     drive_devices = ()
 
-    def __init__(self, host: Host, cell: Cell) -> None:
-        self._host = host
+    def __init__(self, deps: ContainerDeps, cell: Cell) -> None:
+        self._deps = deps
         self._cell = cell
         self._binds = layout.binds(cell.cgroup.unified)
         self._threads = Threads()
-        self._stage = CellStage(host.stage)
+        self._stage = CellStage(deps.stage)
         self._handles = Handles()
         self._record = Record()
         self._pinning = Pinning(cell.cgroup, [])
@@ -86,7 +88,7 @@ class Container:
     async def prepare(self) -> None:
         with _cannot("prepare a container"):
             await self._threads.run(self._stage.build, self._cell.cgroup)
-            self._restorer = self._host.restorer(self._stage.fd, self._cell.cgroup)
+            self._restorer = self._deps.restorer(self._stage.fd, self._cell.cgroup)
 
     async def adopt(self, *, frozen: bool) -> bool:
         try:
@@ -102,7 +104,7 @@ class Container:
             return False
         self._record = record
         self._pinning.cpus = record.cpus
-        self._host.cpus.take(self._pinning)
+        self._deps.cpus.take(self._pinning)
         self._watch_meminfo()
         self._let_packets_through()
         self._in_freezer = True
@@ -125,7 +127,7 @@ class Container:
             launcher = Launcher(self._cell, self._stage.fd, self._handles.console)
             try:
                 # Only the launcher knows the pid, and a child of ours that we don't know is never reaped.
-                claim = self._host.tasks.start(self._claim(launcher))
+                claim = self._deps.tasks.start(self._claim(launcher))
                 try:
                     pid = await asyncio.shield(claim)
                 except asyncio.CancelledError:
@@ -142,17 +144,17 @@ class Container:
     async def restore(self, hardware: Hardware, state: Path, memory: Path | None, lag_ms: int = 0) -> None:
         if not self._restorer:
             raise WrongState("cannot restore the container: its cell has been used")
-        if self._restorer.process.ended:  # while it waited in the pool
+        if not self._restorer.process.usable:  # any more, after its wait in the pool
             await self._close_criu()
             with _cannot("restore the container"):
-                self._restorer = self._host.restorer(self._stage.fd, self._cell.cgroup)
+                self._restorer = self._deps.restorer(self._stage.fd, self._cell.cgroup)
         cgroup, criu = self._cell.cgroup, self._restorer
         self._take_share(hardware)
 
         def furnish(description: capture.Description) -> None:
             # The guest's own limits come once CRIU is done, and before the guest runs.
-            room = max(self._record.memory_bytes, sum(description.sizes.values())) + limits.CRIU_BYTES
-            cgroup.limit(len(self._host.cpus), room, self._host.max_processes + limits.CRIU_PROCESSES)
+            room = max(self._record.memory_bytes, sum(description.sizes.values())) + CRIU_BYTES
+            cgroup.limit(len(self._deps.cpus), room, self._deps.max_processes + CRIU_PROCESSES)
             self._furnish(hardware, description.boot_id)
 
         def prepare(pid: int) -> Traces:
@@ -164,7 +166,8 @@ class Container:
             guest_network.hold_loopback(pid, False)
             traces.remove()
             self._pinning.restore(description.chosen_cpus, description.cpus, but=criu.process.pid)
-            limits.tighten(cgroup, *self._limits)
+            # It may need more than the original did, as some pages that were shared come back as copies.
+            cgroup.tighten(*self._limits)
 
         with _cannot("restore the container"):
             description = await self._threads.run(capture.load, state)
@@ -209,7 +212,7 @@ class Container:
         if not self._init or self._init.ended:
             raise WrongState("cannot capture the container: its guest has ended")
         with _cannot("capture the container"):
-            give_up = time.monotonic() + self._host.retry_seconds
+            give_up = time.monotonic() + self._deps.retry_seconds
             for attempt in itertools.count(1):
                 self._pinning.on_move = None
                 try:
@@ -220,7 +223,7 @@ class Container:
                     if not isinstance(error, CriuFailed) or error.is_the_hosts_fault or self._init.ended:
                         raise
                     if not error.worth_retrying(attempt) or time.monotonic() > give_up:
-                        raise Uncapturable(obstacles.explain(error, self._cell.cgroup)) from None
+                        raise Uncapturable(error.explain(self._cell.cgroup)) from None
                     log.info("a capture is tried again", cell=self._cell.id, cause=str(error))
                 if state:
                     await self._threads.run(capture.discard, state)
@@ -238,15 +241,15 @@ class Container:
             except CriuDied as error:
                 self._kill_because(error)
             self._dumper = None
-            self._host.tasks.spawn(criu.close())
+            self._deps.tasks.spawn(criu.close())
         self._pinning.on_move = self._moved
 
     async def kill(self) -> None:
-        self._killing = self._killing or self._host.tasks.start(self._kill())
+        self._killing = self._killing or self._deps.tasks.start(self._kill())
         await asyncio.shield(self._killing)
 
     async def stop(self) -> None:
-        self._stopping = self._stopping or self._host.tasks.start(self._stop())
+        self._stopping = self._stopping or self._deps.tasks.start(self._stop())
         await asyncio.shield(self._stopping)
 
     async def wait(self) -> Ending:
@@ -270,17 +273,17 @@ class Container:
 
     @property
     def _limits(self) -> tuple[int, int, int]:
-        return self._record.cpu_count, self._record.memory_bytes, self._host.max_processes
+        return self._record.cpu_count, self._record.memory_bytes, self._deps.max_processes
 
     def _take_share(self, hardware: Hardware) -> None:
         self._record.cpu_count = hardware.resources.cpu_count
         self._record.memory_bytes = hardware.resources.memory_mib << 20
-        self._record.cpus = self._pinning.cpus = self._host.cpus.choose(hardware.resources.cpu_count)
-        self._host.cpus.take(self._pinning)
+        self._record.cpus = self._pinning.cpus = self._deps.cpus.choose(hardware.resources.cpu_count)
+        self._deps.cpus.take(self._pinning)
 
     def _watch_meminfo(self) -> None:
         size, cgroup = self._record.memory_bytes, self._cell.cgroup
-        self._host.meminfos.add(self._handles.meminfo, lambda: meminfo.render(size, cgroup.memory_use()))
+        self._deps.meminfos.add(self._handles.meminfo, lambda: meminfo.render(size, cgroup.memory_use()))
 
     def _furnish(self, hardware: Hardware, boot_id: str) -> None:
         """Leaves its thread in the cell's stage."""
@@ -297,7 +300,7 @@ class Container:
         self._record.pid = pid
         self._save()
         self._pinning.on_move = self._moved
-        self._host.tasks.spawn(self._drop_stage())
+        self._deps.tasks.spawn(self._drop_stage())
 
     def _save(self) -> None:
         write_atomically(self._cell.folder / RECORD, self._record.model_dump_json().encode())
@@ -316,14 +319,14 @@ class Container:
 
     async def _freeze_in_place(self) -> None:
         self._in_freezer = True
-        await freezer.freeze(self._cell.cgroup, self._host.hold)
+        await freeze_in_place(self._cell.cgroup, self._deps.hold)
         await self._threads.run(self._handles.sync)
 
     async def _dump(self, pid: int, state: Path) -> None:
         points = {name: bind.point for name, bind in self._binds.items()}
         points |= {f"drive-{n}": point for n, point in enumerate(mount_points(pid, self._record.drives))}
-        self._dumper = criu = self._host.dumper()
-        criu.dump(pid, state, self._cell.folder, points, self._host.seize_seconds)
+        self._dumper = criu = self._deps.dumper()
+        criu.dump(pid, state, self._cell.folder, points, self._deps.seize_seconds)
         try:
             # Every task is stopped here, and nothing has been saved yet.
             await criu.run_until("network-lock")
@@ -333,7 +336,7 @@ class Container:
             self._cell.network.hold()
             guest_network.hold_loopback(pid, True)
             # The disk drains while memory is saved.
-            draining = self._host.tasks.start(self._threads.run(self._handles.sync))
+            draining = self._deps.tasks.start(self._threads.run(self._handles.sync))
             await criu.run_until("post-dump")
             await draining
         except CriuDied as error:
@@ -375,8 +378,8 @@ class Container:
         await self._threads.run(self._let_go)
 
     async def _kill(self) -> None:
-        self._host.cpus.give_back(self._pinning)
-        self._host.meminfos.remove(self._handles.meminfo)
+        self._deps.cpus.give_back(self._pinning)
+        self._deps.meminfos.remove(self._handles.meminfo)
         if (criu := self._restorer) and criu.busy and not self._init:
             # It may have made a child of ours, which we can reap only once it has said which.
             with contextlib.suppress(CriuDied):
@@ -408,7 +411,7 @@ class Container:
 def _cannot(action: str) -> Iterator[None]:
     try:
         yield
-    except (CriuFailed, CriuDied) as error:
+    except (CriuFailed, CriuDied, DecodeError) as error:
         raise AenvError(f"cannot {action}: {error}") from None
     except OSError as error:
         raise AenvError(f"cannot {action}: {error}") from error

@@ -14,14 +14,13 @@ from aenv_core.config import Settings
 from aenv_core.errors import AenvError, Unsupported
 from aenv_core.references import Reference, listed
 from aenv_core.v1.sandbox_pb2 import RuntimeInfo
+from aenv_nodelet.children.process import ENVIRONMENT, Process
 from aenv_nodelet.linux import loop
 from aenv_nodelet.linux.cgroups import Cgroup
-from aenv_nodelet.linux.processes import ENVIRONMENT, Process
-from aenv_nodelet.runtimes.container.host import Host
+from aenv_nodelet.linux.threads import Threads
+from aenv_nodelet.runtimes.container.deps import ContainerDeps
 from aenv_nodelet.runtimes.container.machine import Container
-from aenv_nodelet.runtimes.container.threads import Threads
-from aenv_nodelet.runtimes.cpu import cpu_identity
-from aenv_nodelet.runtimes.interface import Cell, Machine, Runtime
+from aenv_nodelet.runtimes.interface import Cell, Machine, Runtime, cpu_identity
 
 PROGRAMS = {"nsenter": "util-linux", "unshare": "util-linux", "tar": "tar"}
 REHEARSAL_SECONDS = 30
@@ -30,19 +29,19 @@ REHEARSAL_SECONDS = 30
 class ContainerRuntime:
     applies_lag = True
 
-    def __init__(self, host: Host, info: RuntimeInfo) -> None:
-        self._host = host
+    def __init__(self, deps: ContainerDeps, info: RuntimeInfo) -> None:
+        self._deps = deps
         self.info = info
 
     def check_origin(self, origin: str) -> None:
-        if not listed(self._host.trusted, *Reference.parse(origin)[:2]):
+        if not listed(self._deps.trusted, *Reference.parse(origin)[:2]):
             raise Unsupported(
                 f"the container runtime would mount a file system from {origin} in the host's kernel: "
                 "if you trust it, list it in images.trusted"
             )
 
     async def prepare(self, cell: Cell) -> Machine:
-        container = Container(self._host, cell)
+        container = Container(self._deps, cell)
         try:
             await container.prepare()
         except BaseException:
@@ -51,14 +50,14 @@ class ContainerRuntime:
         return container
 
     async def adopt(self, cell: Cell, *, frozen: bool = False) -> Machine | None:
-        container = Container(self._host, cell)
+        container = Container(self._deps, cell)
         if await container.adopt(frozen=frozen):
             return container
         await container.stop()
         return None
 
     async def close(self) -> None:
-        await self._host.close()
+        await self._deps.close()
 
 
 async def open_runtime(settings: Settings, assets: Assets, run: Path) -> Runtime:
@@ -91,31 +90,31 @@ async def _open(settings: Settings, assets: Assets) -> ContainerRuntime:
     version = assets.criu.version + ("" if Cgroup.subtree("aenv").unified else "+cgroup1")
 
     try:
-        host = await Host.open(settings, assets.criu)
+        deps = await ContainerDeps.open(settings, assets.criu)
     except OSError as error:
         raise Unsupported(f"containers need CAP_SYS_ADMIN and Linux 5.15 or later: {error}") from None
     try:
         async with asyncio.timeout(REHEARSAL_SECONDS * settings.deadline_scale):
-            await _rehearse(host, assets)
+            await _rehearse(deps, assets)
     except BaseException as error:
-        await host.close()
+        await deps.close()
         if isinstance(error, (AenvError, OSError)):
             reason = str(error) or "CRIU did not answer"
             raise Unsupported(
                 f"containers do not work on this host: {reason}; see docs/container.md"
             ) from None
         raise
-    return ContainerRuntime(host, RuntimeInfo(name="container", version=version, cpu=cpu_identity()))
+    return ContainerRuntime(deps, RuntimeInfo(name="container", version=version, cpu=cpu_identity()))
 
 
-async def _rehearse(host: Host, assets: Assets) -> None:
+async def _rehearse(deps: ContainerDeps, assets: Assets) -> None:
     """Mounts the tools drive and captures a process, as a CRIU can pass its own check and fail every dump.
 
     That also leaves CRIU's findings about the kernel in the stage, for every later run.
     """
-    await Threads().run(lambda: os.close(host.stage.tools(assets.tools.path)))
+    await Threads().run(lambda: os.close(deps.stage.tools(assets.tools.path)))
     # Its open files must be the stage's too. It closes the socket once they are.
-    stage = f"--mount=/proc/{os.getpid()}/fd/{host.stage.fd}"
+    stage = f"--mount=/proc/{os.getpid()}/fd/{deps.stage.fd}"
     command = ["nsenter", stage, "/bin/sh", "-c", "exec sleep 600 <>/dev/null >&0 2>&0"]
     async with contextlib.AsyncExitStack() as stack:
         ours, theirs = socket.socketpair()
@@ -126,7 +125,7 @@ async def _rehearse(host: Host, assets: Assets) -> None:
         if complaint := await asyncio.get_running_loop().sock_recv(ours, 500):
             raise AenvError(complaint.decode(errors="replace").strip())
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        criu = host.dumper()
+        criu = deps.dumper()
         stack.push_async_callback(criu.close)
-        criu.dump(subject.pid, folder, folder, {}, host.seize_seconds)
+        criu.dump(subject.pid, folder, folder, {}, deps.seize_seconds)
         await criu.run_until(None)

@@ -17,13 +17,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from aenv_core.errors import AenvError, InvalidArgument
+from aenv_nodelet.children.process import ENVIRONMENT
 from aenv_nodelet.linux import detached_mounts as detached
 from aenv_nodelet.linux import mounts
 from aenv_nodelet.linux.cgroups import CONTROLLERS, Cgroup
 from aenv_nodelet.linux.loop import block_device, set_read_ahead
+from aenv_nodelet.linux.mounts import pivot_root
 from aenv_nodelet.linux.namespaces import CLONE_FS, CLONE_NEWNS, setns, unshare
-from aenv_nodelet.linux.pivot import pivot_root
-from aenv_nodelet.linux.processes import ENVIRONMENT
 from aenv_nodelet.runtimes.container import layout, standins
 from aenv_nodelet.runtimes.container.handles import FOLDER
 from aenv_nodelet.runtimes.container.state import open_below

@@ -9,8 +9,8 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from aenv_core.errors import AenvError, Corrupt
+from aenv_nodelet.children.process import ENVIRONMENT
 from aenv_nodelet.linux.cgroups import Cgroup
-from aenv_nodelet.linux.processes import ENVIRONMENT
 from aenv_nodelet.runtimes.container import standins
 
 DESCRIPTION = "container.json"

@@ -10,17 +10,12 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
+from aenv_nodelet.runtimes.container.criu_pb2 import File, Remap
 from aenv_nodelet.runtimes.container.state import open_below
-from aenv_nodelet.runtimes.container.wire import Message
 
 # Two magic numbers open an image; each entry follows its length.
 IMAGE_HEADER_BYTES = 8
 ENTRY_LENGTH = struct.Struct("I")
-# Fields of CRIU's messages.
-REMAP_ORIGINAL, REMAP_STAND_IN, REMAP_TYPE = 1, 2, 3
-FILE_ID, FILE_REGULAR, FILE_UNIX_SOCKET = 2, 3, 16
-REGULAR_NAME, SOCKET_NAME, SOCKET_FOLDER = 6, 11, 14
-REMAP_LINKED = 0
 
 Names = tuple[bytes, ...]
 
@@ -29,18 +24,18 @@ class Traces:
     def __init__(self, state: Path, root: int) -> None:
         """Notes how things are, before CRIU touches the disk."""
         self._root = root
-        remaps = list(_entries(state / "remap-fpath.img"))
-        deleted = {remap.number(REMAP_ORIGINAL) for remap in remaps}
-        links = {it.number(REMAP_STAND_IN) for it in remaps if it.number(REMAP_TYPE) == REMAP_LINKED}
+        remaps = list(map(Remap.FromString, _entries(state / "remap-fpath.img")))
+        deleted = {remap.file_id for remap in remaps}
+        links = {remap.stand_in_id for remap in remaps if remap.way == Remap.LINKED}
         self._links: list[Names] = []
         touched: set[Names] = set()
-        for file in _entries(state / "files.img"):
-            if file.number(FILE_ID) in links:
-                self._links.append(_names(file.message(FILE_REGULAR).string(REGULAR_NAME)))
-            if file.number(FILE_ID) in deleted or file.number(FILE_ID) in links:
-                touched.add(_names(file.message(FILE_REGULAR).string(REGULAR_NAME))[:-1])
-            elif name := (socket := file.message(FILE_UNIX_SOCKET)).string(SOCKET_NAME).partition(b"\0")[0]:
-                touched.add(_names(os.path.join(socket.string(SOCKET_FOLDER), name)))
+        for file in map(File.FromString, _entries(state / "files.img")):
+            if file.id in links:
+                self._links.append(_names(file.regular.path))
+            if file.id in deleted or file.id in links:
+                touched.add(_names(file.regular.path)[:-1])
+            elif name := file.unix_socket.name.partition(b"\0")[0]:
+                touched.add(_names(os.path.join(file.unix_socket.folder, name)))
         self._times: dict[Names, tuple[int, int]] = {}
         for names in {path[:length] for path in touched for length in range(len(path) + 1)}:
             with self._beside(names) as (folder, name):
@@ -71,10 +66,10 @@ def _names(path: bytes) -> Names:
     return tuple(filter(None, path.split(b"/")))
 
 
-def _entries(image: Path) -> Iterator[Message]:
+def _entries(image: Path) -> Iterator[bytes]:
     data = image.read_bytes() if image.exists() else b""
     at = IMAGE_HEADER_BYTES
     while at + ENTRY_LENGTH.size <= len(data):
         (length,) = ENTRY_LENGTH.unpack_from(data, at)
         at += ENTRY_LENGTH.size + length
-        yield Message(data[at - length : at])
+        yield data[at - length : at]

@@ -22,7 +22,7 @@ from pathlib import Path
 
 from aenv_core.errors import AenvError
 from aenv_core.tables.firecracker import FirecrackerSettings
-from aenv_nodelet.guests.envd import Envd, Memory
+from aenv_nodelet.envd.control import Envd, Memory
 from aenv_nodelet.runtimes.firecracker.api import Api
 
 MIB = 1 << 20

@@ -10,7 +10,7 @@ from pathlib import Path
 from aenv_core.assets import Assets
 from aenv_core.config import Settings
 from aenv_core.errors import Unsupported
-from aenv_nodelet.linux.processes import Process
+from aenv_nodelet.children.process import Process
 from aenv_nodelet.runtimes.firecracker.versions import TRIED, Version
 
 VERSION_SECONDS = 10

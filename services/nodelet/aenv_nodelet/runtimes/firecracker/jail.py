@@ -16,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from aenv_core.errors import AenvError
+from aenv_nodelet.children.process import Process
 from aenv_nodelet.linux import detached_mounts, namespaces
-from aenv_nodelet.linux.processes import Process
 from aenv_nodelet.runtimes.firecracker.api import Api
 from aenv_nodelet.runtimes.firecracker.installed import Installed
 from aenv_nodelet.runtimes.firecracker.log_tail import LogTail

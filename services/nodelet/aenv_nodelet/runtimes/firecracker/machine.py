@@ -12,7 +12,7 @@ from aenv_core.config import Settings
 from aenv_core.errors import AenvError, Corrupt, TimedOut
 from aenv_core.tasks import Tasks
 from aenv_core.v1 import sandbox_pb2 as pb
-from aenv_nodelet.guests.envd import Envd
+from aenv_nodelet.envd.control import Envd
 from aenv_nodelet.network.rules import DOWNLINK
 from aenv_nodelet.runtimes.firecracker import devices, endings, receive_ring, saved_state, working_set
 from aenv_nodelet.runtimes.firecracker.api import VmmGone
@@ -33,7 +33,7 @@ JAILER_SECONDS = 20
 
 
 @dataclass(frozen=True)
-class Shared:
+class MicroVmDeps:
     """What all microVMs of a node have in common."""
 
     settings: Settings
@@ -55,11 +55,11 @@ class MicroVm:
     drive_devices = devices.DRIVE_DEVICES
     signal_timer = math.inf
 
-    def __init__(self, shared: Shared, cell: Cell, jail: Jail) -> None:
-        self._shared = shared
-        self._settings = shared.settings.firecracker
+    def __init__(self, deps: MicroVmDeps, cell: Cell, jail: Jail) -> None:
+        self._deps = deps
+        self._settings = deps.settings.firecracker
         self._cell = cell
-        self._version = shared.installed.version
+        self._version = deps.installed.version
         self._description = saved_state.Description(rates=devices.Rates.of(self._settings))
         # By their names in the jail. Links are there already if an earlier nodelet started the guest.
         self._disks = {link.stem: CachedDisk(link) for link in cell.folder.glob("*.link")}
@@ -80,7 +80,7 @@ class MicroVm:
         return self._diff
 
     async def boot(self, hardware: Hardware) -> None:
-        installed = self._shared.installed
+        installed = self._deps.installed
         await self._connect(hardware, {devices.KERNEL: installed.kernel, devices.INITRD: installed.initrd})
         await self._ask(
             *devices.core(hardware.resources, self._settings.extra_boot_args),
@@ -93,7 +93,7 @@ class MicroVm:
         if memory is None:
             raise Corrupt("the saved machine has no memory")
         content, saved = saved_state.read(state)
-        if saved.working_set and self._shared.loaded.claim(memory):
+        if saved.working_set and self._deps.loaded.claim(memory):
             self._upkeep.start(asyncio.to_thread(working_set.load, memory, saved.working_set))
         await self._connect(hardware, {devices.MEMORY: memory})
         self._state_file.write_bytes(content)
@@ -190,7 +190,7 @@ class MicroVm:
     def _move_into(self, jail: Jail) -> None:
         self._jail = jail
         envd = Envd(self._cell.network)
-        self._balloon = Balloon(jail.api, envd, self._settings, self._shared.settings.deadline_scale)
+        self._balloon = Balloon(jail.api, envd, self._settings, self._deps.settings.deadline_scale)
         jail.console.on_output = self._watch_console
 
     async def _ask(self, *requests: devices.Request) -> None:
@@ -201,7 +201,7 @@ class MicroVm:
         """Gives the VMM its limits and its files."""
         if self._jail.process.ended:  # while it waited in the pool
             await self._jail.close()
-            self._move_into(await self._shared.start_jail(self._cell))
+            self._move_into(await self._deps.start_jail(self._cell))
         size = hardware.resources
         # The VMM writes the Diff, so the host charges it for that too: up to the guest's memory again.
         memory = (2 * size.memory_mib + VMM_MIB) << 20

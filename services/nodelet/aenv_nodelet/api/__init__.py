@@ -1,0 +1,1 @@
+"""What the node serves and tells to other services: gRPC, the traffic tunnel, reports and gauges."""

@@ -1,0 +1,145 @@
+"""The Nodelet service of nodelet.proto."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from google.protobuf.empty_pb2 import Empty
+
+from aenv_core.errors import AenvError
+from aenv_core.rpc import to_failure
+from aenv_core.v1 import nodelet_pb2 as pb
+from aenv_core.v1 import sandbox_pb2
+from aenv_core.v1.nodelet_pb2_grpc import NodeletServicer
+from aenv_core.v1.sandbox_pb2 import SandboxStatus
+from aenv_nodelet.builds.builder import Builder
+from aenv_nodelet.images.service import Images
+from aenv_nodelet.sandboxes.index import Sandboxes
+from aenv_nodelet.sandboxes.sandbox import Sandbox
+from aenv_nodelet.sandboxes.states import Verb
+from aenv_nodelet.sandboxes.upkeep import pause_all
+
+
+class NodeletService(NodeletServicer):
+    def __init__(
+        self,
+        sandboxes: Sandboxes,
+        images: Images,
+        builder: Builder,
+        stop: asyncio.Event,
+    ) -> None:
+        self._sandboxes = sandboxes
+        self._images = images
+        self._builder = builder
+        self._stop = stop
+        # A call that spans more than one operation still runs to its end.
+        self._finish = sandboxes.deps.operations.finish
+        self.shut_down = False
+
+    async def Start(self, request: pb.StartRequest, context: Any) -> SandboxStatus:
+        return await self._finish(self._sandboxes.start(request))
+
+    async def Pause(self, request: pb.NodePauseRequest, context: Any) -> SandboxStatus:
+        async def pause(sandbox: Sandbox) -> SandboxStatus:
+            await sandbox.pause(disk_only=request.disk_only)
+            return sandbox.status
+
+        return await self._sandboxes.act(request.target, Verb.PAUSE, pause)
+
+    async def Kill(self, request: pb.Target, context: Any) -> SandboxStatus:
+        async def kill(sandbox: Sandbox) -> SandboxStatus:
+            await sandbox.end(sandbox_pb2.END_REASON_KILLED, "it was killed")
+            return sandbox.status
+
+        return await self._sandboxes.act(request, Verb.END, kill)
+
+    async def SetDeadline(self, request: pb.SetDeadlineRequest, context: Any) -> SandboxStatus:
+        async def move(sandbox: Sandbox) -> SandboxStatus:
+            await sandbox.set_deadline(request.timeout_seconds, extend_only=request.extend_only)
+            return sandbox.status
+
+        return await self._sandboxes.act(request.target, Verb.ADJUST, move)
+
+    async def SetEgress(self, request: pb.NodeSetEgressRequest, context: Any) -> Empty:
+        await self._sandboxes.act(
+            request.target, Verb.ADJUST, lambda sandbox: sandbox.set_egress(request.egress)
+        )
+        return Empty()
+
+    async def Capture(self, request: pb.CaptureRequest, context: Any) -> pb.CaptureResponse:
+        return await self._finish(self._capture(request))
+
+    async def Fork(self, request: pb.NodeForkRequest, context: Any) -> pb.NodeForkResponse:
+        return await self._finish(self._fork(request))
+
+    async def Rollback(self, request: pb.NodeRollbackRequest, context: Any) -> SandboxStatus:
+        async def replace(sandbox: Sandbox) -> SandboxStatus:
+            await sandbox.roll_back(source)
+            return sandbox.status
+
+        size = self._sandboxes.find(request.target.sandbox_id).record.sandbox.spec.resources
+        try:
+            source = await self._sandboxes.deps.warm_snapshots.startable(request.manifest, size)
+        except AenvError as error:
+            raise AenvError(f"cannot roll back sandbox {request.target.sandbox_id}: {error}") from None
+        return await self._sandboxes.act(request.target, Verb.ROLL_BACK, replace)
+
+    async def GetMetrics(
+        self, request: sandbox_pb2.GetMetricsRequest, context: Any
+    ) -> sandbox_pb2.GetMetricsResponse:
+        sandbox = self._sandboxes.find(request.sandbox_id)
+        return sandbox_pb2.GetMetricsResponse(metrics=await sandbox.journal.metrics(request, sandbox.guest))
+
+    async def GetLogs(self, request: sandbox_pb2.GetLogsRequest, context: Any) -> sandbox_pb2.GetLogsResponse:
+        sandbox = self._sandboxes.find(request.sandbox_id)
+        return sandbox_pb2.GetLogsResponse(entries=await sandbox.journal.logs(request, sandbox.guest))
+
+    async def ConvertImage(self, request: pb.ConvertImageRequest, context: Any) -> pb.ConvertImageResponse:
+        try:
+            digest = await self._images.convert(request.image, disk_mib=request.disk_mib)
+        except AenvError as error:
+            return pb.ConvertImageResponse(failure=to_failure(error))
+        return pb.ConvertImageResponse(manifest=digest)
+
+    async def RunBuild(self, request: pb.BuildOrder, context: Any) -> AsyncIterator[pb.BuildProgress]:
+        async with contextlib.aclosing(self._builder.build(request)) as replies:
+            async for progress in replies:
+                yield progress
+
+    async def Shutdown(self, request: pb.ShutdownRequest, context: Any) -> Empty:
+        async def shut_down() -> None:
+            await pause_all(self._sandboxes, force=request.force)
+            self.shut_down = True
+            self._stop.set()
+
+        await self._finish(shut_down())
+        return Empty()
+
+    async def _capture(self, request: pb.CaptureRequest) -> pb.CaptureResponse:
+        deps = self._sandboxes.deps
+        manifest, lease = await self._sandboxes.act(
+            request.target, Verb.CAPTURE, lambda sandbox: sandbox.capture(disk_only=request.disk_only)
+        )
+        with lease:
+            try:
+                digest = await deps.repository.publish(manifest)
+            except AenvError as error:
+                raise AenvError(f"cannot store a snapshot of {request.target.sandbox_id}: {error}") from None
+            deps.cache.keep(lease.parts)
+        return pb.CaptureResponse(manifest=digest)
+
+    async def _fork(self, request: pb.NodeForkRequest) -> pb.NodeForkResponse:
+        manifest, lease = await self._sandboxes.act(
+            request.target, Verb.CAPTURE, lambda sandbox: sandbox.capture(disk_only=False)
+        )
+
+        async def start(child: sandbox_pb2.Sandbox) -> pb.NodeForkResponse.Child:
+            try:
+                order = pb.StartRequest(sandbox=child, timeout_seconds=request.timeout_seconds)
+                return pb.NodeForkResponse.Child(status=await self._sandboxes.start(order, manifest))
+            except Exception as error:
+                return pb.NodeForkResponse.Child(failure=to_failure(error))
+
+        with lease:
+            return pb.NodeForkResponse(children=await asyncio.gather(*map(start, request.children)))

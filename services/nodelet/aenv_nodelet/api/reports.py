@@ -1,0 +1,104 @@
+"""Telling the scheduler what has changed on the node, and the store which blobs the node still needs."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+import structlog
+
+from aenv_core import metrics
+from aenv_core.blobs import digests_in
+from aenv_core.config import Settings
+from aenv_core.errors import AenvError, Unavailable
+from aenv_core.v1.collection_pb2 import NodeLease
+from aenv_core.v1.collection_pb2_grpc import CollectionStub
+from aenv_core.v1.nodelet_pb2 import NodeInfo, NodeReport
+from aenv_core.v1.nodelet_pb2_grpc import NodeRegistryStub
+from aenv_nodelet.pressure.admission import Admission
+from aenv_nodelet.sandboxes.index import Sandboxes
+from aenv_nodelet.sandboxes.states import CAPTURED, HIBERNATING
+
+log = structlog.get_logger()
+
+HEARTBEAT_SECONDS = 1
+# Gathers a burst into one report, and lets the reply to the call that caused a change go first.
+GATHER_SECONDS = 0.05
+RETRY_SECONDS = 0.2
+CALL_SECONDS = 10
+RENEWALS_PER_GRACE = 10
+RENEWAL_SECONDS = 5
+
+
+async def report_forever(
+    registry: NodeRegistryStub, sandboxes: Sandboxes, admission: Admission, node: NodeInfo
+) -> None:
+    complete, failing, scale = True, False, sandboxes.deps.deadline_scale
+
+    async def takes_sandboxes() -> None:
+        if failing or sandboxes.stopping:
+            raise Unavailable("it is stopping" if sandboxes.stopping else "it cannot report to the scheduler")
+
+    while True:
+        sandboxes.news.clear()
+        node.memory_used_percent = admission.measured.memory.used_percent
+        node.disk_used_percent = admission.measured.disk.used_percent
+        node.stopping = sandboxes.stopping
+        ids = list(sandboxes.by_id if complete else sandboxes.unreported)
+        statuses = [sandboxes.by_id[sandbox_id].status for sandbox_id in ids]
+        report = NodeReport(node=node, statuses=statuses, complete=complete)
+        try:
+            reply = await registry.Report(report, timeout=CALL_SECONDS * scale)
+        except AenvError as error:
+            if not failing:
+                log.warning("cannot report to the scheduler", error=str(error))
+            failing = True
+            await asyncio.sleep(RETRY_SECONDS * scale)
+            continue
+        complete, failing = reply.send_complete, False
+        metrics.ready(takes_sandboxes)
+
+        for status in report.statuses:
+            sandboxes.acknowledge(status)
+        for target in reply.stale:
+            sandboxes.drop(target)
+
+        if not complete and not sandboxes.unreported:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_SECONDS):
+                    await sandboxes.news.wait()
+        await asyncio.sleep(GATHER_SECONDS)
+
+
+async def renew_lease_forever(
+    store: CollectionStub, sandboxes: Sandboxes, guests: Path, settings: Settings
+) -> None:
+    """Keeps in the repository the blobs under the node's guests and under its unpublished captures.
+
+    Their template or snapshot may be deleted at any time. The store's grace covers them until the next
+    renewal. `guests` holds a record of each guest, a sandbox's or not. Renews once more when cancelled.
+    """
+
+    async def renew() -> None:
+        waiting = [one.record for one in sandboxes.by_id.values() if one.state in (HIBERNATING, CAPTURED)]
+        digests = digests_in(b"\n".join(record.paused.SerializeToString() for record in waiting))
+        try:
+            digests |= await asyncio.to_thread(_under_guests, guests)
+            lease = NodeLease(node_id=settings.node.id, digests=digests)
+            await store.PutLease(lease, timeout=RENEWAL_SECONDS * settings.deadline_scale)
+        except (AenvError, OSError) as error:
+            log.warning("cannot renew the node's lease", error=str(error))
+
+    try:
+        while True:
+            await renew()
+            await asyncio.sleep(settings.store.grace_seconds / RENEWALS_PER_GRACE)
+    finally:
+        await renew()
+
+
+def _under_guests(folder: Path) -> set[str]:
+    digests: set[str] = set()
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            digests |= digests_in(path.read_bytes())
+    return digests

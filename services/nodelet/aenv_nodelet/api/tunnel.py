@@ -1,0 +1,230 @@
+"""The traffic tunnel: a gateway's connections to guests' ports.
+
+The client sends `CONNECT <sandbox id>:<port> HTTP/1.1` with `Proxy-Authorization: Bearer <cluster
+credential>`, and waits for the reply. After 200 the connection carries the port's raw bytes. 404 means
+that the sandbox does not run here, 502 that nothing listens on the port, 403 that the port is envd's
+control port, 407 that the credential is wrong, and 429 that the sandbox hibernates and cannot be woken yet.
+"""
+
+import asyncio
+import contextlib
+import json
+import re
+from collections.abc import AsyncIterator
+from http import HTTPStatus
+from typing import cast
+
+from aenv_core.errors import AenvError, NoCapacity, NotFound, TimedOut, Unavailable, WrongState
+from aenv_core.guest import CONTROL_PORT, ENVD_PORT
+from aenv_core.ids import same_token
+from aenv_core.settings_types import Address
+from aenv_core.tasks import Tasks
+from aenv_nodelet.guests.guest import Guest
+from aenv_nodelet.sandboxes.index import Sandboxes
+from aenv_nodelet.sandboxes.sandbox import Sandbox
+
+MAX_HEAD_BYTES = 4096
+HEAD_SECONDS = 30
+DIAL_SECONDS = 20
+_REQUEST = re.compile(rb"CONNECT ([a-z0-9]{1,64}):([0-9]{1,5}) HTTP/1\.1\r\n")
+_CREDENTIAL = re.compile(rb"\r\nproxy-authorization: *Bearer ([^\r]*)\r\n", re.IGNORECASE)
+
+
+class _End(asyncio.Protocol):
+    """Writes what it reads to its peer, and reads no faster than the peer's socket takes it."""
+
+    transport: asyncio.Transport
+    guest: Guest
+    # The other end. None while the tunnel has only one.
+    peer: "_End | None" = None
+    at_eof = False
+    backed_up = False
+
+    def data_received(self, data: bytes) -> None:
+        if onward := self._onward():
+            self.guest.note_traffic()
+            onward.write(data)
+
+    def eof_received(self) -> bool:
+        self.at_eof = True
+        if onward := self._onward():
+            onward.write_eof()
+        return self.peer is not None and not self.peer.at_eof
+
+    def pause_writing(self) -> None:
+        self.backed_up = True
+        if onward := self._onward():
+            onward.pause_reading()
+
+    def resume_writing(self) -> None:
+        self.backed_up = False
+        if onward := self._onward():
+            onward.resume_reading()
+
+    def _onward(self) -> asyncio.Transport | None:
+        return self.peer.transport if self.peer and not self.peer.transport.is_closing() else None
+
+
+class _GuestEnd(_End):
+    def __init__(self, guest: Guest, client: "_ClientEnd") -> None:
+        self.guest = guest
+        self._client = client
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        # A stopped guest takes no more bytes, so there is no use in waiting to send them.
+        self.guest.connections.add(self.transport.abort)
+        if self.guest.stopped or self._client.transport.is_closing():
+            self.transport.abort()
+        else:
+            self._client.pair(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.guest.connections.discard(self.transport.abort)
+        if self.peer:
+            self.peer.transport.close()
+
+
+class _ClientEnd(_End):
+    """To close an idle tunnel when its sandbox hibernates would lose a request that is just being sent on it.
+
+    So it is parked: it keeps the gateway's side open, and finds the guest again when bytes come.
+    """
+
+    def __init__(self, transport: asyncio.Transport, sandbox: Sandbox, port: int, tasks: Tasks) -> None:
+        self.transport = transport
+        self._sandbox = sandbox
+        self._port = port
+        self._tasks = tasks
+        # What came while it was parked. None until it first has a peer.
+        self._early: bytes | None = None
+
+    @property
+    def can_park(self) -> bool:
+        peer = self.peer
+        ends = (self, peer) if peer else ()
+        unsettled = any(end.at_eof or end.backed_up or end.transport.get_write_buffer_size() for end in ends)
+        # Only envd can say that no request is open.
+        return self._port == ENVD_PORT and not self._early and not unsettled
+
+    def park(self) -> None:
+        if peer := self.peer:
+            self.peer = peer.peer = None
+            peer.transport.abort()
+
+    def close_if_parked(self) -> None:
+        if self.peer is None:
+            self.transport.close()
+
+    async def join(self) -> None:
+        async with self._sandbox.visit() as guest:
+            async with guest.deadline(DIAL_SECONDS, "the guest did not answer"):
+                connection = await guest.connect(self._port)
+            end = _GuestEnd(guest, self)
+            await asyncio.get_running_loop().create_connection(lambda: end, sock=connection)
+            if self.peer is None:
+                raise NotFound("the sandbox has stopped")
+
+    def pair(self, end: _GuestEnd) -> None:
+        self.guest, self.peer, end.peer = end.guest, end, self
+        if self._early is None:
+            self._sandbox.tunnels.add(self)
+            self.transport.set_protocol(self)
+            self.transport.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        else:
+            self.transport.resume_reading()
+            end.transport.write(self._early)
+        self._early = b""
+
+    def data_received(self, data: bytes) -> None:
+        if self.peer:
+            super().data_received(data)
+            return
+        if not self._early:
+            self.transport.pause_reading()
+            self._tasks.spawn(self._rejoin())
+        self._early = (self._early or b"") + data
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._sandbox.tunnels.discard(self)
+        if self.peer:
+            self.peer.transport.close()
+
+    async def _rejoin(self) -> None:
+        try:
+            await self.join()
+        except NoCapacity as error:
+            # In envd's place, since the request has been sent.
+            body = json.dumps({"code": 429, "message": str(error)}).encode()
+            _answer(self.transport, HTTPStatus.TOO_MANY_REQUESTS, body)
+        except (AenvError, OSError):
+            self.transport.close()
+
+
+def _answer(transport: asyncio.Transport, status: HTTPStatus, body: bytes = b"") -> None:
+    if not transport.is_closing():
+        head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Length: {len(body)}\r\n"
+        transport.write(f"{head}Content-Type: application/json\r\nConnection: close\r\n\r\n".encode() + body)
+        transport.close()
+
+
+class _Handshake(asyncio.Protocol):
+    def __init__(self, sandboxes: Sandboxes, token: str, tasks: Tasks) -> None:
+        self._sandboxes = sandboxes
+        self._token = token
+        self._tasks = tasks
+        self._head = b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._timer = asyncio.get_running_loop().call_later(HEAD_SECONDS, self._transport.abort)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self._head += data
+        end = self._head.find(b"\r\n\r\n")
+        if len(self._head) > MAX_HEAD_BYTES or -1 < end < len(self._head) - 4:
+            self._refuse(HTTPStatus.BAD_REQUEST)
+        elif end > -1:
+            self._timer.cancel()
+            self._tasks.spawn(self._open())
+
+    async def _open(self) -> None:
+        request, credential = _REQUEST.match(self._head), _CREDENTIAL.search(self._head)
+        if not credential or not same_token(credential[1].decode(errors="replace"), self._token):
+            self._refuse(HTTPStatus.PROXY_AUTHENTICATION_REQUIRED)
+        elif not request or not 0 < (port := int(request[2])) < 65536:
+            self._refuse(HTTPStatus.BAD_REQUEST)
+        elif port == CONTROL_PORT:
+            self._refuse(HTTPStatus.FORBIDDEN)
+        else:
+            try:
+                sandbox = self._sandboxes.find(request[1].decode())
+                await _ClientEnd(self._transport, sandbox, port, self._tasks).join()
+            except NoCapacity:
+                self._refuse(HTTPStatus.TOO_MANY_REQUESTS)
+            except (NotFound, WrongState):
+                self._refuse(HTTPStatus.NOT_FOUND)
+            except (OSError, TimedOut):
+                self._refuse(HTTPStatus.BAD_GATEWAY)
+
+    def _refuse(self, status: HTTPStatus) -> None:
+        _answer(self._transport, status)
+
+
+@contextlib.asynccontextmanager
+async def serve_tunnel(listen: Address, token: str, sandboxes: Sandboxes) -> AsyncIterator[Address]:
+    tasks = Tasks()
+    try:
+        server = await asyncio.get_running_loop().create_server(
+            lambda: _Handshake(sandboxes, token, tasks), listen.host, listen.port, backlog=4096
+        )
+    except OSError as error:
+        raise Unavailable(f"cannot listen on {listen}: {error.strerror}") from None
+    try:
+        yield Address(listen.host, server.sockets[0].getsockname()[1])
+    finally:
+        server.close()
+        await tasks.cancel()

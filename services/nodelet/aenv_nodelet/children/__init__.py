@@ -1,0 +1,1 @@
+"""Helper processes: starting them, checking their health, replacing and re-adopting them."""

@@ -1,0 +1,61 @@
+"""One open disk or memory file, whatever shows it to the kernel."""
+
+import asyncio
+import errno
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from aenv_nodelet.layers.remote import Missing, once_loaded
+from overlaybd import Disk
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Device:
+    name: str
+    disk: Disk
+    layer_ids: list[str]
+    writable: bool
+    report: Callable[[str, Exception], None]
+    # The first, whose traceback is dropped as it holds the request's data.
+    trouble: Exception | None = None
+    abandoned: bool = False
+    _waiting: set[asyncio.Task[object]] = field(default_factory=set)
+
+    def put_off(self, missing: Missing, attempt: Callable[[], T], answer: Callable[[T | None], None]) -> None:
+        """Answers a request once its blocks are loaded, or with None if it fails. Others go on meanwhile."""
+
+        def finish(task: asyncio.Task[T]) -> None:
+            self._waiting.remove(task)
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                self.failed(error)
+            answer(None if task.cancelled() or task.exception() else task.result())
+
+        task = asyncio.create_task(once_loaded(missing, attempt))
+        task.add_done_callback(finish)
+        self._waiting.add(task)
+        if self.abandoned:
+            task.cancel()
+
+    def abandon(self) -> None:
+        """No request waits for blocks any more: a process that is in one cannot be killed."""
+        self.abandoned = True
+        for task in self._waiting:
+            task.cancel()
+
+    def failed(self, error: Exception) -> int:
+        """The errno for a request that raised. Only the first is reported: a guest can repeat it at will."""
+        if not self.trouble:
+            self.trouble = error.with_traceback(None)
+            self.report(self.name, error)
+        return errno.EIO
+
+
+class Transport(Protocol):
+    async def show(self, device: Device) -> Path: ...
+
+    def withdraw(self, path: Path) -> None:
+        """From now on the device is not touched, and whoever still holds the path open gets no more data."""

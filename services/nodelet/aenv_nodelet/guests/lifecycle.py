@@ -1,0 +1,223 @@
+"""The node's guests: each is made here and released here, after success, an error or a crash alike."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Collection
+
+import structlog
+from google.protobuf.message import DecodeError
+
+from aenv_core import metrics
+from aenv_core.errors import Unsupported
+from aenv_core.manifests import layers_of
+from aenv_core.tables.node import NodeSettings
+from aenv_core.tasks import Tasks
+from aenv_core.v1.record_pb2 import GuestRecord
+from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources, RuntimeInfo
+from aenv_core.v1.store_pb2 import Layer, Manifest
+from aenv_nodelet.envd.control import Identity
+from aenv_nodelet.guests.cells import Cells
+from aenv_nodelet.guests.guest import RECORD_VERSION, START_SECONDS, Guest, GuestDeps, disks_by_device
+from aenv_nodelet.guests.pool import CellPool
+from aenv_nodelet.layers.repository import Repository
+from aenv_nodelet.layers.states import descend
+from aenv_nodelet.linux.processes import cores
+from aenv_nodelet.runtimes.interface import Runtime
+
+log = structlog.get_logger()
+
+STUCK_SECONDS = 0.5
+# The reply to whoever stopped a guest gets the CPU first.
+REPLY_SECONDS = 0.01
+
+
+class Guests:
+    def __init__(
+        self,
+        deps: GuestDeps,
+        cells: Cells,
+        runtime: Runtime,
+        repository: Repository,
+        settings: NodeSettings,
+    ) -> None:
+        self._deps = deps
+        self._cells = cells
+        self._runtime = runtime
+        self._repository = repository
+        self.pool = CellPool(cells, runtime, settings.pool_size, settings.warm_pool_size)
+        # More starts at once would only make each slower, and a burst would miss its deadlines.
+        self._start_turns = asyncio.Semaphore(2 * cores())
+        self._clearing = Tasks()
+        deps.records.mkdir(exist_ok=True, mode=0o700)
+
+    @property
+    def runtime(self) -> RuntimeInfo:
+        return self._runtime.info
+
+    @property
+    def applies_lag(self) -> bool:
+        return self._runtime.applies_lag
+
+    async def start(
+        self,
+        source: Manifest,
+        resources: Resources,
+        identity: Identity,
+        egress: EgressPolicy,
+        *,
+        reusable: bool = False,
+    ) -> Guest:
+        """Restores the manifest's machine, or boots its disk at this size. `reusable`: others will too."""
+        with self.pool.starting():
+            async with self._loaded(source, resources, reusable=reusable) as guest:
+                await guest.start(identity, egress)
+            return guest
+
+    async def restore_ahead(self, source: Manifest) -> Guest:
+        """The guest is held before its first instruction, until `start_held` or `stop`."""
+        with self.pool.starting(ahead=True):
+            async with self._loaded(source, source.resources, reusable=True) as guest:
+                async with guest.deadline(START_SECONDS, "its disk was not read"):
+                    await guest.machine.read_ahead()
+                return guest
+
+    async def start_held(self, guest: Guest, identity: Identity, egress: EgressPolicy) -> None:
+        with self.pool.starting():
+            async with self._stopped_on_failure(guest):
+                await guest.start(identity, egress)
+
+    async def stop(self, guest: Guest) -> None:
+        """Returns once the guest's processes are gone. The rest is given back a moment later."""
+        # It cannot end while a read of its disk waits for the store.
+        impatience = asyncio.get_running_loop().call_later(
+            STUCK_SECONDS, lambda: self._clearing.spawn(self._abandon(guest.disks))
+        )
+
+        async def give_back() -> None:
+            await asyncio.sleep(REPLY_SECONDS)
+            try:
+                await guest.machine.stop()
+            finally:
+                impatience.cancel()
+                await self._clear(guest.cell.id, guest.disks, guest)
+
+        try:
+            await guest.disconnect()
+            with metrics.stage("stop"):
+                await guest.machine.kill()
+        finally:
+            self._clearing.spawn(give_back())
+
+    async def recover(self, wanted: Collection[str], frozen: Collection[str]) -> dict[str, Guest]:
+        """Takes over the wanted cells' guests from an earlier nodelet, and clears all else that it left."""
+        blocks = self._deps.blocks
+        devices = await blocks.devices()
+        guests: dict[str, Guest] = {}
+        for cell_id in self._cells.ids() | {path.name for path in self._deps.records.iterdir()}:
+            cell = await self._cells.adopt(cell_id)
+            machine = await self._runtime.adopt(cell, frozen=cell_id in frozen) if cell else None
+            record = self._read_record(cell_id) if cell_id in wanted and cell_id in devices else None
+            disks = disks_by_device(cell_id, record.below) if record else {}
+            if cell and machine and record and {*disks, record.memory_device} <= {"", *devices}:
+                # The block server knows of a seal or a merge that the crash kept out of the record.
+                for device, disk in disks.items():
+                    known = {layer.id: layer for layer in disk.layers}
+                    layers = [known.get(name) or Layer(id=name) for name in await blocks.stack(device)]
+                    del disk.layers[:]
+                    disk.layers.extend(layers)
+                guests[cell_id] = Guest(self._deps, cell, machine, record)
+                guests[cell_id].stopped = cell_id in frozen
+                if name := record.memory_device:
+                    await self._deps.memory.adopt(name, devices[name], cell_id)
+            else:
+                left = [name for name in devices if name.partition(".")[0] == cell_id]
+                await self._abandon(left)
+                if machine:
+                    await machine.stop()
+                await self._clear(cell_id, left, None)
+        used = {name for guest in guests.values() for name in (*guest.disks, guest.record.memory_device)}
+        for name in devices.keys() - used:
+            await blocks.close(name)
+        return guests
+
+    async def lost_devices(self) -> list[str]:
+        """Waits for a block server to die, and names the devices that went with it."""
+        names = await self._deps.blocks.lost()
+        for name in names:
+            self._deps.memory.forget(name)
+        return names
+
+    async def await_disk_failure(self) -> None:
+        await self._deps.blocks.failed.wait()
+        self._deps.blocks.failed.clear()
+
+    async def close(self) -> None:
+        """Gives back the cells that no guest uses."""
+        await self.pool.close()
+        await self._clearing.drain()
+
+    @contextlib.asynccontextmanager
+    async def _loaded(
+        self, source: Manifest, resources: Resources, *, reusable: bool
+    ) -> AsyncIterator[Guest]:
+        """The guest is stopped if the block fails, and is the caller's if not."""
+        for origin in {layer.blob.origin for layer in layers_of(source)} - {""}:
+            self._runtime.check_origin(origin)
+        record = GuestRecord(format_version=RECORD_VERSION, below=source)
+        below = record.below
+        if source.HasField("machine"):
+            if source.machine.runtime != self.runtime:
+                raise Unsupported(
+                    f"it was captured on {describe(source.machine.runtime)}, "
+                    f"and this node has {describe(self.runtime)}"
+                )
+        else:
+            below.resources.CopyFrom(resources)
+            below.machine.runtime.CopyFrom(self.runtime)
+            below.machine.tools.CopyFrom(self._repository.tools)
+
+        with self._deps.cache.lease(below):
+            await self._repository.fetch(below)
+            descend(below.machine, source.machine.id)
+            async with self._start_turns:
+                guest = Guest(self._deps, *await self.pool.take(), record)
+                async with self._stopped_on_failure(guest):
+                    await guest.load(source.machine.id, reusable=reusable)
+                    yield guest
+
+    @contextlib.asynccontextmanager
+    async def _stopped_on_failure(self, guest: Guest) -> AsyncIterator[None]:
+        try:
+            yield
+        except BaseException:
+            await self.stop(guest)
+            raise
+
+    def _read_record(self, cell_id: str) -> GuestRecord | None:
+        try:
+            record = GuestRecord.FromString((self._deps.records / cell_id).read_bytes())
+        except (OSError, DecodeError):
+            return None
+        if record.format_version != RECORD_VERSION:
+            raise Unsupported(
+                "a newer release of aenv is running sandboxes here: stop them with that release"
+            )
+        return record
+
+    async def _abandon(self, disks: Collection[str]) -> None:
+        for name in disks:
+            await self._deps.blocks.abandon(name)
+
+    async def _clear(self, cell_id: str, disks: Collection[str], guest: Guest | None) -> None:
+        await self._cells.remove(cell_id)
+        for name in disks:
+            await self._deps.blocks.close(name)
+        await self._deps.memory.release(cell_id)
+        if (record := self._deps.records / cell_id).exists():
+            record.unlink()
+        if guest:
+            guest.lease.release()
+
+
+def describe(runtime: RuntimeInfo) -> str:
+    return f"{runtime.name} {runtime.version} (CPU {runtime.cpu})"

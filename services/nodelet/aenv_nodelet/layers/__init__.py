@@ -1,0 +1,1 @@
+"""The bytes of disks, memory and runtime states: caching, loading, packing, merging and publishing."""

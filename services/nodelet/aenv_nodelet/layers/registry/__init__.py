@@ -1,0 +1,1 @@
+"""The client of OCI registries, from which images are pulled and overlaybd layers are loaded."""

@@ -1,0 +1,56 @@
+"""What all sandboxes of a node share, and what they need of the floors above them."""
+
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from aenv_core.tasks import Tasks
+from aenv_core.v1.sandbox_pb2 import Resources
+from aenv_nodelet.guests.lifecycle import Guests
+from aenv_nodelet.layers.cache import Cache
+from aenv_nodelet.layers.repository import Repository
+from aenv_nodelet.sandboxes.records import Records
+from aenv_nodelet.warm.pool import WarmPool
+from aenv_nodelet.warm.snapshots import WarmSnapshots
+
+
+class Room(Protocol):
+    """The node's capacity, as `pressure` hands it out."""
+
+    def admit(self, holder: str, wanted: Resources) -> None:
+        """Reserves the resources, or raises NoCapacity."""
+
+    def reserve(self, holder: str, resources: Resources) -> None:
+        """Reserves them whether or not they fit, for a guest that runs already."""
+
+    def release(self, holder: str) -> None: ...
+
+    def memory_to_wake(self, mib: int, action: str) -> AbstractAsyncContextManager[None]:
+        """Waits until that much is free, and counts it as taken while the block runs."""
+
+
+class Tunnel(Protocol):
+    """A gateway's connection to a sandbox."""
+
+    @property
+    def can_park(self) -> bool: ...
+
+    def park(self) -> None:
+        """Lets go of the guest, unknown to the gateway, until the gateway sends its next request."""
+
+    def close_if_parked(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class SandboxDeps:
+    guests: Guests
+    warm_pool: WarmPool
+    warm_snapshots: WarmSnapshots
+    cache: Cache
+    repository: Repository
+    records: Records
+    room: Room
+    deadline_scale: float
+    # An exiting nodelet waits for the operations, and cancels the watchers.
+    operations: Tasks = field(default_factory=Tasks)
+    watchers: Tasks = field(default_factory=Tasks)

@@ -1,0 +1,230 @@
+"""The node's sandboxes: admitting new ones, finding them, and letting them go."""
+
+import asyncio
+import functools
+import itertools
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from aenv_core.errors import AenvError, InvalidArgument, NoCapacity, NotFound, StaleEpoch, Unsupported
+from aenv_core.v1 import sandbox_pb2 as pb
+from aenv_core.v1.nodelet_pb2 import StartRequest, Target
+from aenv_core.v1.record_pb2 import SandboxRecord
+from aenv_core.v1.store_pb2 import Manifest
+from aenv_nodelet.sandboxes import records
+from aenv_nodelet.sandboxes.deps import SandboxDeps
+from aenv_nodelet.sandboxes.sandbox import Sandbox
+from aenv_nodelet.sandboxes.states import (
+    CAPTURED,
+    ENDED,
+    FROZEN,
+    HIBERNATING,
+    RUNNING,
+    STARTING,
+    STORED,
+    State,
+    Verb,
+)
+
+T = TypeVar("T")
+_ID = re.compile(r"[a-z0-9]{1,64}")
+
+
+class Sandboxes:
+    """It keeps count as sandboxes move, so that no loop has to visit them all."""
+
+    def __init__(self, deps: SandboxDeps) -> None:
+        self.deps = deps
+        self.by_id: dict[str, Sandbox] = {}
+        self.counts: Counter[State] = Counter()
+        # Those that have moved since the control loop last emptied this set.
+        self.moved: set[Sandbox] = set()
+        # The ids of those whose status the scheduler has not acknowledged.
+        self.unreported: set[str] = set()
+        self.news = asyncio.Event()
+        # Those that the scheduler knows to be stored, and so can resume without this node. Oldest first.
+        self.evictable: dict[str, Sandbox] = {}
+        self.stopping = False
+
+    def find(self, sandbox_id: str) -> Sandbox:
+        if sandbox_id not in self.by_id:
+            raise NotFound(f"sandbox {sandbox_id[:64]} is not on this node")
+        return self.by_id[sandbox_id]
+
+    async def act(self, target: Target, verb: Verb, action: Callable[[Sandbox], Awaitable[T]]) -> T:
+        """Has the sandbox's owner run the action, if the state and the epoch allow the verb by then."""
+        sandbox = self.find(target.sandbox_id)
+
+        async def checked() -> T:
+            # A kill under a later epoch is for every copy.
+            sandbox.check(verb, min(target.epoch, sandbox.status.epoch) if verb is Verb.END else target.epoch)
+            return await action(sandbox)
+
+        return await sandbox.owner.run(checked)
+
+    async def start(self, request: StartRequest, source: Manifest | None = None) -> pb.SandboxStatus:
+        """Creates or resumes a sandbox. A fork's child starts from `source`, which the caller has leased."""
+        if not _ID.fullmatch(request.sandbox.id):
+            raise InvalidArgument(f"{request.sandbox.id[:80]!r} is not a sandbox id")
+        while True:
+            sandbox = self.by_id.get(request.sandbox.id) or self._add(records.first(request.sandbox))
+            if status := await sandbox.owner.run(functools.partial(self._start, sandbox, request, source)):
+                return status
+
+    def note_move(self, sandbox: Sandbox, before: State) -> None:
+        self.counts[before] -= 1
+        self.counts[sandbox.state] += 1
+        self.evictable.pop(sandbox.id, None)
+        self.moved.add(sandbox)
+
+    def report(self, sandbox: Sandbox) -> None:
+        if not sandbox.state.holds_room:
+            self.deps.room.release(sandbox.id)
+        self.unreported.add(sandbox.id)
+        self.news.set()
+
+    def acknowledge(self, status: pb.SandboxStatus) -> None:
+        """The scheduler has taken this status."""
+        if (sandbox := self.by_id.get(status.sandbox_id)) and sandbox.status == status:
+            self.unreported.discard(sandbox.id)
+            if sandbox.state is ENDED:
+                self.drop(Target(sandbox_id=sandbox.id, epoch=status.epoch))
+            elif sandbox.state is STORED:
+                self.evictable[sandbox.id] = sandbox
+
+    def drop(self, target: Target) -> None:
+        """Gives up a copy that the scheduler has no use for, unless it has been resumed here since."""
+        sandbox = self.by_id.get(target.sandbox_id)
+
+        async def forget() -> None:
+            if sandbox and sandbox.status.epoch == target.epoch:
+                await self._forget(sandbox)
+
+        if sandbox:
+            sandbox.owner.later(forget)
+
+    def evict(self, count: int) -> None:
+        """Forgets the sandboxes that have been stored for longest. They stay paused, in the store alone."""
+        for sandbox in list(itertools.islice(self.evictable.values(), count)):
+            del self.evictable[sandbox.id]
+            self.drop(Target(sandbox_id=sandbox.id, epoch=sandbox.status.epoch))
+
+    async def recover(self, *, files_are_whole: bool) -> None:
+        """Carries on from the records that an earlier nodelet left."""
+        found = [self._add(record) for record in self.deps.records.load()]
+        frozen = {sandbox.record.cell_id for sandbox in found if sandbox.state is FROZEN}
+        guests = await self.deps.guests.recover({sandbox.record.cell_id for sandbox in found}, frozen)
+        if not files_are_whole:
+            await self.deps.cache.clear()
+        for sandbox in found:
+            spec, guest = sandbox.record.sandbox.spec, guests.get(sandbox.record.cell_id)
+            if sandbox.state in (RUNNING, FROZEN) and not guest:
+                await sandbox.end(pb.END_REASON_NODE_LOST, "its guest was gone when the nodelet came back")
+            elif sandbox.state in (HIBERNATING, CAPTURED) and not files_are_whole:
+                await sandbox.end(pb.END_REASON_NODE_LOST, "its host crashed before the store had its state")
+            else:
+                if sandbox.state.holds_room:
+                    self.deps.room.reserve(sandbox.id, spec.resources)
+                if guest:
+                    await guest.cell.network.set_policy(spec.egress)
+                sandbox.carry_on(guest)
+
+    async def detach(self) -> None:
+        """Finishes the operations under way, and leaves the guests to the next nodelet."""
+        self.stopping = True
+        await self.deps.operations.drain()
+        for sandbox in self.by_id.values():
+            sandbox.detach()
+        await self.deps.watchers.cancel()
+
+    def _add(self, record: SandboxRecord) -> Sandbox:
+        sandbox = self.by_id[record.sandbox.id] = Sandbox(self.deps, self, record)
+        self.counts[sandbox.state] += 1
+        self.moved.add(sandbox)
+        return sandbox
+
+    async def _start(
+        self, sandbox: Sandbox, request: StartRequest, source: Manifest | None
+    ) -> pb.SandboxStatus | None:
+        """None means that this copy is gone, and the start should be tried on a new one."""
+        if self.by_id.get(sandbox.id) is not sandbox:
+            return None
+        epoch, held = request.sandbox.status.epoch, sandbox.status.epoch
+        if epoch < held:
+            raise StaleEpoch(f"cannot start sandbox {sandbox.id} in epoch {epoch}: it is in epoch {held}")
+        if sandbox.state is not STARTING and held < request.paused_epoch:
+            await self._forget(sandbox)  # it has run elsewhere since
+            return None
+        sandbox.check(Verb.START)
+        if sandbox.state in (RUNNING, HIBERNATING) and epoch > held:
+            # The scheduler gave up on a resume that went on to succeed.
+            sandbox.enter_epoch(request.sandbox)
+            await sandbox.set_deadline(request.timeout_seconds, extend_only=False)
+        elif sandbox.state is STARTING or epoch > held:
+            try:
+                await self._admit_and_start(sandbox, request, source)
+            except BaseException:
+                if sandbox.state is not FROZEN:
+                    self.deps.room.release(sandbox.id)
+                if sandbox.state is STARTING:
+                    await self._forget(sandbox)
+                raise
+        return sandbox.status
+
+    async def _admit_and_start(
+        self, sandbox: Sandbox, request: StartRequest, source: Manifest | None
+    ) -> None:
+        if self.stopping:
+            raise NoCapacity(f"cannot start sandbox {sandbox.id}: its node is stopping")
+        if sandbox.state is FROZEN and request.reboot:
+            await sandbox.capture_frozen(disk_only=True)
+        if not sandbox.state.holds_room:
+            self.deps.room.admit(sandbox.id, request.sandbox.spec.resources)
+        reusable = source is None and not request.paused_epoch and sandbox.state is STARTING
+        try:
+            if sandbox.state is not STARTING:
+                sandbox.enter_epoch(request.sandbox)
+                source = sandbox.record.paused
+            elif source is None:
+                source = await self._source(request)
+            if request.reboot:
+                source = Manifest(
+                    format_version=source.format_version,
+                    resources=source.resources,
+                    recipe=source.recipe,
+                    disk=source.disk,
+                    drives=source.drives,
+                )
+            await sandbox.start(source, request.timeout_seconds, reusable=reusable)
+        except (AenvError, OSError) as error:
+            # Only these kinds tell the caller something about its request.
+            kind = type(error) if isinstance(error, Unsupported | InvalidArgument) else AenvError
+            verb = "resume" if request.paused_epoch else "start"
+            raise kind(f"cannot {verb} sandbox {sandbox.id}: {error}") from None
+
+    async def _source(self, request: StartRequest) -> Manifest:
+        repository = self.deps.repository
+        if not request.manifest:
+            # It may have been stored and evicted while this request was on its way.
+            if stored := await repository.resolve(
+                records.paused_ref(request.sandbox.id, request.paused_epoch)
+            ):
+                return stored
+            raise AenvError("this node does not hold its paused state, and the store never had it")
+        if request.paused_epoch:
+            return await repository.manifest(request.manifest)
+        return await self.deps.warm_snapshots.startable(request.manifest, request.sandbox.spec.resources)
+
+    async def _forget(self, sandbox: Sandbox) -> None:
+        if self.by_id.get(sandbox.id) is not sandbox:
+            return
+        if sandbox.guest:
+            await sandbox.end(pb.END_REASON_KILLED, "it has ended or moved on")
+        sandbox.discard()
+        self.counts[ENDED] -= 1
+        self.unreported.discard(sandbox.id)
+        del self.by_id[sandbox.id]
+        self.deps.room.release(sandbox.id)
+        self.deps.records.delete(sandbox.id)

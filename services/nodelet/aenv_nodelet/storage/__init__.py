@@ -1,1 +1,0 @@
-"""The parts that manifests name, on this node and in the repository."""

@@ -1,0 +1,1 @@
+"""What makes a create quick: templates booted once, and guests restored ahead."""
