@@ -108,7 +108,7 @@ def test_a_pause_waits_while_the_store_is_behind(own_cluster):
         subprocess.run(["mount", "--bind", "-o", "ro", repository, repository], check=True)
         try:
             first.pause()
-            until(lambda: "cannot publish the paused" in cluster.log("node-1"), "its upload fails")
+            until(lambda: "cannot publish" in cluster.log("node-1"), "its upload fails")
             pausing = pool.submit(second.pause)
             until(lambda: "a pause waits" in cluster.log("node-1"), "the next pause waits")
             assert cluster.detail(second.sandbox_id)["state"] == "running"

@@ -104,7 +104,7 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         images = Images(settings, blocks, packers, cache, repository)
         stack.push_async_callback(images.close)
         records = Records(folders.data / "sandboxes")
-        admission = Admission(settings.node, cells.cgroup, folders.data)
+        admission = Admission(settings.node, cells.cgroup, records.folder)
         sandboxes = Sandboxes(
             SandboxDeps(guests, warm_pool, warm, cache, repository, records, admission, scale)
         )

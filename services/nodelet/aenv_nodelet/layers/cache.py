@@ -148,7 +148,8 @@ class Cache:
                 await self.sweep()
             except OSError as error:
                 log.error("cannot sweep the cache", error=str(error))
-                self._next_listing = 0
+                self._spare.clear()
+                self._spare_bytes = self._next_listing = 0  # the next sweep starts from a listing
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(LISTING_SECONDS):
                     await self._changed.wait()
