@@ -1,27 +1,13 @@
 """The command `aenv doctor`: what this host can run, and the cure for what it cannot."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated
 
 import typer
 
-if TYPE_CHECKING:
-    from aenv_core.config import Settings
-
-# With a `warning` sandboxes run but lack something; with a `problem` none runs.
-Status = Literal["ok", "warning", "problem"]
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
-
-
-@dataclass(frozen=True)
-class Finding:
-    name: str
-    status: Status
-    detail: str
-    # Empty if all is well, or if the detail already names the cure.
-    cure: str = ""
 
 
 class Output(StrEnum):
@@ -29,14 +15,9 @@ class Output(StrEnum):
     JSON = "json"
 
 
-def examine(settings: "Settings") -> list[Finding]:
-    from aenv_cli.setup import checks
-
-    return checks.examine(settings)
-
-
 def doctor(output: Annotated[Output, typer.Option(help="How to print the findings.")] = Output.TEXT) -> None:
     """Show what this host can run, and the cure for what it cannot. Fails if no sandbox can run."""
+    from aenv_cli.setup.checks import examine
     from aenv_core.config import load_settings
 
     findings = examine(load_settings())

@@ -10,13 +10,13 @@ import contextlib
 import os
 import signal
 import socket
+from typing import Literal
 
 import structlog
 from google.protobuf.empty_pb2 import Empty
 
 from aenv_cli import forwarding
 from aenv_cli.cluster import base
-from aenv_cli.serve import OnStop
 from aenv_core import credentials
 from aenv_core.assets import Assets
 from aenv_core.config import Settings
@@ -31,6 +31,9 @@ from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 from aenv_core.v1.store_pb2_grpc import StoreStub
 
 log = structlog.get_logger()
+
+# What becomes of the sandboxes when the keeper is told to stop.
+OnStop = Literal["keep", "pause", "drain"]
 
 RETRY_SECONDS = 1
 # Leaves a third of the manifests' grace period for pausing what has not moved.
@@ -59,7 +62,11 @@ class Keeper:
     async def run(self, on_stop: OnStop) -> int:
         """Returns the exit code."""
         orders: asyncio.Queue[OnStop] = asyncio.Queue()
-        meanings = {signal.SIGTERM: on_stop, signal.SIGINT: on_stop, signal.SIGUSR1: OnStop.PAUSE}
+        meanings: dict[int, OnStop] = {
+            signal.SIGTERM: on_stop,
+            signal.SIGINT: on_stop,
+            signal.SIGUSR1: "pause",
+        }
         for number, order in meanings.items():
             asyncio.get_running_loop().add_signal_handler(number, orders.put_nowait, order)
         assets = Assets.load(self._settings.cache)
@@ -135,13 +142,13 @@ class Keeper:
 
     async def _obey(self, ordered: asyncio.Task[OnStop]) -> None:
         order = await ordered
-        if order is OnStop.DRAIN:
+        if order == "drain":
             await self._drain()
         self._leaving = True
         async with Connection("the nodelet", self._listen.dialable(), self._token) as nodelet:
             while True:  # it may be starting, or crash on its way out
                 with contextlib.suppress(AenvError, ProcessLookupError):
-                    if order is not OnStop.KEEP:
+                    if order != "keep":
                         await nodelet.stub(NodeletStub).Shutdown(ShutdownRequest(force=True))
                     elif self._nodelet:
                         self._nodelet.terminate()

@@ -3,7 +3,7 @@
 import os
 import sys
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -15,21 +15,15 @@ class Service(StrEnum):
     NODELET = "nodelet"
 
 
-class OnStop(StrEnum):
-    KEEP = "keep"
-    PAUSE = "pause"
-    DRAIN = "drain"
-
-
 def serve(
     service: Service,
     on_stop: Annotated[
-        OnStop,
+        Literal["keep", "pause", "drain"],
         typer.Option(
             help="What SIGTERM does to a nodelet's sandboxes: keep them running for the next nodelet, pause "
             "them, or move them to other nodes and pause the rest. SIGUSR1 always pauses them."
         ),
-    ] = OnStop.KEEP,
+    ] = "keep",
 ) -> None:
     """Run one service of a cluster in the foreground."""
     command = [sys.executable, "-P", "-m", f"aenv_{service}"]

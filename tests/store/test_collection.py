@@ -15,7 +15,7 @@ from aenv_core.v1 import store_pb2 as pb
 from aenv_core.v1.collection_pb2 import CheckRequest, NodeLease
 from aenv_store import layout
 from aenv_store.collection import collector
-from aenv_store.collection.rounds import Rounds
+from aenv_store.rounds import Rounds
 from aenv_store.server import open_backend
 from tests.framework.waiting import eventually
 from tests.scheduler.fake_nodelet import Gate

@@ -7,9 +7,10 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from aenv_cli.doctor import Finding, Status
 from aenv_cli.setup import host
 from aenv_cli.setup.programs import ProgramFailed, run
 from aenv_core.assets import Assets
@@ -28,6 +29,17 @@ _SETUP = "run `aenv setup`"
 _NAT = (
     "add table ip t; add chain ip t c { type nat hook postrouting priority 100; }; add rule ip t c masquerade"
 )
+# With a `warning` sandboxes run but lack something; with a `problem` none runs.
+Status = Literal["ok", "warning", "problem"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Status
+    detail: str
+    # Empty if all is well, or if the detail already names the cure.
+    cure: str = ""
 
 
 def examine(settings: Settings) -> list[Finding]:

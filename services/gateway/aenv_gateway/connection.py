@@ -11,7 +11,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from aenv_gateway.answers import HttpError
-from aenv_gateway.proxy.wire import Wire
+from aenv_gateway.wire import Wire
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_PIPELINED = 16

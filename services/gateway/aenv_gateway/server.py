@@ -24,7 +24,7 @@ from aenv_gateway.connection import IDLE_SECONDS, ClientConnection
 from aenv_gateway.proxy.app import Proxy
 from aenv_gateway.proxy.directory import Directory
 from aenv_gateway.proxy.tunnels import Tunnels
-from aenv_gateway.proxy.wire import probe_when_idle
+from aenv_gateway.wire import probe_when_idle
 
 log = structlog.get_logger()
 _BACKLOG = 4096

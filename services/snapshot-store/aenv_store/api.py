@@ -11,7 +11,7 @@ from aenv_core.v1 import store_pb2 as pb
 from aenv_core.v1.store_pb2_grpc import StoreServicer
 from aenv_store import manifests, refs
 from aenv_store.blobs import Blobs
-from aenv_store.collection.rounds import Rounds
+from aenv_store.rounds import Rounds
 
 
 class Store(StoreServicer):

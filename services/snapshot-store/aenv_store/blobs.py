@@ -10,7 +10,7 @@ from aenv_core.v1.store_pb2 import Blob, ChunkTable
 from aenv_store import layout
 from aenv_store.batches import map_in_batches
 from aenv_store.chunks import Hasher, Verifier
-from aenv_store.collection.rounds import Rounds
+from aenv_store.rounds import Rounds
 
 MAX_BLOB_BYTES = 512 << 30
 MAX_PIECE_BYTES = 2 << 20

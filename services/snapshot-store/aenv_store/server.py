@@ -22,7 +22,7 @@ from aenv_store.backends.interface import Backend
 from aenv_store.backends.posix_fs import PosixFs
 from aenv_store.collection.collector import collect_forever
 from aenv_store.collection.inspection import Collection
-from aenv_store.collection.rounds import Rounds
+from aenv_store.rounds import Rounds
 
 log = structlog.get_logger()
 

@@ -10,7 +10,7 @@ from aenv_gateway.proxy import heads
 from aenv_gateway.proxy.frames import Frames, end_frame
 from aenv_gateway.proxy.reply import BadReply, Reply
 from aenv_gateway.proxy.tunnels import Tunnel, Tunnels
-from aenv_gateway.proxy.wire import Wire
+from aenv_gateway.wire import Wire
 
 # The SDKs look for these words. With "was not found" among them, the Python SDK does not go on to ask
 # /health, which would resume a sandbox that has auto-resume.

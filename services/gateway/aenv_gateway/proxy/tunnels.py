@@ -12,7 +12,7 @@ from aenv_core.errors import AenvError, NoCapacity, NotFound, Unavailable
 from aenv_core.guest import ENVD_PORT
 from aenv_core.settings_types import Address
 from aenv_gateway.proxy.directory import Directory, Route
-from aenv_gateway.proxy.wire import Wire, probe_when_idle
+from aenv_gateway.wire import Wire, probe_when_idle
 
 _MAX_IDLE_PER_PORT = 8
 _ENVD_IDLE_SECONDS = 60

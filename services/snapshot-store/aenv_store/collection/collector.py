@@ -15,8 +15,8 @@ from aenv_core.errors import AenvError, Corrupt, NoCapacity
 from aenv_store import layout
 from aenv_store.batches import map_in_batches
 from aenv_store.collection import survey
-from aenv_store.collection.rounds import Round, Rounds
 from aenv_store.collection.survey import Survey
+from aenv_store.rounds import Round, Rounds
 
 log = structlog.get_logger()
 _DELETED = Counter("aenv_collected", "Blobs and manifests that were deleted")

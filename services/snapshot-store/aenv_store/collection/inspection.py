@@ -13,9 +13,9 @@ from aenv_core.v1.collection_pb2_grpc import CollectionServicer
 from aenv_store import layout, manifests
 from aenv_store.batches import map_in_batches
 from aenv_store.blobs import Blobs
-from aenv_store.collection import leases, survey
-from aenv_store.collection.rounds import Rounds
+from aenv_store.collection import survey
 from aenv_store.collection.survey import Survey
+from aenv_store.rounds import Rounds, put_lease
 
 LEASE_SECONDS = 86400
 MAX_LEASED = 1_000_000
@@ -35,7 +35,7 @@ class Collection(CollectionServicer):
             raise InvalidArgument(f"cannot lease {len(request.digests)} blobs: the most is {MAX_LEASED}")
         await asyncio.to_thread(lambda: [layout.blob_key(digest) for digest in request.digests])
         expires = self._rounds.clock() + LEASE_SECONDS
-        await leases.put(self._backend, f"node/{request.node_id}", request.digests, expires)
+        await put_lease(self._backend, f"node/{request.node_id}", request.digests, expires)
         return Empty()
 
     async def GetUsage(self, request: Empty, context: object) -> pb.RepositoryUsage:

@@ -9,8 +9,7 @@ from aenv_core.errors import Corrupt, NotFound, Unsupported
 from aenv_store import layout, manifests, refs
 from aenv_store.backends.interface import Backend
 from aenv_store.batches import map_in_batches
-from aenv_store.collection import leases
-from aenv_store.collection.leases import Lease
+from aenv_store.rounds import Lease, find_lease
 
 T = TypeVar("T")
 
@@ -60,7 +59,7 @@ async def take_leases(backend: Backend) -> Survey:
     survey = Survey()
 
     async def read(key: str) -> None:
-        if lease := await _read(survey, key, leases.find(backend, key)):
+        if lease := await _read(survey, key, find_lease(backend, key)):
             survey.leases[key] = lease
 
     await _for_each(backend, layout.LEASES, read)

@@ -15,8 +15,9 @@ has been one for the whole grace. Rounds are numbered and written if absent, so 
 import asyncio
 import json
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import structlog
 
@@ -24,7 +25,6 @@ from aenv_core.errors import Corrupt, Unavailable
 from aenv_core.ids import new_id
 from aenv_store import layout
 from aenv_store.backends.interface import Backend
-from aenv_store.collection import leases
 
 log = structlog.get_logger()
 
@@ -32,6 +32,25 @@ log = structlog.get_logger()
 _KEPT = 3
 _WAIT_SECONDS = 20
 _POLL_SECONDS = 0.1
+
+
+class Lease(NamedTuple):
+    """Digests that are kept for a time though no ref reaches them."""
+
+    expires: float
+    digests: list[str]
+
+
+async def put_lease(backend: Backend, holder: str, digests: Iterable[str], expires: float) -> None:
+    key = layout.lease_key(holder)
+    body = await asyncio.to_thread(json.dumps, Lease(expires, sorted(digests))._asdict())
+    await backend.put(key, layout.seal(key, body.encode()))
+
+
+async def find_lease(backend: Backend, key: str) -> Lease | None:
+    if not layout.is_lease(key) or (data := await backend.get(key)) is None:
+        return None
+    return Lease(**await asyncio.to_thread(json.loads, layout.unseal(key, data)))
 
 
 @dataclass(frozen=True)
@@ -66,7 +85,7 @@ class Rounds:
         suspects = (await self.latest()).suspects
         if not (wanted := {digest for digest in digests if digest in suspects}):
             return
-        await leases.put(self.backend, f"write/{new_id()}", wanted, self.clock() + self.grace)
+        await put_lease(self.backend, f"write/{new_id()}", wanted, self.clock() + self.grace)
         give_up = time.monotonic() + _WAIT_SECONDS
         while wanted & (latest := await self.latest()).doomed and self.clock() < latest.until:
             if time.monotonic() > give_up:
