@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+import webencodings
 from pydantic import Field, ValidationError
 
 from aenv_core.errors import InvalidArgument
@@ -100,8 +101,7 @@ def _read(path: Path, required: bool) -> dict[str, Any]:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ValueError("it is larger than 1 MiB")
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return tomllib.loads(data.decode(encoding))
+        return tomllib.loads(webencodings.decode(data, "utf-8", errors="strict")[0])
     except (OSError, ValueError) as error:
         if isinstance(error, FileNotFoundError) and not required:
             return {}

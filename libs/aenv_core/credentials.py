@@ -3,6 +3,7 @@
 import contextlib
 from pathlib import Path
 
+import webencodings
 from pydantic import SecretStr
 
 from aenv_core.config import Settings
@@ -27,7 +28,10 @@ def _secret(given: SecretStr | None, path: Path, prefix: str) -> str:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         with contextlib.suppress(FileExistsError):  # another service was first
             write_atomically(path, f"{prefix}{new_token()}\n".encode(), replace=False)
-    secret = path.read_text(encoding="utf-8-sig").strip()
+    try:
+        secret = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0].strip()
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"{path} is not text: save it as UTF-8") from None
     if not secret:
         raise InvalidArgument(f"{path} is empty: delete it, and a new secret will be made")
     return secret

@@ -95,7 +95,7 @@ def _read(entries: Iterable[str], verb: str) -> tuple[list[Span], set[str]]:
             raise InvalidArgument(f"cannot {verb} more than {MAX_ENTRIES} destinations in one policy")
         if len(entry) > 2 * MAX_NAME_LENGTH:
             raise InvalidArgument(f"cannot {verb} {entry[:40]!r}...: it is too long for a domain")
-        text = entry.removeprefix("\ufeff").strip()
+        text = entry.removeprefix("\ufeff").strip()  # the first line of a list that the client read
         try:
             network = ip_network(text, strict=False)
         except ValueError:

@@ -94,8 +94,12 @@ def test_auth_saves_only_a_login_that_works(cluster, tmp_path):
     assert "aenv auth" in refusal("ls", env=env)
     assert "refuses the API key" in refusal("auth", cluster.url, stdin=b"e2b_00", env=env)
     assert "expected a URL" in refusal("auth", "127.0.0.1:8080", stdin=b"e2b_00", env=env)
+    assert "standard input is not text" in refusal("auth", cluster.url, stdin=b"e2b_\xe9", env=env)
     assert not list(tmp_path.iterdir())
+    marked = {"E2B_API_URL": f"\ufeff{cluster.url}", "E2B_API_KEY": f"\ufeff{cluster.api_key}\r"}
+    assert listed("ls", env=env | marked) == []
 
+    aenv("auth", cluster.url, stdin=f"{cluster.api_key}\r\n".encode("utf-16"), env=env)
     aenv("auth", f"{cluster.url}/", stdin=f"\ufeff{cluster.api_key}\r\n".encode(), env=env)
     assert (tmp_path / "login.json").stat().st_mode & 0o777 == 0o600
     assert listed("ls", env=env) == []

@@ -41,12 +41,13 @@ def test_a_variable_beats_the_file_unless_it_is_empty(tmp_path):
         (b"[node]\nmax_sandboxes = 0", {}, r"node.max_sandboxes in .* is wrong"),
         (b"node = 3", {"AENV_NODE_ID": "a"}, r"node in .* is wrong"),
         (b"[node", {}, r"cannot read the settings in .*config.toml"),
+        (b"# caf\xe9", {}, r"cannot read the settings in .*config.toml: 'utf-8' codec can't decode"),
         (b"#" * (2 << 20), {}, r"larger than 1 MiB"),
         (None, {"AENV_NODE_POOL": "1"}, r"AENV_NODE_POOL is not a setting"),
         (None, {"AENV_GATEWAY_LISTEN": "8080"}, r"AENV_GATEWAY_LISTEN is wrong: expected host:port"),
         (None, {"AENV_CONFIG": "/no/such.toml"}, r"/no/such.toml: No such file"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_wrong_setting_is_named_with_its_place(tmp_path, content, environ, message):
     with pytest.raises(InvalidArgument, match=message):
@@ -99,3 +100,13 @@ def test_the_manual_lists_every_setting_and_no_other():
 def test_a_size_is_understood_whole_or_refused(tmp_path, name, size):
     with pytest.raises(InvalidArgument, match=f"AENV_{name}"):
         load(tmp_path, b"", **{f"AENV_{name}": size})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_secret_is_read_without_its_bom_and_one_that_is_not_text_is_named(tmp_path, encoding):
+    (tmp_path / "api-key").write_bytes("\ufeffe2b_00\r\n".encode(encoding))
+    assert credentials.api_key(load(tmp_path)) == "e2b_00"
+
+    (tmp_path / "api-key").write_bytes("\ufeffe2b_00é".encode(encoding)[:-1])
+    with pytest.raises(InvalidArgument, match="api-key is not text"):
+        credentials.api_key(load(tmp_path))

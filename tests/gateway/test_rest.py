@@ -64,7 +64,7 @@ async def test_the_description_is_whole(client):
 
 BAD_BODIES = {
     b"{": "invalid JSON",
-    b"\xff\xfe": "invalid JSON",
+    b'{"templateID": "caf\xe9"}': "invalid JSON",
     b"[" * 100_000: "invalid JSON",
     b"[]": "should be an object",
     b"": "templateID is required",

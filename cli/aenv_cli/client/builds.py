@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from aenv_cli.client import output
+from aenv_cli.client import login, output
 from aenv_cli.client.api import Api, route
 from aenv_core.errors import AenvError, InvalidArgument, NotFound, TimedOut
 
@@ -73,13 +73,13 @@ def from_dockerfile(api: Api, order: Order, dockerfile: Path, context: Path, *, 
         data = file.read(MAX_DOCKERFILE_BYTES + 1)
     if len(data) > MAX_DOCKERFILE_BYTES:
         raise InvalidArgument(f"{dockerfile} is over 1 MiB: move its long scripts to files, and COPY them")
+    text = login.decode(data, dockerfile)
     api.call("GET", "/v2/templates", limit=1)  # a wrong address or key is told in our words
     # The SDK prints its warnings, and fails with exceptions of many families.
     with _sdk_environment(api), contextlib.redirect_stdout(sys.stderr):
         from e2b import Template
 
         try:
-            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
             steps = Template(file_context_path=context.absolute()).from_dockerfile(text.replace("\r\n", "\n"))
             made = Template.build_in_background(
                 steps.set_start_cmd(order.start_cmd or "", order.ready_cmd or "true")

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import webencodings
+
 from aenv_core.errors import InvalidArgument, NotFound
 
 MAX_KEY_LENGTH = 512
@@ -38,8 +40,8 @@ class Login:
 
 def find() -> Login:
     """The SDK's variables, else what `aenv auth` saved, else the cluster of `aenv up`."""
-    if url := os.environ.get("E2B_API_URL", "").strip():
-        key = checked_key(os.environ.get("E2B_API_KEY", ""), "E2B_API_KEY, which E2B_API_URL needs,")
+    if url := _variable("E2B_API_URL").strip():
+        key = checked_key(_variable("E2B_API_KEY"), "E2B_API_KEY, which E2B_API_URL needs,")
         return Login(checked_url(url, "E2B_API_URL"), key, "check E2B_API_URL and E2B_API_KEY")
 
     from aenv_cli.client.saved import Saved
@@ -60,8 +62,19 @@ def find() -> Login:
     return Login(state.url, credentials.api_key(settings), "see `aenv status`", authorities)
 
 
+def decode(data: bytes, source: object) -> str:
+    try:
+        return webencodings.decode(data, "utf-8", errors="strict")[0]
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"{source} is not text: expected UTF-8, or UTF-16 with a BOM") from None
+
+
+def _variable(name: str) -> str:
+    return decode(os.fsencode(os.environ.get(name, "")), name)
+
+
 def checked_url(text: str, source: str) -> str:
-    url = text.strip("\ufeff \t\r\n").rstrip("/")
+    url = text.strip().rstrip("/")
     match = re.fullmatch(r"(?i)(https?)(://(?:\[[0-9a-f:.]+\]|[\w.-]+)(?::([0-9]{1,5}))?(?:/[\w.~-]+)*)", url)
     if not match or int(match[3] or 0) > 65535 or len(url) > 2048:
         raise InvalidArgument(f"{source} is wrong: expected a URL such as https://aenv.example.com:8443")
@@ -69,7 +82,7 @@ def checked_url(text: str, source: str) -> str:
 
 
 def checked_key(text: str, source: str) -> str:
-    key = text.strip("\ufeff \t\r\n")
+    key = text.strip()
     if not re.fullmatch(rf"[ -~]{{1,{MAX_KEY_LENGTH}}}", key):
         problem = f"is not one line of at most {MAX_KEY_LENGTH} ASCII characters" if key else "is empty"
         raise InvalidArgument(f"{source} {problem}: the key is in `api-key` under the cluster's home")
@@ -79,7 +92,7 @@ def checked_key(text: str, source: str) -> str:
 def read_authorities(path: Path) -> str:
     """The certificates in a PEM file, and none of its keys."""
     with path.open("rb") as file:
-        text = file.read(4 << 20).decode("ascii", "ignore").replace("\0", "")
+        text, _ = webencodings.decode(file.read(4 << 20), "utf-8")  # any bytes may surround a PEM block
     found = "\n".join(re.findall(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----", text))
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=found)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
+import webencodings
 from pydantic import BaseModel, ValidationError
 
 from aenv_core.errors import Corrupt
@@ -24,8 +25,9 @@ class Saved(BaseModel):
     @classmethod
     def load(cls, home: Path) -> "Saved | None":
         try:
-            return cls.model_validate_json((home / NAME).read_bytes().removeprefix(b"\xef\xbb\xbf"))
+            text, _ = webencodings.decode((home / NAME).read_bytes(), "utf-8", errors="strict")
+            return cls.model_validate_json(text)
         except FileNotFoundError:
             return None
-        except ValidationError:
+        except (UnicodeDecodeError, ValidationError):
             raise Corrupt(f"{home / NAME} is damaged, or from a newer aenv: run `aenv auth` again") from None

@@ -37,8 +37,7 @@ def auth(
         # typer's prompt shows before the echo is off, and a key that came in between would be shown and lost.
         key = getpass.getpass("API key: ")
     else:
-        data = sys.stdin.buffer.read(8 * login.MAX_KEY_LENGTH)
-        key = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace")
+        key = login.decode(sys.stdin.buffer.read(8 * login.MAX_KEY_LENGTH), "the API key on standard input")
     key = login.checked_key(key, "the API key")
     authorities = login.read_authorities(ca) if ca else ""
     Api(login.Login(url, key, "nothing was saved; check both", authorities)).call("GET", "/nodes")

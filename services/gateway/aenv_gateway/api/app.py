@@ -1,13 +1,13 @@
 """What every REST request goes through: its id, the API key, bounded input, and E2B's error body."""
 
 import asyncio
-import codecs
 import time
 from collections.abc import Awaitable, Callable
 from functools import cache, partial
 from typing import Any
 
 import structlog
+import webencodings
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -132,8 +132,10 @@ async def _perform(operation: Operation, call: Call) -> Response:
             given = {name: ",".join(query.getlist(name)) for name in query}
             arguments["query"] = operation.query.validate_python({k: v for k, v in given.items() if v})
         if operation.body:
-            body = (await _read_body(call.request)).removeprefix(codecs.BOM_UTF8).strip()
-            arguments["body"] = operation.body.validate_json(b"{}" if body in (b"", b"null") else body)
+            body = webencodings.decode(await _read_body(call.request), "utf-8", errors="strict")[0].strip()
+            arguments["body"] = operation.body.validate_json("{}" if body in ("", "null") else body)
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"the request's body is wrong: invalid JSON: {error}") from None
     except ValidationError as error:
         raise _explain(error) from None
     result = await operation.handler(call, **arguments)
