@@ -23,6 +23,7 @@ from aenv_gateway.api.operations import Backend
 from aenv_gateway.connection import IDLE_SECONDS, ClientConnection
 from aenv_gateway.proxy.app import Proxy
 from aenv_gateway.proxy.directory import Directory
+from aenv_gateway.proxy.search import Search
 from aenv_gateway.proxy.tunnels import Tunnels
 from aenv_gateway.wire import probe_when_idle
 
@@ -58,7 +59,8 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             scheduler, templates = connection.stub(SchedulerStub), connection.stub(TemplatesStub)
             directory = Directory(scheduler, settings.deadline_scale)
             tunnels = Tunnels(directory, token, settings.deadline_scale)
-            proxy = Proxy(directory, tunnels, settings.gateway, domain, api_key)
+            search = Search(directory, scheduler, settings.deadline_scale)
+            proxy = Proxy(directory, search, tunnels, settings.gateway, domain, api_key)
             api = rest_api(
                 Backend(scheduler, templates, directory, tunnels, domain, api_key, settings.deadline_scale)
             )

@@ -27,7 +27,8 @@ class Signature:
     """Of a URL for /files: the hash of `path:operation:user:token`, and `:expiration` if there is one."""
 
     given: bytes
-    before_token: bytes
+    # Hashed once, so that a long path does not make each token dearer to try.
+    before_token: "hashlib._Hash"
     after_token: bytes
 
     @classmethod
@@ -45,17 +46,17 @@ class Signature:
                 raise HttpError(400, "signature_expiration must be a Unix time in seconds")
             if int(expiration) < int(time.time()):
                 raise HttpError(401, "signature is already expired")
+        prefix = b"%s:%s:%s:" % (fields.get("path", b""), _OPERATIONS[method], fields.get("username", b""))
         return cls(
             given=fields["signature"].replace(b" ", b"+"),
-            before_token=b"%s:%s:%s:"
-            % (fields.get("path", b""), _OPERATIONS[method], fields.get("username", b"")),
+            before_token=hashlib.sha256(prefix),
             after_token=b"" if expiration is None else b":" + expiration,
         )
 
-    def is_for(self, route: Route) -> bool:
-        digest = hashlib.sha256(self.before_token + route.access_token + self.after_token).digest()
-        expected = b"v1_" + base64.b64encode(digest).rstrip(b"=")
-        return compare_digest(self.given, expected) and bool(route.access_token)
+    def signed_with(self, token: bytes) -> bool:
+        digest = self.before_token.copy()
+        digest.update(token + self.after_token)
+        return compare_digest(self.given, b"v1_" + base64.b64encode(digest.digest()).rstrip(b"="))
 
 
 def check(route: Route, target: Target, method: str, query: bytes, headers: dict[bytes, bytes]) -> None:
@@ -72,7 +73,7 @@ def check(route: Route, target: Target, method: str, query: bytes, headers: dict
     if target.path == b"/health" and method in ("GET", "HEAD"):
         return
     if target.path == FILES_PATH and (signature := Signature.parse(method, query)):
-        if signature.is_for(route):
+        if signature.signed_with(route.access_token):
             return
         raise HttpError(401, "invalid signature")
     raise HttpError(401, "the sandbox's access token (X-Access-Token) is missing or wrong")

@@ -16,6 +16,7 @@ from aenv_gateway.proxy import access, heads
 from aenv_gateway.proxy.directory import Directory, Route
 from aenv_gateway.proxy.exchange import Exchange, NoReply
 from aenv_gateway.proxy.reply import BadReply
+from aenv_gateway.proxy.search import Search
 from aenv_gateway.proxy.target import Target, find_target
 from aenv_gateway.proxy.tunnels import PortClosed, Tunnels
 
@@ -33,9 +34,16 @@ def _is_for_some_envd(path: bytes, headers: dict[bytes, bytes]) -> bool:
 
 class Proxy:
     def __init__(
-        self, directory: Directory, tunnels: Tunnels, settings: GatewaySettings, domain: str, api_key: str
+        self,
+        directory: Directory,
+        search: Search,
+        tunnels: Tunnels,
+        settings: GatewaySettings,
+        domain: str,
+        api_key: str,
     ) -> None:
         self._directory = directory
+        self._search = search
         self._tunnels = tunnels
         self._settings = settings
         self._domain = domain.partition(":")[0].encode()
@@ -66,7 +74,7 @@ class Proxy:
         """Finds a sandbox by its credential. Under E2B_SANDBOX_URL the SDKs' file URLs name none, and nor
         does any request of an older Python SDK after `Sandbox.connect(id)`."""
         if token := headers.get(access.ACCESS_HEADER):
-            if route := await self._directory.owner_of(token):
+            if route := await self._search.by_token(token):
                 return Target(route.sandbox_id, ENVD_PORT, scope["raw_path"])
             raise HttpError(502, _NOT_FOUND)
         signature = access.Signature.parse(scope["method"], scope["query_string"])
@@ -74,7 +82,7 @@ class Proxy:
             raise HttpError(
                 401, "a file URL that names no sandbox needs a signature, and so a secure sandbox"
             )
-        if route := await self._directory.search(signature.is_for):
+        if route := await self._search.by_signature(signature.signed_with):
             return Target(route.sandbox_id, ENVD_PORT, access.FILES_PATH)
         raise HttpError(401, "invalid signature, or its sandbox has ended")
 

@@ -1,26 +1,23 @@
-"""What the gateway remembers of each sandbox, so that traffic does not need the scheduler.
+"""A cache of each sandbox's node and tokens, so that traffic does not need the scheduler.
 
 Nothing here expires. A sandbox's tokens never change and its id is never used again, so only its node and
 state can be out of date, and the node's tunnel says when they are.
 """
 
-import asyncio
-from collections import OrderedDict
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from secrets import compare_digest
-from typing import Any
 
-from aenv_core.errors import NoCapacity, NotFound
+from cachetools import LRUCache
+
+from aenv_core.errors import NotFound
+from aenv_core.tasks import SingleFlight
 from aenv_core.v1 import sandbox_pb2, scheduler_pb2
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 
 MAX_ROUTES = 200_000
-MAX_SEARCHES = 64
+RECENT_ROUTES = 512
 MIN_WOKEN_SECONDS = 300
-_LOOKUP_SECONDS = 10
 _RESUME_SECONDS = 120
-_PAGE_SIZE = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +31,7 @@ class Route:
     access_token: bytes
     traffic_token: bytes
     request_host: bytes
-    # How long it runs after traffic has resumed it. 0: traffic does not.
+    # How long the sandbox runs after traffic has resumed it. 0: traffic does not resume it.
     woken_seconds: int
 
     @classmethod
@@ -60,31 +57,27 @@ class Directory:
     def __init__(self, scheduler: SchedulerStub, deadline_scale: float) -> None:
         self._scheduler = scheduler
         self._scale = deadline_scale
-        self._routes: OrderedDict[str, Route] = OrderedDict()  # least recently used first
-        self._owners: dict[bytes, str] = {}  # the same sandboxes' ids, by access token
-        self._calls: dict[tuple[str, str], asyncio.Task[Route]] = {}
-        self._searching = asyncio.Lock()
-        self._searches = 0
+        self._routes: LRUCache[str, Route] = LRUCache(MAX_ROUTES)
+        # Sandbox ids by access token, and the most recently used few of those.
+        self.owners: LRUCache[bytes, str] = LRUCache(MAX_ROUTES)
+        self.recent_owners: LRUCache[bytes, str] = LRUCache(RECENT_ROUTES)
+        self._calls: SingleFlight[tuple[str, str], Route] = SingleFlight()
 
     def remember(self, sandbox: sandbox_pb2.Sandbox) -> Route:
         known = self._routes.get(sandbox.id)
         if known and known.epoch > sandbox.status.epoch:  # answers may overtake each other
             return known
         route = self._routes[sandbox.id] = Route.of(sandbox)
-        if route.access_token:
-            self._owners[route.access_token] = sandbox.id
-        if len(self._routes) > MAX_ROUTES:
-            self.forget(next(iter(self._routes)))
-        return route
+        return self._used(route)
 
     def forget(self, sandbox_id: str) -> None:
         if route := self._routes.pop(sandbox_id, None):
-            self._owners.pop(route.access_token, None)
+            self.owners.pop(route.access_token, None)
+            self.recent_owners.pop(route.access_token, None)
 
     def remembered(self, sandbox_id: str) -> Route | None:
-        if route := self._routes.get(sandbox_id):
-            self._routes.move_to_end(sandbox_id)
-        return route
+        route = self._routes.get(sandbox_id)
+        return route and self._used(route)
 
     async def look_up(self, sandbox_id: str) -> Route:
         async def call() -> sandbox_pb2.Sandbox:
@@ -105,60 +98,19 @@ class Directory:
 
         return await self._shared("wake", route.sandbox_id, call)
 
-    async def owner_of(self, access_token: bytes) -> Route | None:
-        if sandbox_id := self._owners.get(access_token):
-            return self.remembered(sandbox_id)
-        return await self.search(lambda route: compare_digest(route.access_token, access_token))
-
-    async def search(self, matches: Callable[[Route], bool]) -> Route | None:
-        """Tries every sandbox, the likeliest first. Anyone can cause this, so only one search at a time
-        goes on to the scheduler."""
-        if self._searches >= MAX_SEARCHES:
-            raise NoCapacity(
-                f"{MAX_SEARCHES} requests that name no sandbox are being matched to theirs already"
-            )
-        self._searches += 1
-        try:
-            return await _first(matches, reversed(list(self._routes.values()))) or await self._list(matches)
-        finally:
-            self._searches -= 1
-
-    async def _list(self, matches: Callable[[Route], bool]) -> Route | None:
-        request = scheduler_pb2.ListSandboxesRequest(page_size=_PAGE_SIZE)
-        async with self._searching:
-            while True:
-                page = await self._scheduler.ListSandboxes(request, timeout=_LOOKUP_SECONDS * self._scale)
-                for sandbox in page.sandboxes:
-                    if matches(Route.of(sandbox)):
-                        return self.remember(sandbox)
-                if not page.next_page_token:
-                    return None
-                request.page_token = page.next_page_token
+    def _used(self, route: Route) -> Route:
+        if route.access_token:
+            self.owners[route.access_token] = self.recent_owners[route.access_token] = route.sandbox_id
+        return route
 
     async def _shared(
-        self, verb: str, sandbox_id: str, call: Callable[[], Coroutine[Any, Any, sandbox_pb2.Sandbox]]
+        self, verb: str, sandbox_id: str, call: Callable[[], Awaitable[sandbox_pb2.Sandbox]]
     ) -> Route:
-        """Requests that need the same call at once share it."""
-        key = verb, sandbox_id
-
         async def run() -> Route:
             try:
                 return self.remember(await call())
             except NotFound:
                 self.forget(sandbox_id)
                 raise
-            finally:
-                del self._calls[key]
 
-        if key not in self._calls:
-            self._calls[key] = asyncio.create_task(run())
-        return await asyncio.shield(self._calls[key])
-
-
-async def _first(matches: Callable[[Route], bool], routes: Iterable[Route]) -> Route | None:
-    for count, route in enumerate(routes, 1):
-        if matches(route):
-            return route
-        if count % 500 == 0:
-            await asyncio.sleep(0)  # other requests go on meanwhile
-    return None
+        return await self._calls.run((verb, sandbox_id), run)
