@@ -8,10 +8,12 @@ import asyncio
 import contextlib
 import random
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
+
+from cachetools import LRUCache
 
 from aenv_core import metrics
 from aenv_core.errors import NoCapacity, Unavailable, WrongState
@@ -80,7 +82,7 @@ class Admission:
         self._waking = False
         self._roomy: deque[str] = deque(maxlen=_SAMPLE // 2)
         # The nodes that this replica last sent each template to. Only a hint.
-        self._holders: OrderedDict[str, deque[str]] = OrderedDict()
+        self._holders: LRUCache[str, deque[str]] = LRUCache(_TEMPLATES)
         fleet.on_room = self._note_room
 
     def deadline(self) -> float:
@@ -148,9 +150,6 @@ class Admission:
                 holders.remove(choice.id)
             holders.append(choice.id)
             self._holders[need.template] = holders
-            self._holders.move_to_end(need.template)
-            if len(self._holders) > _TEMPLATES:
-                self._holders.popitem(last=False)
         return Reservation(self, self._fleet.nodes[choice.id], need)
 
     def _open(self, node_ids: Iterable[str], need: Need) -> Iterator[str]:

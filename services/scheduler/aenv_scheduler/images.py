@@ -12,7 +12,7 @@ from aenv_core import rpc
 from aenv_core.errors import AenvError, NotFound, TimedOut, Unavailable
 from aenv_core.references import Reference
 from aenv_core.tables.images import ImageSettings
-from aenv_core.tasks import Tasks
+from aenv_core.tasks import SingleFlight
 from aenv_core.v1.nodelet_pb2 import ConvertImageRequest
 from aenv_core.v1.sandbox_pb2 import Drive
 from aenv_core.v1.store_pb2 import Digest, Manifest, PutRefRequest, Ref, RefName
@@ -42,8 +42,7 @@ class Images:
         self._fleet = fleet
         self._timing = timing
         self._conversion_seconds = 4 * timing.transfer
-        self._tasks = Tasks()
-        self._under_way: dict[str, asyncio.Task[str]] = {}
+        self._conversions: SingleFlight[str, str] = SingleFlight()
 
     async def manifest(self, image: Reference, disk_mib: int, drives: list[Drive]) -> str:
         """The digest of a template. The work goes on if the caller gives up, so its next try finds it."""
@@ -55,34 +54,29 @@ class Images:
         return await self._remembered(repr((digests, places)), lambda: self._assemble(digests, drives))
 
     async def close(self) -> None:
-        await self._tasks.cancel()
+        await self._conversions.cancel()
 
     async def _remembered(self, key: str, make: Callable[[], Awaitable[str]]) -> str:
         name = f"images/{hashlib.sha256(key.encode()).hexdigest()}"
-        if name not in self._under_way:
-            self._under_way[name] = self._tasks.start(self._find_or_make(name, make))
-        return await asyncio.shield(self._under_way[name])
+        return await self._conversions.run(name, lambda: self._find_or_make(name, make))
 
     async def _find_or_make(self, name: str, make: Callable[[], Awaitable[str]]) -> str:
         try:
-            try:
-                known = await self._store.GetRef(RefName(name=name), timeout=self._timing.lookup)
-            except NotFound:
-                known = None
-            if known and time.time() - known.created_at.ToNanoseconds() / 1e9 < self._refresh:
-                return str(known.manifest)
-            try:
-                digest = await make()
-            except _RegistryDown as error:
-                if not known:
-                    raise
-                log.warning("an image is used as it last was", cause=str(error))
-                digest = known.manifest
-            request = PutRefRequest(ref=Ref(name=name, manifest=digest))
-            await self._store.PutRef(request, timeout=self._timing.lookup)
-            return digest
-        finally:
-            del self._under_way[name]
+            known = await self._store.GetRef(RefName(name=name), timeout=self._timing.lookup)
+        except NotFound:
+            known = None
+        if known and time.time() - known.created_at.ToNanoseconds() / 1e9 < self._refresh:
+            return str(known.manifest)
+        try:
+            digest = await make()
+        except _RegistryDown as error:
+            if not known:
+                raise
+            log.warning("an image is used as it last was", cause=str(error))
+            digest = known.manifest
+        request = PutRefRequest(ref=Ref(name=name, manifest=digest))
+        await self._store.PutRef(request, timeout=self._timing.lookup)
+        return digest
 
     async def _convert(self, image: Reference, disk_mib: int) -> str:
         """Every replica ranks the nodes alike, so that one node gets all the requests for an image."""

@@ -1,9 +1,10 @@
 """From the name of a template or snapshot to what a sandbox starts from."""
 
 import uuid
-from collections import OrderedDict
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, NamedTuple
+
+from cachetools import LRUCache
 
 from aenv_core.errors import InvalidArgument, NotFound
 from aenv_core.v1.sandbox_pb2 import Resources
@@ -65,7 +66,7 @@ class Templates:
     def __init__(self, store: "StoreStub", timing: Timing) -> None:
         self._store = store
         self._timeout = timing.lookup
-        self._shapes: OrderedDict[str, Shape] = OrderedDict()
+        self._shapes: LRUCache[str, Shape] = LRUCache(_CACHED_MANIFESTS)
 
     async def resolve(self, text: str) -> Template:
         """Names move, so the store is asked each time. Manifests never change, so they are remembered."""
@@ -119,7 +120,4 @@ class Templates:
                 manifest.resources.disk_mib or manifest.disk.size >> 20,
                 runtime_of(manifest.machine.runtime) if manifest.HasField("machine") else None,
             )
-        self._shapes.move_to_end(digest)
-        if len(self._shapes) > _CACHED_MANIFESTS:
-            self._shapes.popitem(last=False)
         return self._shapes[digest]

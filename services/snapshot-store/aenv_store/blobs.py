@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
-from collections import OrderedDict
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+
+from cachetools import LRUCache
 
 from aenv_core.errors import Corrupt, InvalidArgument, NotFound
 from aenv_core.v1.store_pb2 import Blob, ChunkTable
@@ -25,8 +26,7 @@ class Blobs:
         self.rounds = rounds
         self._backend = rounds.backend
         # A digest has one table for ever, so no replica can make this stale.
-        self._verifiers: OrderedDict[str, Verifier] = OrderedDict()
-        self._cached_bytes = 0
+        self._verifiers: LRUCache[str, Verifier] = LRUCache(_CACHED_TABLE_BYTES, _cache_cost)
 
     async def put(self, blob: Blob, pieces: AsyncIterator[bytes]) -> None:
         """Replaces what is there, so sending a damaged blob again mends it."""
@@ -92,11 +92,11 @@ class Blobs:
             raise Corrupt(f"blob {digest} is damaged in the repository: it has no bytes from {position} on")
 
     async def _verifier(self, digest: str) -> Verifier:
-        verifier = self._verifiers.get(digest) or Verifier(await self.table(digest))
         if digest not in self._verifiers:
-            self._verifiers[digest] = verifier
-            self._cached_bytes += len(verifier.hashes)
-        self._verifiers.move_to_end(digest)
-        while self._cached_bytes > _CACHED_TABLE_BYTES or len(self._verifiers) > _CACHED_TABLES:
-            self._cached_bytes -= len(self._verifiers.popitem(last=False)[1].hashes)
-        return verifier
+            self._verifiers[digest] = Verifier(await self.table(digest))
+        return self._verifiers[digest]
+
+
+def _cache_cost(verifier: Verifier) -> int:
+    """A minimum cost bounds the number of tables too. The largest blob's table fills the cache exactly."""
+    return max(len(verifier.hashes), _CACHED_TABLE_BYTES // _CACHED_TABLES)

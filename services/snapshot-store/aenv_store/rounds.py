@@ -17,12 +17,14 @@ import json
 import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import structlog
 
 from aenv_core.errors import Corrupt, Unavailable
 from aenv_core.ids import new_id
+from aenv_core.tasks import SingleFlight
 from aenv_store import layout
 from aenv_store.backends.interface import Backend
 
@@ -78,7 +80,7 @@ class Rounds:
         self.grace = grace
         self.clock = clock
         self._known = Round()
-        self._loading = asyncio.Lock()
+        self._loads: SingleFlight[int, Round | None] = SingleFlight()
 
     async def protect(self, digests: Collection[str]) -> None:
         """Those of the digests that exist after this call go on existing for the grace, at the least."""
@@ -94,9 +96,9 @@ class Rounds:
 
     async def latest(self) -> Round:
         while (number := max(await self._numbers(), default=0)) > self._known.number:
-            async with self._loading:
-                if number > self._known.number and (found := await self._load(number)):
-                    self._known = found
+            found = await self._loads.run(number, partial(self._load, number))
+            if found and number > self._known.number:
+                self._known = found
             if self._known.number >= number:
                 break
         return self._known
