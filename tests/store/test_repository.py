@@ -10,7 +10,7 @@ from aenv_core import blobs
 from aenv_core.errors import AlreadyExists, Corrupt, InvalidArgument, NotFound, Unsupported, WrongState
 from aenv_core.v1 import store_pb2 as pb
 from aenv_store import layout
-from aenv_store.chunks import CHUNK_BYTES
+from aenv_store.blobs import CHUNK_BYTES
 from tests.store.stores import MIB, content, describe, has, put, put_manifest, put_ref, read
 
 

@@ -9,7 +9,7 @@ import shlex
 import shutil
 from pathlib import Path
 
-from aenv_cli.setup import debian, libraries
+from aenv_cli.setup import debian
 from aenv_cli.setup.cache import Piece
 from aenv_cli.setup.programs import Report, contained, run
 from aenv_core.assets import Criu
@@ -68,7 +68,7 @@ def piece(cache: Path) -> Piece:
 def of_piece(folder: Path) -> Criu:
     """An option names the libraries, not a variable, so the programs that CRIU runs keep the host's."""
     lib = folder / "lib"
-    loader = [str(lib / libraries.LOADER), "--inhibit-cache", "--library-path", str(lib)]
+    loader = [str(lib / debian.LOADER), "--inhibit-cache", "--library-path", str(lib)]
     found = identify([*loader, str(folder / "criu")])
     found.hold = [*loader, str(folder / "hold")]
     return found
@@ -104,5 +104,5 @@ def _build(draft: Path, work: Path, report: Report) -> None:
     shutil.copytree(ADDITIONS, tree / "build/criu/aenv")
     run(contained(["chroot", tree, "sh", "-ec", _BUILD]), "build CRIU with aenv's additions", report=report)
     binaries = [Path(shutil.copy(tree / "build/criu" / name, draft)) for name in ("criu", "hold")]
-    libraries.gather(tree, binaries, draft / "lib")
+    debian.copy_libraries(tree, binaries, draft / "lib")
     of_piece(draft)

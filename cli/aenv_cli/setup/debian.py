@@ -1,10 +1,14 @@
 """Debian's packages, through mmdebstrap: signatures are checked, and nothing on the host changes."""
 
+import re
+import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from aenv_cli.setup.programs import SYSTEM_PATH, Report, contained, run, silent
+from aenv_core.errors import AenvError
 
 STABLE = "trixie"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
@@ -13,6 +17,7 @@ _INHERITED = tuple(
     f"Acquire::{name}"
     for name in ("http", "https", "Check-Valid-Until", "Check-Date", "ForceIPv4", "ForceIPv6", "Retries")
 )
+LOADER = "ld.so"
 
 
 def extract(suite: str, packages: list[str], target: Path, report: Report = silent) -> None:
@@ -58,3 +63,22 @@ def bootstrap(suite: str, options: list[str], target: Path, report: Report) -> N
 def host_apt_settings() -> str:
     dump = ["apt-config", "dump", "--no-empty", *_INHERITED]
     return subprocess.run(dump, env={"PATH": SYSTEM_PATH}, capture_output=True, text=True, check=True).stdout
+
+
+def library_folder(tree: Path) -> Path:
+    return next(tree.glob("usr/lib/*-linux-gnu"))
+
+
+def copy_libraries(tree: Path, binaries: Iterable[Path], target: Path) -> None:
+    """Copies the loader of `tree`, and each library that `binaries` need, so that they run on any system."""
+    folder = library_folder(tree)
+    target.mkdir(parents=True, exist_ok=True)
+    loader = shutil.copy(next(folder.glob("ld-linux*")), target / LOADER)
+    listing: list[str] = []
+    for binary in binaries:
+        command = [loader, "--inhibit-cache", "--library-path", folder, "--list", binary]
+        run(command, f"list the libraries of {binary.name}", report=listing.append)
+    for name in {match[1] for line in listing if (match := re.match(r"(lib\S+) => ", line))}:
+        if not (folder / name).exists():
+            raise AenvError(f"cannot find {name} among Debian's packages")
+        shutil.copy(folder / name, target / name)

@@ -8,7 +8,7 @@ import re
 import shutil
 from pathlib import Path
 
-from aenv_cli.setup import debian, libraries
+from aenv_cli.setup import debian
 from aenv_cli.setup.cache import Piece
 from aenv_cli.setup.programs import Report, run
 from aenv_core.errors import AenvError
@@ -22,7 +22,7 @@ DRIVE = TOOLS_MOUNT.lstrip("/")
 
 _LIBRARY_CACHE = f"{TOOLS_MOUNT}/cache"
 _REWRITES = {
-    f"lib/{libraries.LOADER}": {
+    f"lib/{debian.LOADER}": {
         "/etc/ld.so.preload": f"{TOOLS_MOUNT}/preload",
         "/etc/ld.so.cache": _LIBRARY_CACHE,
     },
@@ -72,8 +72,8 @@ def _build(root: Path, work: Path, report: Report) -> None:
             shutil.copy(extension, modules / "lib-dynload")
 
     # glibc loads libgcc_s when a thread exits.
-    unwinder = libraries.folder_of(tree) / "libgcc_s.so.1"
-    libraries.gather(tree, [python, *modules.rglob("*.so")], drive / "lib")
+    unwinder = debian.library_folder(tree) / "libgcc_s.so.1"
+    debian.copy_libraries(tree, [python, *modules.rglob("*.so")], drive / "lib")
     shutil.copy(unwinder, drive / "lib")
     index = ["ldconfig", "-X", "-r", str(root), "-C", _LIBRARY_CACHE, "-f", "/none", f"{TOOLS_MOUNT}/lib"]
     run(index, "index the guest tools' libraries")
@@ -85,9 +85,7 @@ def _build(root: Path, work: Path, report: Report) -> None:
     shutil.copy(python, program)
     loader = re.search(rb"/lib(64)?/ld-linux[\w.-]+", program.read_bytes())
     assert loader, "Debian's Python is linked dynamically"
-    _rewrite(
-        program, {loader[0].decode(): f"{TOOLS_MOUNT}/lib/{libraries.LOADER}".ljust(len(loader[0]), "\0")}
-    )
+    _rewrite(program, {loader[0].decode(): f"{TOOLS_MOUNT}/lib/{debian.LOADER}".ljust(len(loader[0]), "\0")})
     for name, paths in _REWRITES.items():
         _rewrite(drive / name, paths)
 

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 import structlog
 from sqlalchemy import Connection
 
+from aenv_core import rpc
 from aenv_core.errors import TimedOut, Unavailable
-from aenv_core.v1 import scheduler_pb2
+from aenv_core.v1 import nodelet_pb2_grpc, scheduler_pb2
 from aenv_core.v1.nodelet_pb2 import Capacity, NodeInfo
 from aenv_core.v1.sandbox_pb2 import RuntimeInfo
 from aenv_scheduler.db import nodes
 from aenv_scheduler.db.database import Database
 from aenv_scheduler.db.nodes import NodeRow
-from aenv_scheduler.link import Link
 from aenv_scheduler.placement import Runtime, Usage
 from aenv_scheduler.timing import Timing
 
@@ -31,6 +31,41 @@ log = structlog.get_logger()
 
 def runtime_of(info: RuntimeInfo) -> Runtime:
     return Runtime(info.name, info.version, info.cpu)
+
+
+class Link:
+    """The connection to one instance of a nodelet."""
+
+    def __init__(self, info: NodeInfo, token: str) -> None:
+        self._name = f"node {info.id}"
+        self._connection = rpc.Connection(self._name, info.address, token)
+        self._stub = self._connection.stub(nodelet_pb2_grpc.NodeletStub)
+        self._calls: set[asyncio.Timeout] = set()
+
+    @property
+    def idle(self) -> bool:
+        return not self._calls
+
+    @contextlib.asynccontextmanager
+    async def calling(self) -> AsyncIterator["NodeletStub"]:
+        try:
+            async with asyncio.timeout(None) as call:
+                self._calls.add(call)
+                try:
+                    yield self._stub
+                finally:
+                    self._calls.discard(call)
+        except TimeoutError:
+            raise Unavailable(f"{self._name} was lost before it answered") from None
+
+    def abort(self) -> None:
+        """Fails the calls under way. A host that has vanished would leave them waiting to their deadlines."""
+        for call in self._calls:
+            if not call.expired():
+                call.reschedule(0)
+
+    async def close(self) -> None:
+        await self._connection.close()
 
 
 @dataclass

@@ -5,8 +5,7 @@ from google.protobuf import json_format
 from aenv_core.errors import AlreadyExists, InvalidArgument, NotFound
 from aenv_core.v1.store_pb2 import ListRefsResponse, Ref
 from aenv_store import layout, manifests
-from aenv_store.backends.interface import Backend
-from aenv_store.batches import map_in_batches
+from aenv_store.backends.interface import Backend, map_in_batches
 from aenv_store.blobs import Blobs
 
 MAX_LABEL_BYTES = 64 << 10

@@ -18,13 +18,13 @@ from aenv_core import metrics, timings
 from aenv_core.errors import AenvError, InvalidArgument, Unauthenticated, Unsupported
 from aenv_core.ids import same_token
 from aenv_gateway.answers import HttpError, bind_request_id
-from aenv_gateway.api import cold, lifecycle, monitoring, sandboxes, snapshots, templates
+from aenv_gateway.api import lifecycle, monitoring, sandboxes, templates
 from aenv_gateway.api.openapi import describe
 from aenv_gateway.api.operations import Backend, Call, Operation
 
 log = structlog.get_logger()
 
-OPERATIONS = [*monitoring.api, *sandboxes.api, *cold.api, *lifecycle.api, *snapshots.api, *templates.api]
+OPERATIONS = [*monitoring.api, *sandboxes.api, *lifecycle.api, *templates.api]
 MAX_BODY_BYTES = 4 << 20
 BODY_SECONDS = 60
 # By the first part of the path, after any version.

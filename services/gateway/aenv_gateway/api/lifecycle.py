@@ -1,4 +1,4 @@
-"""Routes that pause, resume, fork and roll back."""
+"""Routes that pause, resume, fork, roll back and snapshot."""
 
 import asyncio
 
@@ -118,3 +118,33 @@ async def roll_back(call: Call, body: requests.Rollback) -> None:
     """Returns a running sandbox to a snapshot, under the same id and tokens."""
     request = scheduler_pb2.RollbackSandboxRequest(sandbox_id=call.sandbox_id, snapshot=body.snapshot_id)
     call.backend.directory.remember(await call.scheduler.RollbackSandbox(request, timeout=call.seconds))
+
+
+@api.route("POST", "/sandboxes/{sandboxID}/snapshots", 201)
+async def create_snapshot(call: Call, body: requests.NewSnapshot) -> replies.Snapshot:
+    """Saves a sandbox, which keeps running. The snapshot's id and names work as a `templateID`."""
+    request = scheduler_pb2.CreateSnapshotRequest(
+        sandbox_id=call.sandbox_id,
+        name=body.name or "",
+        disk_only=body.memory is False,
+        idempotency_key=call.idempotency_key,
+    )
+    return replies.Snapshot.of(await call.make(call.scheduler.CreateSnapshot(request, timeout=call.seconds)))
+
+
+@api.route("GET", "/snapshots", 200)
+async def list_snapshots(call: Call, query: requests.SnapshotFilter) -> list[replies.Snapshot]:
+    """One page of snapshots, newest first. The header X-Next-Token says that there are more."""
+    request = scheduler_pb2.ListSnapshotsRequest(
+        sandbox_id=query.sandbox_id, name=query.name, page_size=query.limit, page_token=query.next_token
+    )
+    page = await call.scheduler.ListSnapshots(request, timeout=call.seconds)
+    call.more_at(page.next_page_token)
+    return [replies.Snapshot.of(snapshot) for snapshot in page.snapshots]
+
+
+@api.route("GET", "/snapshots/{snapshotID}", 200)
+async def get_snapshot(call: Call) -> replies.Snapshot:
+    """A snapshot, by id or name."""
+    request = scheduler_pb2.SnapshotName(name=call.path("snapshotID"))
+    return replies.Snapshot.of(await call.scheduler.GetSnapshot(request, timeout=call.seconds))

@@ -12,9 +12,9 @@ from aenv_core.errors import AenvError, NoCapacity, NotFound
 from aenv_core.guest import ENVD_PORT
 from aenv_core.tables.gateway import GatewaySettings
 from aenv_gateway.answers import HttpError, bind_request_id
-from aenv_gateway.proxy import access, heads
+from aenv_gateway.proxy import access
 from aenv_gateway.proxy.directory import Directory, Route
-from aenv_gateway.proxy.exchange import Exchange, NoReply
+from aenv_gateway.proxy.exchange import Exchange, NoReply, request_head
 from aenv_gateway.proxy.reply import BadReply
 from aenv_gateway.proxy.search import Search
 from aenv_gateway.proxy.target import Target, find_target
@@ -120,7 +120,7 @@ class Proxy:
         client = scope["connection"]
         chunked = b"transfer-encoding" in headers
         has_body = chunked or headers.get(b"content-length", b"0") != b"0"
-        head = heads.request_head(
+        head = request_head(
             scope, target, route, self._api_key, chunked=chunked, websocket=client.wants_websocket
         )
         tunnel = self._tunnels.take_idle(route, target.port)

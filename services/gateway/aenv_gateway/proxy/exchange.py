@@ -6,9 +6,11 @@ from starlette.types import Receive, Scope, Send
 
 from aenv_core.guest import ENVD_PORT
 from aenv_gateway.connection import ClientConnection
-from aenv_gateway.proxy import heads
+from aenv_gateway.proxy.access import is_our_credential
+from aenv_gateway.proxy.directory import Route
 from aenv_gateway.proxy.frames import Frames, end_frame
 from aenv_gateway.proxy.reply import BadReply, Reply
+from aenv_gateway.proxy.target import ID_HEADERS, PORT_HEADERS, Target
 from aenv_gateway.proxy.tunnels import Tunnel, Tunnels
 from aenv_gateway.wire import Wire
 
@@ -18,6 +20,12 @@ STOPPED = (
     "The sandbox was not found running: it was paused, or the sandbox was killed or reached its end of life"
 )
 LOST = "the connection to the sandbox ended before the stream completed"
+Headers = list[tuple[bytes, bytes]]
+
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authorization proxy-connection te trailer transfer-encoding upgrade".split()
+)
+_NOT_FOR_GUESTS = _HOP_BY_HOP | {*ID_HEADERS, *PORT_HEADERS, b"expect", b"host"}
 
 
 class NoReply(Exception):
@@ -79,9 +87,7 @@ class Exchange:
     async def _download(self, body: bytes) -> None:
         reply = self._reply
         frames = Frames() if self._is_connect_stream() else None
-        headers = heads.reply_headers(
-            reply.headers, keep_length=not frames and reply.status not in (204, 304)
-        )
+        headers = _reply_headers(reply.headers, keep_length=not frames and reply.status not in (204, 304))
         await self._send({"type": "http.response.start", "status": reply.status, "headers": headers})
 
         while True:
@@ -126,7 +132,7 @@ class Exchange:
         if self._client.hung_up:
             return
         client = self._client.hand_over()
-        client.write(heads.websocket_head(self._reply.headers))
+        client.write(_websocket_head(self._reply.headers))
         self._tunnel.unread(self._reply.rest)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(_copy(client, self._tunnel))
@@ -140,3 +146,39 @@ async def _copy(source: Wire, sink: Wire) -> None:
             await sink.drain()
     finally:
         sink.close()
+
+
+def request_head(
+    scope: Scope, target: Target, route: Route, api_key: bytes, *, chunked: bool, websocket: bool
+) -> bytes:
+    query = b"?" + scope["query_string"] if scope["query_string"] else b""
+    lines = [b"%s %s%s HTTP/1.1" % (scope["method"].encode(), target.path, query)]
+    host = b"localhost:%d" % target.port
+    for name, value in scope["headers"]:
+        if name == b"host":
+            host = value
+        if name not in _NOT_FOR_GUESTS and not is_our_credential(name, value, api_key, route, target.port):
+            # ASGI has lowered the names. E2B's proxy sends them so, and simple servers count on it.
+            lines.append(b"%s: %s" % (name.title(), value))
+    if route.request_host:
+        lines.append(b"X-Forwarded-Host: " + host)
+        host = route.request_host.replace(b"${PORT}", b"%d" % target.port)
+    lines.insert(1, b"Host: " + host)
+    if chunked:
+        lines.append(b"Transfer-Encoding: chunked")
+    if websocket:
+        lines += [b"Connection: Upgrade", b"Upgrade: websocket"]
+    return b"\r\n".join([*lines, b"\r\n"])
+
+
+def _reply_headers(headers: Headers, *, keep_length: bool) -> Headers:
+    return [
+        (name, value)
+        for name, value in headers
+        if name not in _HOP_BY_HOP and (keep_length or name != b"content-length")
+    ]
+
+
+def _websocket_head(headers: Headers) -> bytes:
+    fields = b"".join(b"%s: %s\r\n" % field for field in _reply_headers(headers, keep_length=False))
+    return b"HTTP/1.1 101 Switching Protocols\r\nconnection: Upgrade\r\nupgrade: websocket\r\n%s\r\n" % fields

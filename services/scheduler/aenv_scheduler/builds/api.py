@@ -13,7 +13,7 @@ from aenv_core.v1.nodelet_pb2 import BuildOrder
 from aenv_core.v1.sandbox_pb2 import Resources, SandboxSpec
 from aenv_core.v1.templates_pb2_grpc import TemplatesServicer
 from aenv_scheduler import limits, names
-from aenv_scheduler.builds import blueprints, catalog, uploads
+from aenv_scheduler.builds import catalog, inputs
 from aenv_scheduler.builds.runs import Runs
 from aenv_scheduler.db import builds
 from aenv_scheduler.parts import Parts
@@ -45,19 +45,19 @@ class TemplatesService(TemplatesServicer):
         return build
 
     async def FindFiles(self, request: pb.FilesHash, context: object) -> Empty:
-        await uploads.renew(self._parts, request.hash)
+        await inputs.renew_upload(self._parts, request.hash)
         return Empty()
 
     async def PutFiles(self, request_iterator: AsyncIterator[pb.FilesPiece], context: object) -> Empty:
-        await uploads.put(self._parts, request_iterator)
+        await inputs.put_upload(self._parts, request_iterator)
         return Empty()
 
     async def StartBuild(self, request: pb.StartBuildRequest, context: object) -> Empty:
         parts, blueprint = self._parts, request.blueprint
-        blueprints.check(blueprint)
+        inputs.check_blueprint(blueprint)
         build = await parts.database.read(partial(builds.get, build_id=_checked(request.build_id)))
-        for files_hash in blueprints.uploads(blueprint):
-            await uploads.renew(parts, files_hash)
+        for files_hash in inputs.upload_hashes(blueprint):
+            await inputs.renew_upload(parts, files_hash)
         base = await parts.templates.resolve(blueprint.template) if blueprint.template else None
         order = BuildOrder(
             blueprint=blueprint,

@@ -1,7 +1,13 @@
 """What the repository needs of its storage. A backend knows keys and bytes, and nothing of their meaning."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Protocol
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from typing import Protocol, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_AT_ONCE = 16
 
 
 class Backend(Protocol):
@@ -33,3 +39,16 @@ class Backend(Protocol):
 
     async def sweep(self, idle_seconds: float) -> None:
         """Drops what is left of writes that a killed replica began at least that long ago."""
+
+
+async def map_in_batches(work: Callable[[Item], Awaitable[Result]], items: Sequence[Item]) -> list[Result]:
+    """Sends small requests together, as each may be a round trip, but not all at once."""
+    results: list[Result] = []
+    for start in range(0, len(items), _AT_ONCE):
+        for result in await asyncio.gather(
+            *map(work, items[start : start + _AT_ONCE]), return_exceptions=True
+        ):
+            if isinstance(result, BaseException):
+                raise result
+            results.append(result)
+    return results

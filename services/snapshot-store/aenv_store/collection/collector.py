@@ -13,7 +13,7 @@ from prometheus_client import Counter
 from aenv_core import metrics
 from aenv_core.errors import AenvError, Corrupt, NoCapacity
 from aenv_store import layout
-from aenv_store.batches import map_in_batches
+from aenv_store.backends.interface import map_in_batches
 from aenv_store.collection import survey
 from aenv_store.collection.survey import Survey
 from aenv_store.rounds import Round, Rounds

@@ -11,7 +11,7 @@ from aenv_core.errors import Corrupt, InvalidArgument, NotFound, Unsupported
 from aenv_core.v1 import collection_pb2 as pb
 from aenv_core.v1.collection_pb2_grpc import CollectionServicer
 from aenv_store import layout, manifests
-from aenv_store.batches import map_in_batches
+from aenv_store.backends.interface import map_in_batches
 from aenv_store.blobs import Blobs
 from aenv_store.collection import survey
 from aenv_store.collection.survey import Survey

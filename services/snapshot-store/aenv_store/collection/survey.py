@@ -7,8 +7,7 @@ from typing import NamedTuple, TypeVar
 from aenv_core.blobs import digests_in
 from aenv_core.errors import Corrupt, NotFound, Unsupported
 from aenv_store import layout, manifests, refs
-from aenv_store.backends.interface import Backend
-from aenv_store.batches import map_in_batches
+from aenv_store.backends.interface import Backend, map_in_batches
 from aenv_store.rounds import Lease, find_lease
 
 T = TypeVar("T")
