@@ -1,4 +1,4 @@
-"""What sandboxes' outbound traffic needs of the host beyond the nodelet's own table.
+"""The host settings that sandboxes' outbound traffic needs beyond the nodelet's own table.
 
 That is IP forwarding, and an exception where iptables drops forwarded packets, as Docker makes it do.
 All clusters on a host share these, so one record lists what was changed and which clusters rely on it, and

@@ -56,7 +56,7 @@ class Keeper:
         self._nodelet: asyncio.subprocess.Process | None = None
         self._leaving = False
         data, self._run = node_folders(settings.home, settings.node.id)
-        # It exists from a drain of ours until the next start has undone that.
+        # This file exists from the keeper's own drain until the next start has undone that drain.
         self._undrain = data / "drained-at-stop"
 
     async def run(self, on_stop: OnStop) -> int:

@@ -8,8 +8,8 @@ from urllib.parse import quote, urlencode
 
 import pytest
 
-from aenv_gateway.answers import HttpError
 from aenv_gateway.api.requests import MetadataFilter
+from aenv_gateway.errors import HttpError
 from aenv_gateway.proxy.frames import MAX_HELD_BYTES, Frames
 from aenv_gateway.proxy.reply import BadReply, Reply
 from aenv_gateway.proxy.target import find_target

@@ -51,7 +51,7 @@ class Replica:
             self._stack.push_async_callback(self.process.wait)
             self._stack.callback(self.process.kill)
         else:
-            _, self.parts = await self._stack.enter_async_context(
+            _, self.deps = await self._stack.enter_async_context(
                 server.serving(load_settings(self.variables))
             )
         await eventually(self._answers, "the scheduler answers", seconds=60)

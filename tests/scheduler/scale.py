@@ -24,7 +24,7 @@ from tests.scheduler.plane import Plane
 async def populate(scheduler, nodelet, node_count, sandbox_count):
     """Returns the first sandbox, which alone has the metadata `rare`."""
     nodelet.reporting, nodelet.room = False, 1 << 30
-    registry, infos = Registry(scheduler.parts, None), []
+    registry, infos = Registry(scheduler.deps, None), []
     for number in range(node_count):
         infos.append(info := NodeInfo.FromString(nodelet.info.SerializeToString()))
         info.id = f"node-{number + 1}"
@@ -48,9 +48,9 @@ async def populate(scheduler, nodelet, node_count, sandbox_count):
 
     for start in range(0, sandbox_count, 1000):
         numbers = range(start, min(start + 1000, sandbox_count))
-        await scheduler.parts.directory.write(lambda transaction, numbers=numbers: add(transaction, numbers))
-    for node in scheduler.parts.fleet.nodes.values():
-        scheduler.parts.fleet.hear(node)
+        await scheduler.deps.directory.write(lambda transaction, numbers=numbers: add(transaction, numbers))
+    for node in scheduler.deps.fleet.nodes.values():
+        scheduler.deps.fleet.hear(node)
     return first
 
 
@@ -91,7 +91,7 @@ async def measure(node_count, sandbox_count):
             for name, call in calls.items():
                 samples = []
                 for _ in range(200):
-                    for node in scheduler.parts.fleet.nodes.values():
+                    for node in scheduler.deps.fleet.nodes.values():
                         node.silence = 0
                     began = time.perf_counter(), time.process_time()
                     await call()

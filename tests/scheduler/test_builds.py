@@ -69,7 +69,7 @@ async def ending(replica, build):
 
 
 async def rows(replica, table):
-    return await replica.parts.database.read(lambda connection: connection.execute(table.select()).all())
+    return await replica.deps.database.read(lambda connection: connection.execute(table.select()).all())
 
 
 @on_both
@@ -143,7 +143,7 @@ async def test_a_build_moves_on_from_a_node_that_falls_silent(plane, builder):
 async def test_a_tagged_build_outlives_its_record(plane, builder, scheduler, node):
     builder.gate.opened.set()
     await ending(scheduler, build := await start(scheduler, "name"))
-    await scheduler.parts.database.write(lambda c: builds.forget_old(c, time.time() + builds.KEEP_SECONDS))
+    await scheduler.deps.database.write(lambda c: builds.forget_old(c, time.time() + builds.KEEP_SECONDS))
     await plane.store.DeleteRef(RefName(name=f"builds/name:{build.id}"))
     for table in (schema.builds, schema.build_runs, schema.build_logs):
         assert not await rows(scheduler, table)

@@ -10,7 +10,7 @@ from tests.framework.waiting import eventually
 
 
 def queued(scheduler, count):
-    return eventually(lambda: len(scheduler.parts.admission._waiting) == count, f"{count} requests wait")
+    return eventually(lambda: len(scheduler.deps.admission._waiting) == count, f"{count} requests wait")
 
 
 async def test_a_templates_sandboxes_gather_and_then_spread(plane, scheduler):

@@ -56,7 +56,7 @@ async def test_callers_wait_for_a_move_and_never_find_the_sandbox_paused(plane, 
     gate, draining = other.hold("Start"), drain(scheduler, node)
     await gate.reached.wait()
     calls = asyncio.gather(scheduler.get(sandbox), scheduler.fork(sandbox, 1), scheduler.resume(sandbox))
-    await eventually(lambda: sandbox.id in scheduler.parts.directory._changes, "they wait")
+    await eventually(lambda: sandbox.id in scheduler.deps.directory._changes, "they wait")
     gate.opened.set()
     found, children, resumed = await calls
     await draining

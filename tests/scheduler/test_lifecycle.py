@@ -213,9 +213,9 @@ async def test_retention_ends_a_paused_sandbox_and_its_events_last_a_day(plane, 
     await plane.until_refs("paused/", [f"paused/{kept.id}/1"])
     await eventually(lambda: list(node.copies) == [kept.id], "the node has dropped its copy")
 
-    await upkeep.attend_to_due(scheduler.parts, time.time() + 86000)
+    await upkeep.process_due(scheduler.deps, time.time() + 86000)
     assert await scheduler.ending(sandbox) == ending
-    await upkeep.attend_to_due(scheduler.parts, time.time() + 86500)
+    await upkeep.process_due(scheduler.deps, time.time() + 86500)
     with pytest.raises(NotFound):
         await scheduler.events(sandbox)
     assert await scheduler.listed() == [kept.id]
@@ -226,7 +226,7 @@ async def test_a_paused_ref_goes_once_it_is_superseded_or_ended(plane, scheduler
     await scheduler.resume(sandbox)
     node.copies[sandbox.id].data = "second"
     await scheduler.pause(sandbox)
-    await upkeep.prune(scheduler.parts)
+    await upkeep.prune(scheduler.deps)
     assert await plane.refs("paused/") == [f"paused/{sandbox.id}/1"]
     await node.publish(sandbox.id)
     await plane.until_refs("paused/", [f"paused/{sandbox.id}/2"])

@@ -1,7 +1,16 @@
 import random
 from collections import Counter
 
-from aenv_scheduler.placement import Candidate, Need, Room, Runtime, Usage, choose, name_limits, suits
+from aenv_scheduler.placement import (
+    Candidate,
+    Capacity,
+    Requirements,
+    Runtime,
+    Usage,
+    choose,
+    name_limits,
+    suits,
+)
 
 RUNTIMES = [
     Runtime("firecracker", "1.14", "a"),
@@ -17,7 +26,7 @@ def cases(count=3000):
             Candidate(
                 f"n{n}",
                 dice.choice(RUNTIMES),
-                Room(dice.randrange(16), dice.randrange(8192), dice.randrange(12)),
+                Capacity(dice.randrange(16), dice.randrange(8192), dice.randrange(12)),
                 Usage(dice.randrange(8), dice.randrange(4096), dice.randrange(3), dice.randrange(6)),
                 has_template=dice.random() < 0.3,
                 suspect=dice.random() < 0.2,
@@ -26,7 +35,11 @@ def cases(count=3000):
         ]
         runtime, avoid = dice.choice([None, None, *RUNTIMES]), frozenset(dice.sample(["n0", "n1", "x"], 1))
         home, pinned = f"n{dice.randrange(9)}", dice.random() < 0.2
-        yield Need(dice.randint(1, 4), dice.randint(64, 2048), runtime, "", home, pinned, avoid), nodes, dice
+        yield (
+            Requirements(dice.randint(1, 4), dice.randint(64, 2048), runtime, "", home, pinned, avoid),
+            nodes,
+            dice,
+        )
 
 
 def fits(need, node):
@@ -63,12 +76,12 @@ def test_the_chosen_node_stays_chosen_when_it_empties_or_gains_the_template():
 
 def test_nodes_fill_in_proportion_to_their_size():
     nodes = {
-        f"n{size}": Candidate(f"n{size}", RUNTIMES[0], Room(9999, size * 51200, 9999), Usage())
+        f"n{size}": Candidate(f"n{size}", RUNTIMES[0], Capacity(9999, size * 51200, 9999), Usage())
         for size in (1, 3)
     }
     placed = Counter()
     for _ in range(200):
-        node = choose(Need(1, 512), nodes.values())
+        node = choose(Requirements(1, 512), nodes.values())
         nodes[node.id] = node._replace(usage=node.usage.plus(Usage(1, 512, running=1)), has_template=True)
         placed[node.id] += 1
     assert 44 <= placed["n1"] <= 56
@@ -76,7 +89,7 @@ def test_nodes_fill_in_proportion_to_their_size():
 
 def test_a_paused_sandbox_stays_home_until_home_is_much_busier():
     def place(running):
-        home = Candidate("home", RUNTIMES[0], Room(999, 999_999, 100), Usage(running=running))
-        return choose(Need(1, 512, home="home"), [home, home._replace(id="empty", usage=Usage())]).id
+        home = Candidate("home", RUNTIMES[0], Capacity(999, 999_999, 100), Usage(running=running))
+        return choose(Requirements(1, 512, home="home"), [home, home._replace(id="empty", usage=Usage())]).id
 
     assert (place(20), place(30)) == ("home", "empty")

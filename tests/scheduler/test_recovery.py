@@ -58,8 +58,8 @@ async def test_time_in_which_the_scheduler_is_down_does_not_count_against_a_node
     await node.stop()
     await asyncio.sleep(SHORT["node_timeout_seconds"] + 0.2)  # the time that must not count
     await scheduler.start()
-    await scheduler.parts.fleet.tick()
-    assert not scheduler.parts.fleet.nodes[node.id].row.lost
+    await scheduler.deps.fleet.tick()
+    assert not scheduler.deps.fleet.nodes[node.id].row.lost
     await node.start()
     assert (await scheduler.get(running)).traffic_address == node.info.traffic_address
     assert (await scheduler.resume(paused)).resumed
@@ -170,7 +170,7 @@ async def test_a_caller_that_hangs_up_leaks_nothing(plane, scheduler, node):
         assert await scheduler.listed() == [parent.id]  # on the same connection, so after the hang-up
         gate.opened.set()
         await settled(scheduler, node, {parent.id})
-    await eventually(lambda: not scheduler.parts.claims._held, "the snapshot is over")
+    await eventually(lambda: not scheduler.deps.claims._held, "the snapshot is over")
     assert await plane.refs("snapshots/") == []
 
 

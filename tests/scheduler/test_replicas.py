@@ -31,7 +31,7 @@ def database():
 
 @on_both
 async def test_the_migrations_make_the_schema_and_a_newer_one_is_refused(plane, scheduler):
-    database = scheduler.parts.database
+    database = scheduler.deps.database
     assert (
         await database.read(lambda c: compare_metadata(MigrationContext.configure(c), schema.metadata)) == []
     )

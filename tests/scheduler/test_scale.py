@@ -9,7 +9,7 @@ from tests.scheduler.scale import lookups, populate
 async def test_placing_looking_up_and_listing_do_not_grow_with_the_cluster(plane, monkeypatch):
     monkeypatch.setattr(upkeep, "start", lambda parts, tasks: None)
     scheduler = await plane.scheduler()
-    nodelet, engine = await plane.node(), scheduler.parts.database.engine
+    nodelet, engine = await plane.node(), scheduler.deps.database.engine
     work = {"instructions": 0, "writes": 0, "nodes": 0}
 
     def count(kind, amount=1):

@@ -81,7 +81,7 @@ class Client:
         return json.loads(content) if content else None
 
     async def timed(self, path: str, body: object) -> Timed:
-        """A POST, and what the cluster says of where its time went."""
+        """A POST, with the cluster's own timing of each stage."""
         headers, began = self._key | {timings.ASK_HEADER: "1"}, time.perf_counter()
         head, content = await self._send("POST", path, headers, json.dumps(body).encode())
         milliseconds = (time.perf_counter() - began) * 1000
@@ -89,7 +89,7 @@ class Client:
         return Timed(json.loads(content) if content else None, milliseconds, stages)
 
     async def run(self, sandbox: Sandbox, command: str) -> None:
-        """Runs it in a login shell, as the SDKs do. Raises unless it succeeds."""
+        """Runs a command in a login shell, as the SDKs do. Raises unless it succeeds."""
         request = json.dumps({"process": {"cmd": "/bin/bash", "args": ["-l", "-c", command]}, "stdin": False})
         headers = {
             "E2b-Sandbox-Id": sandbox.id,

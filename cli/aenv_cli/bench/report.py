@@ -1,4 +1,4 @@
-"""What the benchmark measured, as JSON, a table, a chart and a verdict."""
+"""The benchmark's results, as JSON, a table, a chart and a verdict."""
 
 import math
 import statistics

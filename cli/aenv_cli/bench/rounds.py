@@ -62,7 +62,7 @@ class Benchmark:
 
 
 class _Life:
-    """The steps of one round. What they make is deleted with `stack`."""
+    """The steps of one round. Their sandboxes and snapshots are deleted with `stack`."""
 
     def __init__(self, client: Client, samples: Samples, stack: contextlib.AsyncExitStack) -> None:
         self._client = client

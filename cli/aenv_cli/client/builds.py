@@ -21,7 +21,7 @@ _PIECE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildOptions:
     name: str
     cpu_count: int | None
     memory_mb: int | None
@@ -35,14 +35,14 @@ class Build:
     id: str
 
 
-def from_image(api: Api, order: Order, image: str | Path) -> Build:
+def from_image(api: Api, options: BuildOptions, image: str | Path) -> Build:
     """A path is an archive from `docker save`, or an OCI one."""
     if isinstance(image, Path):
-        image = f"archive:{_upload(api, order.name.partition(':')[0], image)}"
-    size = {"cpuCount": order.cpu_count, "memoryMB": order.memory_mb}
-    made = api.call("POST", "/v3/templates", {"name": order.name, **size})
+        image = f"archive:{_upload(api, options.name.partition(':')[0], image)}"
+    size = {"cpuCount": options.cpu_count, "memoryMB": options.memory_mb}
+    made = api.call("POST", "/v3/templates", {"name": options.name, **size})
     build = Build(made["templateID"], made["buildID"])
-    blueprint = {"fromImage": image, "startCmd": order.start_cmd, "readyCmd": order.ready_cmd}
+    blueprint = {"fromImage": image, "startCmd": options.start_cmd, "readyCmd": options.ready_cmd}
     api.call("POST", route("/v2/templates/{}/builds/{}", build.template, build.id), blueprint)
     return build
 
@@ -67,8 +67,10 @@ def _upload(api: Api, template: str, archive: Path) -> str:
     return digest.hexdigest()
 
 
-def from_dockerfile(api: Api, order: Order, dockerfile: Path, context: Path, *, cache: bool) -> Build:
-    """E2B's SDK reads it and packs its files, so that it means here what it means there."""
+def from_dockerfile(
+    api: Api, options: BuildOptions, dockerfile: Path, context: Path, *, cache: bool
+) -> Build:
+    """E2B's SDK parses the Dockerfile and packs its files, so that builds behave as they do on E2B."""
     with dockerfile.open("rb") as file:
         data = file.read(MAX_DOCKERFILE_BYTES + 1)
     if len(data) > MAX_DOCKERFILE_BYTES:
@@ -82,12 +84,12 @@ def from_dockerfile(api: Api, order: Order, dockerfile: Path, context: Path, *, 
         try:
             steps = Template(file_context_path=context.absolute()).from_dockerfile(text.replace("\r\n", "\n"))
             made = Template.build_in_background(
-                steps.set_start_cmd(order.start_cmd or "", order.ready_cmd or "true")
-                if order.start_cmd or order.ready_cmd
+                steps.set_start_cmd(options.start_cmd or "", options.ready_cmd or "true")
+                if options.start_cmd or options.ready_cmd
                 else steps,
-                order.name,
-                cpu_count=order.cpu_count,
-                memory_mb=order.memory_mb,
+                options.name,
+                cpu_count=options.cpu_count,
+                memory_mb=options.memory_mb,
                 skip_cache=not cache,
                 on_build_logs=lambda entry: _say(entry.message),
                 api_url=api.login.url,

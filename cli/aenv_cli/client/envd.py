@@ -1,4 +1,4 @@
-"""A sandbox's envd, reached through the gateway. What it sends is checked, since the guest may be hostile."""
+"""A sandbox's envd, reached through the gateway. Its replies are checked, since the guest may be hostile."""
 
 import base64
 import contextlib

@@ -18,7 +18,7 @@ MAX_KEY_LENGTH = 512
 class Login:
     url: str
     key: str = field(repr=False)
-    # What to do when the cluster refuses it or does not answer.
+    # Advice for when the cluster refuses the key or does not answer.
     cure: str
     # Authorities to trust beside the usual ones, as PEM.
     authorities: str = ""
@@ -44,13 +44,13 @@ def find() -> Login:
         key = checked_key(_variable("E2B_API_KEY"), "E2B_API_KEY, which E2B_API_URL needs,")
         return Login(checked_url(url, "E2B_API_URL"), key, "check E2B_API_URL and E2B_API_KEY")
 
-    from aenv_cli.client.saved import Saved
+    from aenv_cli.client.saved import SavedLogin
     from aenv_cli.cluster.state import State
     from aenv_core import credentials
     from aenv_core.config import load_settings
 
     settings = load_settings()
-    if saved := Saved.load(settings.home):
+    if saved := SavedLogin.load(settings.home):
         cure = "run `aenv auth` again, or `aenv auth --forget` to use the local cluster"
         return Login(saved.url, saved.api_key, cure, saved.authorities)
     try:

@@ -1,4 +1,4 @@
-"""What the verbs print. Text from a sandbox or a server never drives the terminal."""
+"""The verbs' output. Text from a sandbox or a server never drives the terminal."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""`login.json` under the home: what `aenv auth` keeps."""
+"""`login.json` under the home: the login that `aenv auth` saves."""
 
 from pathlib import Path
 from typing import Literal
@@ -12,7 +12,7 @@ from aenv_core.files import write_atomically
 NAME = "login.json"
 
 
-class Saved(BaseModel):
+class SavedLogin(BaseModel):
     format_version: Literal[1] = 1
     url: str
     api_key: str
@@ -23,7 +23,7 @@ class Saved(BaseModel):
         write_atomically(home / NAME, self.model_dump_json(indent=2).encode())
 
     @classmethod
-    def load(cls, home: Path) -> "Saved | None":
+    def load(cls, home: Path) -> "SavedLogin | None":
         try:
             text, _ = webencodings.decode((home / NAME).read_bytes(), "utf-8", errors="strict")
             return cls.model_validate_json(text)

@@ -108,7 +108,7 @@ class Unpacker:
         self._made.append((parts, member.mode & 0o777, member.mtime))
 
     def _make_file(self, parent: int, name: str, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
-        """It takes its name only once it is whole. Set-id bits are dropped."""
+        """A file takes its name only once it is whole. Set-id bits are dropped."""
         draft = f".aenv-{secrets.token_hex(8)}"
         try:
             if member.issym():

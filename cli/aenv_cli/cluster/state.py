@@ -30,7 +30,7 @@ class Service(BaseModel):
     # The package that it runs.
     package: str
     address: str
-    # What `aenv up` adds to its environment. No secret is among them.
+    # The variables that `aenv up` adds to the service's environment. No secret is among them.
     variables: dict[str, str]
     # None while it is being restarted.
     process: Process | None = None

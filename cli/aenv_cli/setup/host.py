@@ -1,4 +1,4 @@
-"""What the host itself must have: system packages, and KVM for Firecracker."""
+"""The host's prerequisites: system packages, and KVM for Firecracker."""
 
 import os
 import re

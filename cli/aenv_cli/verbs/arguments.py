@@ -1,4 +1,4 @@
-"""What several verbs take, and how the shell completes it."""
+"""Arguments that several verbs share, and their shell completion."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated

@@ -41,7 +41,7 @@ def auth(
     key = login.checked_key(key, "the API key")
     authorities = login.read_authorities(ca) if ca else ""
     Api(login.Login(url, key, "nothing was saved; check both", authorities)).call("GET", "/nodes")
-    saved.Saved(url=url, api_key=key, authorities=authorities).save(home)
+    saved.SavedLogin(url=url, api_key=key, authorities=authorities).save(home)
     typer.echo(f"Saved in {home / saved.NAME}.")
     if os.environ.get("E2B_API_URL"):
         output.note("E2B_API_URL is set and comes first: unset it to use this login")

@@ -218,7 +218,7 @@ def logs(
 
 
 def each(names: list[str], act: Callable[[str], object]) -> None:
-    """One that fails does not hold back the rest, unless the cluster is the cause."""
+    """A failure for one sandbox does not hold back the rest, unless the cluster is the cause."""
     failed = False
     for name in names:
         try:

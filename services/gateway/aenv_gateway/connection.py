@@ -10,7 +10,7 @@ from typing import Any, cast
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from aenv_gateway.answers import HttpError
+from aenv_gateway.errors import HttpError
 from aenv_gateway.wire import Wire
 
 MAX_HEAD_BYTES = 64 << 10

@@ -33,7 +33,7 @@ class Wire(asyncio.Protocol):
         self._ended = False
         self._readable: asyncio.Future[None] | None = None
         self._writable: asyncio.Future[None] | None = None
-        # It ended with an error, such as a reset, and not with the peer's goodbye.
+        # The connection ended with an error, such as a reset, and not with the peer's goodbye.
         self.broken = False
 
     async def read(self) -> bytes:
@@ -65,7 +65,7 @@ class Wire(asyncio.Protocol):
             await self._writable
 
     def is_quiet(self) -> bool:
-        """Whether it is open with nothing to read, by the kernel's word: the event loop may lag behind."""
+        """Whether the connection is open with nothing to read. Asks the kernel, as the loop may lag."""
         if self._ended or self._chunks or self.transport.is_closing():
             return False
         try:
@@ -75,7 +75,7 @@ class Wire(asyncio.Protocol):
         return False
 
     def close(self) -> None:
-        """Sends what was written, unless the peer does not take it."""
+        """Sends the buffered bytes, unless the peer does not take them."""
         if not self.transport.is_closing():
             if self.transport.get_write_buffer_size():
                 asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self.transport.abort)

@@ -1,7 +1,7 @@
-"""Reserving room on a node, and the queue of those that wait for some.
+"""Reserving room on a node, and the queue of requests that wait for room.
 
-Placing looks at a bounded number of nodes: those that have the sandbox's state or template, those that
-have just made room, and a random few. Only when none of them will do are all nodes looked at.
+Placement scores a bounded number of nodes: the holders of the sandbox's state or template, nodes that have
+just made room, and a random few. All nodes are scored only when none of these fits.
 """
 
 import asyncio
@@ -19,8 +19,8 @@ from aenv_core import metrics
 from aenv_core.errors import NoCapacity, Unavailable, WrongState
 from aenv_scheduler import placement
 from aenv_scheduler.fleet import Fleet, Node, runtime_of
-from aenv_scheduler.placement import Candidate, Need, Room, Usage
-from aenv_scheduler.timing import Timing
+from aenv_scheduler.placement import Candidate, Capacity, Requirements, Usage
+from aenv_scheduler.timeouts import Timeouts
 
 MAX_WAITING = 10_000
 _SAMPLE = 8
@@ -30,8 +30,8 @@ _REST_SECONDS = 0.5
 _WARY_SECONDS = 5
 
 
-class Shortage(Exception):
-    """A wait for room has ended with none."""
+class QueueTimeout(Exception):
+    """A request's wait in the queue has ended with no room for it."""
 
     def __init__(self, error: NoCapacity | Unavailable) -> None:
         self.error = error
@@ -40,7 +40,7 @@ class Shortage(Exception):
 class Reservation:
     """Room on a node, from the choice until the directory has counted the sandbox there."""
 
-    def __init__(self, admission: "Admission", node: Node, need: Need) -> None:
+    def __init__(self, admission: "Admission", node: Node, need: Requirements) -> None:
         self.node_id = node.row.id
         self._admission = admission
         self._node = node
@@ -69,32 +69,34 @@ class Reservation:
 
 @dataclass(eq=False)
 class _Waiter:
-    need: Need
+    need: Requirements
     hung_up: asyncio.Event
     admitted: asyncio.Future[Reservation | None]
 
 
 class Admission:
-    def __init__(self, fleet: Fleet, timing: Timing) -> None:
+    def __init__(self, fleet: Fleet, timeouts: Timeouts) -> None:
         self._fleet = fleet
-        self._timing = timing
+        self._timeouts = timeouts
         self._waiting: dict[_Waiter, None] = {}
         self._waking = False
-        self._roomy: deque[str] = deque(maxlen=_SAMPLE // 2)
+        self._recently_freed: deque[str] = deque(maxlen=_SAMPLE // 2)
         # The nodes that this replica last sent each template to. Only a hint.
         self._holders: LRUCache[str, deque[str]] = LRUCache(_TEMPLATES)
         fleet.on_room = self._note_room
 
     def deadline(self) -> float:
-        return time.monotonic() + self._timing.queue
+        return time.monotonic() + self._timeouts.queue
 
-    async def reserve(self, need: Need, action: str, deadline: float, hung_up: asyncio.Event) -> Reservation:
-        """Waits its turn until the deadline. One that does not fit holds up no smaller one behind it."""
+    async def reserve(
+        self, need: Requirements, action: str, deadline: float, hung_up: asyncio.Event
+    ) -> Reservation:
+        """Queues until the deadline. A request that does not fit holds up no smaller request behind it."""
         if self._waking:
             self._admit()
         if reservation := self._place(need):
             return reservation
-        self._refuse_the_hopeless(need, action)
+        self._refuse_unschedulable(need, action)
         if len(self._waiting) >= MAX_WAITING:
             raise NoCapacity(f"cannot {action}: {MAX_WAITING} requests, the most, already wait for room")
         waiter = _Waiter(need, hung_up, asyncio.get_running_loop().create_future())
@@ -106,7 +108,7 @@ class Admission:
             self._waiting.pop(waiter, None)
         if waiter.admitted.done() and (reservation := waiter.admitted.result()):
             return reservation
-        raise Shortage(self._explain(need, action))
+        raise QueueTimeout(self._explain(need, action))
 
     def count_waiting(self) -> dict[str, int]:
         creates = sum(bool(waiter.need.template) for waiter in self._waiting)
@@ -118,12 +120,12 @@ class Admission:
             asyncio.get_running_loop().call_soon(self._admit)
 
     def _note_room(self, node: Node) -> None:
-        self._roomy.append(node.row.id)
+        self._recently_freed.append(node.row.id)
         self.wake()
 
     def _admit(self) -> None:
         self._waking = False
-        unplaceable: set[Need] = set()
+        unplaceable: set[Requirements] = set()
         # Resumes go first: each belongs to work that is under way.
         for waiter in sorted(self._waiting, key=lambda waiter: bool(waiter.need.template)):
             reservation = None
@@ -136,10 +138,10 @@ class Admission:
             del self._waiting[waiter]
             waiter.admitted.set_result(reservation)
 
-    def _place(self, need: Need) -> Reservation | None:
+    def _place(self, need: Requirements) -> Reservation | None:
         group = [] if need.pinned else self._fleet.groups.get(need.runtime, [])
         holders = self._holders.get(need.template) or deque(maxlen=_SAMPLE)
-        few = {need.home, *holders, *self._roomy, *random.sample(group, min(len(group), _SAMPLE))}
+        few = {need.home, *holders, *self._recently_freed, *random.sample(group, min(len(group), _SAMPLE))}
         choice = placement.choose(need, self._candidates(self._open(few, need), holders))
         if (choice is None or choice.suspect) and len(group) > _SAMPLE:
             choice = placement.choose(need, self._candidates(self._open(group, need), holders))
@@ -152,7 +154,7 @@ class Admission:
             self._holders[need.template] = holders
         return Reservation(self, self._fleet.nodes[choice.id], need)
 
-    def _open(self, node_ids: Iterable[str], need: Need) -> Iterator[str]:
+    def _open(self, node_ids: Iterable[str], need: Requirements) -> Iterator[str]:
         for node in filter(None, map(self._fleet.nodes.get, node_ids)):
             rest = _WARY_SECONDS if node.starts else _REST_SECONDS
             if _serves(node, need) and time.monotonic() - node.refused_at > rest:
@@ -166,17 +168,17 @@ class Admission:
                 Candidate(
                     node.row.id,
                     runtime_of(node.info.runtime),
-                    Room(most.cpu_count, most.memory_mib, most.sandboxes),
+                    Capacity(most.cpu_count, most.memory_mib, most.sandboxes),
                     node.row.usage.plus(node.reserved) if node.starts else node.row.usage,
                     has_template=node.row.id in holders,
-                    suspect=node.unreachable or node.silence > self._timing.late,
+                    suspect=node.unreachable or node.silence > self._timeouts.late,
                     memory_used_percent=node.info.memory_used_percent,
                     disk_used_percent=node.info.disk_used_percent,
                 )
             )
         return found
 
-    def _refuse_the_hopeless(self, need: Need, action: str) -> None:
+    def _refuse_unschedulable(self, need: Requirements, action: str) -> None:
         """Waiting is of no use if none of the known nodes could take the sandbox even when empty."""
         known = self._fleet.nodes
         pool = [need.home] if need.pinned and need.home in known else list(known)
@@ -196,7 +198,7 @@ class Admission:
         if need.avoid:
             raise Unavailable(f"cannot {action}: no other node can take it")
 
-    def _explain(self, need: Need, action: str) -> NoCapacity | Unavailable:
+    def _explain(self, need: Requirements, action: str) -> NoCapacity | Unavailable:
         nodes = self._fleet.nodes
         serving = self._candidates(key for key, node in nodes.items() if _serves(node, need))
         if not (suiting := [node for node in serving if placement.suits(need, node)]):
@@ -213,6 +215,6 @@ class Admission:
         return NoCapacity(f"cannot {action}: the cluster is full, so try again later: {'; '.join(causes)}")
 
 
-def _serves(node: Node, need: Need) -> bool:
-    """A node that is draining still resumes what no other can."""
+def _serves(node: Node, need: Requirements) -> bool:
+    """A node that is draining still resumes the sandboxes that are pinned to it."""
     return node.alive and not node.info.stopping and (need.pinned or not node.row.draining)

@@ -16,9 +16,9 @@ from aenv_core.v1.sandbox_pb2 import Sandbox
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerServicer
 from aenv_scheduler import limits, upkeep
 from aenv_scheduler.db import events, listing
+from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import PAUSED, STARTING, Entry, existing
 from aenv_scheduler.operations import draining, resuming, running, snapshots, starting
-from aenv_scheduler.parts import Parts
 
 T = TypeVar("T")
 
@@ -26,19 +26,19 @@ _WATCH_POLL_SECONDS = 0.1
 
 
 class Scheduler(SchedulerServicer):
-    def __init__(self, parts: Parts, tasks: Tasks) -> None:
-        self._parts = parts
+    def __init__(self, deps: Dependencies, tasks: Tasks) -> None:
+        self._deps = deps
         self._tasks = tasks
 
     async def CreateSandbox(self, request: pb.CreateSandboxRequest, context: object) -> Sandbox:
-        return await self._attended(
-            lambda hung_up: starting.create(self._parts, request, hung_up),
+        return await self._run_to_end(
+            lambda hung_up: starting.create(self._deps, request, hung_up),
             orphans=None if request.idempotency_key else lambda sandbox: [sandbox.id],
         )
 
     async def ForkSandbox(self, request: pb.ForkSandboxRequest, context: object) -> pb.ForkSandboxResponse:
-        return await self._attended(
-            lambda hung_up: starting.fork(self._parts, request, hung_up),
+        return await self._run_to_end(
+            lambda hung_up: starting.fork(self._deps, request, hung_up),
             orphans=None
             if request.idempotency_key
             else lambda made: [one.sandbox.id for one in made.children],
@@ -47,43 +47,43 @@ class Scheduler(SchedulerServicer):
     async def ResumeSandbox(
         self, request: pb.ResumeSandboxRequest, context: object
     ) -> pb.ResumeSandboxResponse:
-        return await self._attended(lambda hung_up: resuming.resume(self._parts, request, hung_up))
+        return await self._run_to_end(lambda hung_up: resuming.resume(self._deps, request, hung_up))
 
     async def GetSandbox(self, request: pb.SandboxId, context: object) -> Sandbox:
-        directory = self._parts.directory
+        directory = self._deps.directory
         return await directory.addressed((await directory.get(request.sandbox_id)).sandbox)
 
     async def ListSandboxes(
         self, request: pb.ListSandboxesRequest, context: object
     ) -> pb.ListSandboxesResponse:
         limits.check_metadata(request.metadata)
-        page = await self._parts.database.read(lambda connection: listing.page(connection, request))
+        page = await self._deps.database.read(lambda connection: listing.page(connection, request))
         for sandbox in page.sandboxes:
-            await self._parts.directory.addressed(sandbox)
+            await self._deps.directory.addressed(sandbox)
         return page
 
     async def KillSandbox(self, request: pb.SandboxId, context: object) -> Empty:
-        await self._tasks.finish(running.kill(self._parts, request.sandbox_id))
+        await self._tasks.finish(running.kill(self._deps, request.sandbox_id))
         return Empty()
 
     async def SetTimeout(self, request: pb.SetTimeoutRequest, context: object) -> Sandbox:
-        return await self._changed(running.set_timeout(self._parts, request))
+        return await self._changed(running.set_timeout(self._deps, request))
 
     async def PauseSandbox(self, request: pb.PauseSandboxRequest, context: object) -> Sandbox:
-        return await self._changed(running.pause(self._parts, request))
+        return await self._changed(running.pause(self._deps, request))
 
     async def RollbackSandbox(self, request: pb.RollbackSandboxRequest, context: object) -> Sandbox:
-        return await self._changed(running.roll_back(self._parts, request))
+        return await self._changed(running.roll_back(self._deps, request))
 
     async def SetEgress(self, request: pb.SetEgressRequest, context: object) -> Sandbox:
-        return await self._changed(running.set_egress(self._parts, request))
+        return await self._changed(running.set_egress(self._deps, request))
 
     async def SetRetention(self, request: pb.SetRetentionRequest, context: object) -> Sandbox:
         given = request.HasField("retention_seconds")
-        seconds = request.retention_seconds if given else self._parts.default_retention
+        seconds = request.retention_seconds if given else self._deps.default_retention
         limits.check_retention(seconds)
         return await self._changed(
-            self._parts.directory.change(
+            self._deps.directory.change(
                 request.sandbox_id, lambda entry: existing(entry, request.sandbox_id).set_retention(seconds)
             )
         )
@@ -91,10 +91,10 @@ class Scheduler(SchedulerServicer):
     async def GetMetrics(
         self, request: sandbox_pb2.GetMetricsRequest, context: object
     ) -> sandbox_pb2.GetMetricsResponse:
-        entry = await self._parts.directory.get(request.sandbox_id)
+        entry = await self._deps.directory.get(request.sandbox_id)
         with _optional_if_paused(entry):
-            async with self._parts.fleet.calling(entry.node_id) as nodelet:
-                return await nodelet.GetMetrics(request, timeout=self._parts.timing.call)
+            async with self._deps.fleet.calling(entry.node_id) as nodelet:
+                return await nodelet.GetMetrics(request, timeout=self._deps.timeouts.call)
         return sandbox_pb2.GetMetricsResponse()
 
     async def GetLogs(
@@ -102,24 +102,24 @@ class Scheduler(SchedulerServicer):
     ) -> sandbox_pb2.GetLogsResponse:
         if request.limit > limits.MAX_PAGE:
             raise InvalidArgument(f"cannot get {request.limit} log entries: the most is {limits.MAX_PAGE}")
-        entry = await self._parts.directory.get(request.sandbox_id)
+        entry = await self._deps.directory.get(request.sandbox_id)
         with _optional_if_paused(entry):
-            async with self._parts.fleet.calling(entry.node_id) as nodelet:
-                return await nodelet.GetLogs(request, timeout=self._parts.timing.call)
+            async with self._deps.fleet.calling(entry.node_id) as nodelet:
+                return await nodelet.GetLogs(request, timeout=self._deps.timeouts.call)
         return sandbox_pb2.GetLogsResponse()
 
     async def GetEvents(self, request: pb.SandboxId, context: object) -> pb.GetEventsResponse:
-        entry = await self._parts.directory.find(request.sandbox_id)
+        entry = await self._deps.directory.find(request.sandbox_id)
         if entry is None or entry.state == STARTING:
             raise NotFound(f"the sandbox {request.sandbox_id[:64]} was not found, or ended over a day ago")
-        found = await self._parts.database.read(lambda connection: events.of_sandbox(connection, entry.id))
+        found = await self._deps.database.read(lambda connection: events.of_sandbox(connection, entry.id))
         return pb.GetEventsResponse(events=found)
 
     async def WatchEvents(
         self, request: pb.WatchEventsRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> AsyncIterator[pb.Event]:
-        database = self._parts.database
-        await upkeep.sequence_events(self._parts)
+        database = self._deps.database
+        await upkeep.sequence_events(self._deps)
         position = await database.read(events.last_position)
         if request.after > position:
             raise InvalidArgument(f"cannot watch events after {request.after}: the last one is {position}")
@@ -128,7 +128,7 @@ class Scheduler(SchedulerServicer):
         await context.send_initial_metadata(())
 
         async def next_batch(after: int) -> list[pb.Event]:
-            await upkeep.sequence_events(self._parts)
+            await upkeep.sequence_events(self._deps)
             return await database.read(lambda connection: events.after(connection, after))
 
         while True:
@@ -139,40 +139,40 @@ class Scheduler(SchedulerServicer):
                 await asyncio.sleep(_WATCH_POLL_SECONDS)
 
     async def CreateSnapshot(self, request: pb.CreateSnapshotRequest, context: object) -> pb.Snapshot:
-        return await self._attended(lambda hung_up: snapshots.create(self._parts, request, hung_up))
+        return await self._run_to_end(lambda hung_up: snapshots.create(self._deps, request, hung_up))
 
     async def GetSnapshot(self, request: pb.SnapshotName, context: object) -> pb.Snapshot:
-        return await snapshots.get(self._parts, request.name)
+        return await snapshots.get(self._deps, request.name)
 
     async def ListSnapshots(
         self, request: pb.ListSnapshotsRequest, context: object
     ) -> pb.ListSnapshotsResponse:
-        return await snapshots.page(self._parts, request)
+        return await snapshots.page(self._deps, request)
 
     async def DeleteSnapshot(self, request: pb.SnapshotName, context: object) -> Empty:
-        await self._tasks.finish(snapshots.delete(self._parts, request.name))
+        await self._tasks.finish(snapshots.delete(self._deps, request.name))
         return Empty()
 
     async def ListNodes(self, request: Empty, context: object) -> pb.ListNodesResponse:
-        fleet = self._parts.fleet
+        fleet = self._deps.fleet
         await fleet.refresh()
         return pb.ListNodesResponse(nodes=[node.describe() for _, node in sorted(fleet.nodes.items())])
 
     async def DrainNode(self, request: pb.NodeId, context: object) -> pb.Node:
-        return await self._tasks.finish(draining.drain(self._parts, request.node_id))
+        return await self._tasks.finish(draining.drain(self._deps, request.node_id))
 
     async def UndrainNode(self, request: pb.NodeId, context: object) -> pb.Node:
-        return (await draining.set_draining(self._parts, request.node_id, False)).describe()
+        return (await draining.set_draining(self._deps, request.node_id, False)).describe()
 
     async def _changed(self, work: Coroutine[Any, Any, Entry]) -> Sandbox:
-        return await self._parts.directory.addressed((await self._tasks.finish(work)).sandbox)
+        return await self._deps.directory.addressed((await self._tasks.finish(work)).sandbox)
 
-    async def _attended(
+    async def _run_to_end(
         self,
         work: Callable[[asyncio.Event], Coroutine[Any, Any, T]],
         orphans: Callable[[T], Iterable[str]] | None = None,
     ) -> T:
-        """Runs work to its end. If the caller hangs up, tells it, and ends the sandboxes it made."""
+        """If the caller hangs up, `work` goes on with its event set, and its new sandboxes are killed."""
         hung_up = asyncio.Event()
         task = self._tasks.start(work(hung_up))
         try:
@@ -190,7 +190,7 @@ class Scheduler(SchedulerServicer):
 
     async def _end_orphan(self, sandbox_id: str) -> None:
         with contextlib.suppress(NotFound):
-            await running.kill(self._parts, sandbox_id)
+            await running.kill(self._deps, sandbox_id)
 
 
 def _optional_if_paused(entry: Entry) -> contextlib.AbstractContextManager[None, bool]:

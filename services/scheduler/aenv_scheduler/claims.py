@@ -1,4 +1,4 @@
-"""Telling an operation that is under way from one whose scheduler has died, with no leader and no lock.
+"""Claims tell a live operation from an operation whose scheduler has died, with no leader and no lock.
 
 An operation writes a random claim into the rows that it works on. Each replica keeps one row with the
 claims that it still holds. A claim that is older than a lease and in no fresh row is abandoned.
@@ -13,13 +13,13 @@ from sqlalchemy import Connection, delete, insert, select
 from aenv_core.ids import new_id
 from aenv_scheduler.db.database import Database
 from aenv_scheduler.db.schema import replicas
-from aenv_scheduler.timing import Timing
+from aenv_scheduler.timeouts import Timeouts
 
 
 class Claims:
-    def __init__(self, database: Database, timing: Timing) -> None:
+    def __init__(self, database: Database, timeouts: Timeouts) -> None:
         self._database = database
-        self._lease = timing.lease
+        self._lease = timeouts.lease
         self._replica = new_id()
         self._held: set[str] = set()
 

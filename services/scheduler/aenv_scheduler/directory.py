@@ -15,7 +15,7 @@ from aenv_scheduler.db.database import Database
 from aenv_scheduler.db.transaction import Transaction, find
 from aenv_scheduler.entry import Entry, existing
 from aenv_scheduler.fleet import Fleet
-from aenv_scheduler.timing import Timing
+from aenv_scheduler.timeouts import Timeouts
 
 T = TypeVar("T")
 
@@ -24,8 +24,8 @@ _LAST_POLL_SECONDS = 0.25
 
 
 class Directory:
-    def __init__(self, database: Database, fleet: Fleet, timing: Timing) -> None:
-        self._patience = timing.transfer
+    def __init__(self, database: Database, fleet: Fleet, timeouts: Timeouts) -> None:
+        self._patience = timeouts.transfer
         self._database = database
         self._fleet = fleet
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
@@ -38,7 +38,7 @@ class Directory:
         return existing(await self.find(sandbox_id), sandbox_id)
 
     async def get(self, sandbox_id: str) -> Entry:
-        """The same, once no drain is moving it."""
+        """As `peek`, but waits while a drain is moving the sandbox."""
         if entry := await self.wait(sandbox_id, lambda now: not now.mover, self._patience):
             return entry
         raise TimedOut(f"sandbox {sandbox_id} is still being moved to another node")

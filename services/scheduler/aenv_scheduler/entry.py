@@ -1,9 +1,9 @@
-"""What the directory knows of one sandbox, and every way in which that changes. No I/O.
+"""The directory's entry for a sandbox, and all of its state transitions. No I/O.
 
-A node's word arrives twice, in replies and in reports, late and in any order, and a Start may have run
-although its reply never came. So the entry keeps apart what was asked (`epoch`, `pending`, the sandbox's
-`node_id`) and what a node has said (`holder`, `seen`). Until a node says that a resume has run, the paused
-state stands, and the sandbox falls back on it. From then on nothing can bring that state back.
+A node's status arrives twice, in replies and in reports, late and in any order, and a Start may have run
+although its reply never came. So the entry keeps the desired state (`epoch`, `pending`, the sandbox's
+`node_id`) apart from the observed (`holder`, `seen`). Until a node says that a resume has run, the paused
+state stands as the fallback. From then on nothing can bring that state back.
 """
 
 from dataclasses import dataclass, field
@@ -40,26 +40,26 @@ class Pruning(NamedTuple):
 @dataclass
 class Entry:
     sandbox: pb.Sandbox
-    # The highest that was given out.
+    # The highest epoch that was given out.
     epoch: int = 1
-    # Its id has not been handed to its creator, so nobody else may see it.
+    # The id has not been handed to the creator, so nobody else may see the sandbox.
     unborn: bool = True
-    # A Start was sent to `sandbox.node_id`, and what came of it is not known.
+    # A Start was sent to `sandbox.node_id`, and its outcome is unknown.
     pending: bool = True
-    # The operation that has it to itself, and when to check that its scheduler is still at work on it.
+    # The operation that owns the entry, and when to check that the operation's scheduler is still alive.
     claim: str = ""
     claim_due: float = 0
-    # The node that has its latest state, and the (epoch, revision) of the last status taken from there.
+    # The node with the latest state, and the (epoch, revision) of the last status taken from there.
     holder: str = ""
     seen: tuple[int, int] = (0, 0)
-    # While it is paused: that state's manifest if the store has it, and the epoch of its capture.
+    # For a paused sandbox: the manifest, once the store has it, and the epoch of the capture.
     manifest: str = ""
     paused_epoch: int = 0
-    # The claim of the drain that is moving it, and when to check on that.
+    # The claim of the drain that is moving the sandbox, and when to check on the drain.
     mover: str = ""
     move_due: float = 0
 
-    # What its changes call for. The directory writes these in the same transaction.
+    # Side effects of the entry's changes. The directory writes these in the same transaction.
     events: list[Event] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     pruning: Pruning | None = None
@@ -86,7 +86,7 @@ class Entry:
 
     @property
     def bound(self) -> bool:
-        """It depends on its node."""
+        """Whether the sandbox depends on its node."""
         return self.state != ENDED and not (self.state == PAUSED and self.status.durable_manifest)
 
     @property
@@ -100,7 +100,7 @@ class Entry:
 
     @property
     def due(self) -> float | None:
-        """When time alone changes it."""
+        """When the entry's claim, retention or history next runs out."""
         if self.claim:
             return self.claim_due
         if self.state == PAUSED:
@@ -123,7 +123,7 @@ class Entry:
                 self._restate_pause(status)
             return True
         if node_id != self.node_id:
-            # It is moving from its durable state, so whatever else its old node did with it is void.
+            # The sandbox is moving from its durable state, so the old node's later changes are void.
             self.holder = ""
             return False
         if self.state == PAUSED and self.manifest and status.end_reason in PLATFORM_FAULTS:
@@ -148,7 +148,7 @@ class Entry:
         self.status.durable_manifest = self.manifest
 
     def drop_claim(self, now: float) -> None:
-        """Its operation is over and does not know what came of it, or its scheduler is gone."""
+        """For an operation that ended with an unknown outcome, or whose scheduler is gone."""
         self.claim = ""
         if self.state == STARTING:
             self.end(pb.END_REASON_START_FAILED, "its start was interrupted", now)
@@ -156,7 +156,7 @@ class Entry:
             self.notices.append(Notice(self.node_id, 0))
 
     def lose_copy(self, node_id: str, detail: str, now: float) -> None:
-        """The node is known not to have it."""
+        """For a node that is known not to have the sandbox."""
         if self.holder == node_id:
             self.holder = ""
         self.lose_node(detail, now)
@@ -178,7 +178,7 @@ class Entry:
             self.sandbox.ClearField("expires_at")
 
     def end(self, reason: pb.EndReason.ValueType, detail: str, now: float) -> None:
-        """Ends it without its node, which is told at its next report."""
+        """Ends the sandbox without its node, which is told at its next report."""
         if self.state == ENDED:
             return
         if self.holder:
@@ -241,7 +241,7 @@ class Entry:
     def _close(self) -> None:
         self.pending, self.claim, self.holder, self.manifest = False, "", "", ""
         self.status.durable_manifest = self.mover = ""
-        # What is kept for the sake of its events holds no secret.
+        # The entry is kept for its events, and must hold no secret.
         self.sandbox.spec.ClearField("env")
         self.sandbox.ClearField("expires_at")
         self.sandbox.access_token = self.sandbox.traffic_token = ""

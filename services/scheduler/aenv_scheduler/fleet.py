@@ -1,4 +1,4 @@
-"""This replica's view of the nodes: the database's rows, at most a tick old, and what it has seen itself."""
+"""This replica's view of the nodes: the database's rows, at most a tick old, and its own observations."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from aenv_scheduler.db import nodes
 from aenv_scheduler.db.database import Database
 from aenv_scheduler.db.nodes import NodeRow
 from aenv_scheduler.placement import Runtime, Usage
-from aenv_scheduler.timing import Timing
+from aenv_scheduler.timeouts import Timeouts
 
 if TYPE_CHECKING:
     from aenv_core.v1.nodelet_pb2_grpc import NodeletStub
@@ -33,7 +33,7 @@ def runtime_of(info: RuntimeInfo) -> Runtime:
     return Runtime(info.name, info.version, info.cpu)
 
 
-class Link:
+class NodeletClient:
     """The connection to one instance of a nodelet."""
 
     def __init__(self, info: NodeInfo, token: str) -> None:
@@ -72,17 +72,17 @@ class Link:
 class Node:
     row: NodeRow
     info: NodeInfo
-    link: Link | None = None
-    # It has reported to some replica since this one started.
+    client: NodeletClient | None = None
+    # The node has reported to some replica since this replica started.
     heard: bool = False
-    # For how long it has not, counting only the time in which this replica would have known.
+    # Seconds since its last report, counting only the time in which this replica would have known.
     silence: float = 0
     # A call has failed since its last report.
     unreachable: bool = False
-    # What was placed on it and is not in `row` yet, and how many of this replica's starts are under way.
+    # Reservations that are not in `row` yet, and how many of this replica's starts are under way.
     reserved: Usage = Usage()  # noqa: RUF009 (a tuple)
     starts: int = 0
-    # When it last said that it was full, and in what words.
+    # When the node last refused a start as full, and its message.
     refused_at: float = -math.inf
     refusal: str = ""
 
@@ -105,7 +105,7 @@ class Node:
 
 
 class Fleet:
-    def __init__(self, database: Database, token: str, timing: Timing) -> None:
+    def __init__(self, database: Database, token: str, timeouts: Timeouts) -> None:
         self.nodes: dict[str, Node] = {}
         # The ids of the nodes of each runtime, and of all under None, to draw samples from.
         self.groups: dict[Runtime | None, list[str]] = {}
@@ -114,9 +114,9 @@ class Fleet:
         self.on_room: Callable[[Node], None] = lambda node: None
         self._database = database
         self._token = token
-        self._timing = timing
+        self._timeouts = timeouts
         self._beating: set[str] = set()
-        self._retired: list[Link] = []
+        self._retired: list[NodeletClient] = []
         self._ticked = time.monotonic()
 
     async def find(self, node_id: str) -> Node | None:
@@ -132,9 +132,9 @@ class Fleet:
         node = await self.find(node_id)
         if node is None or node.row.lost:
             raise Unavailable(f"node {node_id} is lost")
-        node.link = node.link or Link(node.info, self._token)
+        node.client = node.client or NodeletClient(node.info, self._token)
         try:
-            async with node.link.calling() as nodelet:
+            async with node.client.calling() as nodelet:
                 yield nodelet
         except (Unavailable, TimedOut):
             node.unreachable = True
@@ -169,8 +169,8 @@ class Fleet:
                 node.row = row
                 if row.info != before.info:
                     self._reidentify(node)
-                if row.lost and node.link:
-                    node.link.abort()
+                if row.lost and node.client:
+                    node.client.abort()
                 if row.usage.running < before.usage.running or row.info != before.info:
                     node.refused_at = -math.inf
                 freed = row.usage.memory_mib < before.usage.memory_mib or row.draining < before.draining
@@ -192,7 +192,7 @@ class Fleet:
 
         rows, self.with_notices = await self._database.read(look)
         # A long gap means that this process or the database stood still, which is no fault of the nodes.
-        elapsed = min(time.monotonic() - self._ticked, 2 * self._timing.tick)
+        elapsed = min(time.monotonic() - self._ticked, 2 * self._timeouts.tick)
         self._ticked = time.monotonic()
         for node in self.nodes.values():
             node.silence += elapsed
@@ -201,16 +201,16 @@ class Fleet:
             self._group(node := self.nodes.pop(node_id), list.remove)
             self._retire(node)
         for node in list(self.nodes.values()):
-            if node.silence > self._timing.node_timeout and not node.row.lost:
+            if node.silence > self._timeouts.node_timeout and not node.row.lost:
                 await self._mark_lost(node.row)
-        for link in [link for link in self._retired if link.idle]:
-            self._retired.remove(link)
-            await link.close()
+        for client in [client for client in self._retired if client.idle]:
+            self._retired.remove(client)
+            await client.close()
 
     async def close(self) -> None:
         for node in self.nodes.values():
             self._retire(node)
-        await asyncio.gather(*(link.close() for link in self._retired))
+        await asyncio.gather(*(client.close() for client in self._retired))
 
     async def _mark_lost(self, row: NodeRow) -> None:
         if lost := await self._database.write(
@@ -220,7 +220,7 @@ class Fleet:
             self.update(lost)
 
     def _revive(self, node: Node) -> None:
-        was_away = not node.heard or node.silence > self._timing.late
+        was_away = not node.heard or node.silence > self._timeouts.late
         node.heard, node.silence, node.unreachable = True, 0, False
         if was_away:
             self.on_room(node)
@@ -229,8 +229,8 @@ class Fleet:
         self._group(node, list.remove)
         before, node.info = node.info, NodeInfo.FromString(node.row.info)
         self._group(node, list.append)
-        if node.link and before.address != node.info.address:
-            node.link.abort()
+        if node.client and before.address != node.info.address:
+            node.client.abort()
         # The old connection may be waiting to try again, and would fail calls until then.
         if (before.instance_id, before.address) != (node.info.instance_id, node.info.address):
             self._retire(node)
@@ -240,6 +240,6 @@ class Fleet:
             change(self.groups.setdefault(key, []), node.row.id)
 
     def _retire(self, node: Node) -> None:
-        if node.link:
-            self._retired.append(node.link)
-        node.link = None
+        if node.client:
+            self._retired.append(node.client)
+        node.client = None

@@ -1,4 +1,4 @@
-"""From the names of OCI images to what a sandbox starts from. A node converts them, and a ref remembers."""
+"""Resolves OCI images to manifests. A node converts each image, and a ref caches the result."""
 
 import asyncio
 import hashlib
@@ -18,7 +18,7 @@ from aenv_core.v1.sandbox_pb2 import Drive
 from aenv_core.v1.store_pb2 import Digest, Manifest, PutRefRequest, Ref, RefName
 from aenv_scheduler.fleet import Fleet
 from aenv_scheduler.limits import parts_of
-from aenv_scheduler.timing import Timing
+from aenv_scheduler.timeouts import Timeouts
 
 if TYPE_CHECKING:
     from aenv_core.v1.store_pb2_grpc import StoreStub
@@ -35,13 +35,13 @@ class _RegistryDown(AenvError):
 
 
 class Images:
-    def __init__(self, settings: ImageSettings, store: "StoreStub", fleet: Fleet, timing: Timing) -> None:
+    def __init__(self, settings: ImageSettings, store: "StoreStub", fleet: Fleet, timeouts: Timeouts) -> None:
         self.metadata_key = settings.metadata_key
         self._refresh = min(settings.refresh_seconds, _LONGEST_REFRESH_SECONDS)
         self._store = store
         self._fleet = fleet
-        self._timing = timing
-        self._conversion_seconds = 4 * timing.transfer
+        self._timeouts = timeouts
+        self._conversion_seconds = 4 * timeouts.transfer
         self._conversions: SingleFlight[str, str] = SingleFlight()
 
     async def manifest(self, image: Reference, disk_mib: int, drives: list[Drive]) -> str:
@@ -62,7 +62,7 @@ class Images:
 
     async def _find_or_make(self, name: str, make: Callable[[], Awaitable[str]]) -> str:
         try:
-            known = await self._store.GetRef(RefName(name=name), timeout=self._timing.lookup)
+            known = await self._store.GetRef(RefName(name=name), timeout=self._timeouts.lookup)
         except NotFound:
             known = None
         if known and time.time() - known.created_at.ToNanoseconds() / 1e9 < self._refresh:
@@ -75,7 +75,7 @@ class Images:
             log.warning("an image is used as it last was", cause=str(error))
             digest = known.manifest
         request = PutRefRequest(ref=Ref(name=name, manifest=digest))
-        await self._store.PutRef(request, timeout=self._timing.lookup)
+        await self._store.PutRef(request, timeout=self._timeouts.lookup)
         return digest
 
     async def _convert(self, image: Reference, disk_mib: int) -> str:
@@ -106,7 +106,7 @@ class Images:
         raise AenvError(f"cannot pull {image}: {cause}")
 
     async def _assemble(self, digests: list[str], drives: list[Drive]) -> str:
-        timeout = self._timing.lookup
+        timeout = self._timeouts.lookup
         manifests: list[Manifest] = [
             await self._store.GetManifest(Digest(digest=digest), timeout=timeout) for digest in digests
         ]

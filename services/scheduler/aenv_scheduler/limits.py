@@ -1,4 +1,4 @@
-"""What a request may hold. docs/scheduler.md lists these limits."""
+"""Validation of requests. docs/scheduler.md lists the limits."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ MAX_FORKS = 128
 DEFAULT_PAGE = 100
 MAX_PAGE = 1000
 
-# It goes into a header, so it has no space and no control character.
+# The value goes into a header, so it has no space and no control character.
 _REQUEST_HOST = re.compile(r"(?:[A-Za-z0-9._:\[\]-]|\$\{PORT\}){0,255}")
 
 

@@ -79,5 +79,5 @@ def is_build_id(text: str) -> bool:
 
 
 def new_snapshot_id() -> str:
-    """It begins with a clock that counts down, so the store lists the newest first."""
+    """The id begins with a clock that counts down, so the store lists the newest first."""
     return f"snap{(1 << 52) - time.time_ns() // 1000:013x}{new_id()}"

@@ -1,6 +1,6 @@
 """Which node a sandbox goes to. Pure functions.
 
-The node that would be least loaded wins. One that has what the sandbox starts from gets a head start, so
+The node that would be least loaded wins. A node that has the sandbox's template gets a head start, so
 a template's sandboxes gather until that node is a few ahead of another, and then spread.
 """
 
@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 # In sandboxes of the size that is being placed.
 TEMPLATE_HEAD_START = 6
-# As a share of the node, as moving a paused sandbox costs a download of what no other sandbox uses.
+# As a share of the node, as moving a paused sandbox costs a download of layers that no other uses.
 HOME_HEAD_START = 0.25
-# Promises are overcommitted, so real use counts too: from these percentages on, up to a whole node's load.
+# Nodes are overcommitted, so real use counts too: from these percentages on, up to a whole node's load.
 MEMORY_STRAIN = 50
 DISK_STRAIN = 80
 
@@ -36,18 +36,18 @@ class Usage(NamedTuple):
         return Usage(*(mine + theirs * times for mine, theirs in zip(self, other, strict=True)))
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     cpu_count: int
     memory_mib: int
     sandboxes: int
 
 
-class Need(NamedTuple):
+class Requirements(NamedTuple):
     cpu_count: int
     memory_mib: int
-    # What its saved memory needs. None if it boots.
+    # The runtime that saved the sandbox's memory. None if the sandbox boots.
     runtime: Runtime | None = None
-    # The digest of what it starts from, if others start from that too.
+    # The digest of the sandbox's manifest, if other sandboxes start from that too.
     template: str = ""
     # The node that holds its paused state, and whether no other will do.
     home: str = ""
@@ -58,22 +58,22 @@ class Need(NamedTuple):
 class Candidate(NamedTuple):
     id: str
     runtime: Runtime
-    capacity: Room
+    capacity: Capacity
     usage: Usage
     has_template: bool = False
-    # It is late with its reports or has just failed a call, so any other node is better.
+    # The node is late with its reports or has just failed a call, so any other node is better.
     suspect: bool = False
     memory_used_percent: int = 0
     disk_used_percent: int = 0
 
 
-def suits(need: Need, node: Candidate) -> bool:
+def suits(need: Requirements, node: Candidate) -> bool:
     """Whether the node could take the sandbox, if it had the room."""
     allowed = node.id == need.home if need.pinned else node.id not in need.avoid
     return allowed and need.runtime in (None, node.runtime)
 
 
-def exceeded(need: Need, node: Candidate) -> str | None:
+def exceeded(need: Requirements, node: Candidate) -> str | None:
     """The first of the node's limits that the sandbox would pass."""
     used, most = node.usage, node.capacity
     if used.starting + used.running >= most.sandboxes:
@@ -85,12 +85,12 @@ def exceeded(need: Need, node: Candidate) -> str | None:
     return None
 
 
-def choose(need: Need, nodes: Iterable[Candidate]) -> Candidate | None:
+def choose(need: Requirements, nodes: Iterable[Candidate]) -> Candidate | None:
     fitting = (node for node in nodes if suits(need, node) and not exceeded(need, node))
     return min(fitting, key=lambda node: (node.suspect, _cost(need, node), node.id), default=None)
 
 
-def _cost(need: Need, node: Candidate) -> float:
+def _cost(need: Requirements, node: Candidate) -> float:
     def share(cpu_count: int, memory_mib: int, sandboxes: int) -> float:
         most = node.capacity
         return max(cpu_count / most.cpu_count, memory_mib / most.memory_mib, sandboxes / most.sandboxes)
@@ -105,7 +105,7 @@ def _cost(need: Need, node: Candidate) -> float:
     return load + step * steps - HOME_HEAD_START * (node.id == need.home)
 
 
-def name_limits(need: Need, nodes: Sequence[Candidate]) -> str:
+def name_limits(need: Requirements, nodes: Sequence[Candidate]) -> str:
     """Why none of these nodes, which all suit the sandbox, has room for it."""
     limits = [f"node {node.id} would pass {limit}" for node in nodes if (limit := exceeded(need, node))]
     return "; ".join(limits[:3]) + (f"; and so would {len(limits) - 3} more" if len(limits) > 3 else "")

@@ -16,9 +16,9 @@ from aenv_core.v1.sandbox_pb2 import SandboxStatus
 from aenv_scheduler.db import nodes
 from aenv_scheduler.db.schema import sandboxes
 from aenv_scheduler.db.transaction import Transaction
+from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, STARTING, Entry
 from aenv_scheduler.fleet import Node
-from aenv_scheduler.parts import Parts
 
 log = structlog.get_logger()
 
@@ -29,8 +29,8 @@ _COMPLETE_EVERY_SECONDS = 300
 
 
 class Registry(NodeRegistryServicer):
-    def __init__(self, parts: Parts, tasks: Tasks) -> None:
-        self._parts = parts
+    def __init__(self, deps: Dependencies, tasks: Tasks) -> None:
+        self._deps = deps
         self._tasks = tasks
         self._started = time.time()
 
@@ -39,7 +39,7 @@ class Registry(NodeRegistryServicer):
 
     async def _take(self, report: NodeReport) -> NodeReportReply:
         """A report that says nothing new costs no transaction."""
-        parts = self._parts
+        deps = self._deps
         node = await self._register(report.node)
         node_id = report.node.id
         reply = NodeReportReply()
@@ -47,11 +47,11 @@ class Registry(NodeRegistryServicer):
             reply.stale.extend(await self._merge(node_id, report.statuses[start : start + _BATCH]))
         if report.complete:
             when = time.time() if await self._settle(report) else 0
-            parts.fleet.update(await parts.database.write(lambda c: nodes.note_complete(c, node_id, when)))
+            deps.fleet.update(await deps.database.write(lambda c: nodes.note_complete(c, node_id, when)))
         reply.send_complete = node.row.complete_at < max(self._started, time.time() - _COMPLETE_EVERY_SECONDS)
-        if node_id in parts.fleet.with_notices:
-            parts.fleet.with_notices.discard(node_id)
-            for notice in await parts.database.write(lambda c: nodes.take_notices(c, node_id)):
+        if node_id in deps.fleet.with_notices:
+            deps.fleet.with_notices.discard(node_id)
+            for notice in await deps.database.write(lambda c: nodes.take_notices(c, node_id)):
                 if notice.epoch:
                     reply.stale.append(notice)
                 else:
@@ -59,7 +59,7 @@ class Registry(NodeRegistryServicer):
         return reply
 
     async def _register(self, info: NodeInfo) -> Node:
-        fleet = self._parts.fleet
+        fleet = self._deps.fleet
         encoded = info.SerializeToString(deterministic=True)
         node = fleet.nodes.get(info.id)
         if node is None or node.row.lost or node.row.info != encoded:
@@ -75,14 +75,14 @@ class Registry(NodeRegistryServicer):
             if node is None or new or node.row.lost or node.info.stopping != info.stopping:
                 log.info("node registered", node_id=info.id, address=info.address, stopping=info.stopping)
             fleet.update(
-                [await self._parts.database.write(lambda c: nodes.register(c, info.id, encoded, new))]
+                [await self._deps.database.write(lambda c: nodes.register(c, info.id, encoded, new))]
             )
         node = fleet.nodes[info.id]
         fleet.hear(node)
         return node
 
     def _is_in_use(self, node: Node) -> bool:
-        return not node.row.lost and not node.info.stopping and node.silence < self._parts.timing.late
+        return not node.row.lost and not node.info.stopping and node.silence < self._deps.timeouts.late
 
     async def _merge(self, node_id: str, statuses: Sequence[SandboxStatus]) -> list[Target]:
         def merge(transaction: Transaction) -> list[Target]:
@@ -94,13 +94,13 @@ class Registry(NodeRegistryServicer):
                     stale.append(Target(sandbox_id=status.sandbox_id, epoch=status.epoch))
             return stale
 
-        return await self._parts.directory.write(merge)
+        return await self._deps.directory.write(merge)
 
     async def _settle(self, report: NodeReport) -> bool:
-        """Deals with what a complete report lacks. False if that takes another one."""
+        """Reconciles the sandboxes that a complete report lacks. False if that takes another report."""
         states = {status.sandbox_id: status.state for status in report.statuses}
         query = select(sandboxes.c.id, sandboxes.c.pending).where(sandboxes.c.node_id == report.node.id)
-        rows = await self._parts.database.read(lambda connection: connection.execute(query).all())
+        rows = await self._deps.database.read(lambda connection: connection.execute(query).all())
         doubtful = [sandbox_id for sandbox_id, pending in rows if pending or sandbox_id not in states]
         settled = True
         for start in range(0, len(doubtful), _BATCH):
@@ -112,8 +112,8 @@ class Registry(NodeRegistryServicer):
         return settled
 
     async def _check(self, node_id: str, sandbox_id: str, reported: int | None) -> bool:
-        parts = self._parts
-        seen = await parts.directory.find(sandbox_id)
+        deps = self._deps
+        seen = await deps.directory.find(sandbox_id)
         if seen is None or seen.node_id != node_id or seen.state in (STARTING, ENDED):
             return True
         if seen.pending and seen.claim:
@@ -123,9 +123,9 @@ class Registry(NodeRegistryServicer):
         if reported is None:
             # The report may be older than the sandbox's start, so only a fresh answer counts.
             try:
-                async with parts.fleet.calling(node_id) as nodelet:
+                async with deps.fleet.calling(node_id) as nodelet:
                     unchanged = SetDeadlineRequest(target=seen.target, extend_only=True)
-                    await nodelet.SetDeadline(unchanged, timeout=parts.timing.report)
+                    await nodelet.SetDeadline(unchanged, timeout=deps.timeouts.report)
                 return True
             except (WrongState, StaleEpoch):
                 return not seen.pending
@@ -147,7 +147,7 @@ class Registry(NodeRegistryServicer):
             elif entry.pending:
                 entry.give_up_resume()
 
-        await parts.directory.change(sandbox_id, settle)
+        await deps.directory.change(sandbox_id, settle)
         return True
 
 

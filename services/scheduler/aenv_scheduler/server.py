@@ -25,7 +25,7 @@ from aenv_scheduler.builds.api import TemplatesService
 from aenv_scheduler.builds.runs import Runs
 from aenv_scheduler.db import builds, events
 from aenv_scheduler.db.database import Database
-from aenv_scheduler.parts import Parts
+from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.registry import Registry
 
 log = structlog.get_logger()
@@ -34,46 +34,46 @@ _SERVICES = ("aenv.v1.Scheduler", "aenv.v1.Templates", "aenv.v1.NodeRegistry")
 
 
 @contextlib.asynccontextmanager
-async def serving(settings: Settings) -> AsyncIterator[tuple[Address, Parts]]:
+async def serving(settings: Settings) -> AsyncIterator[tuple[Address, Dependencies]]:
     token = cluster_token(settings)
     async with contextlib.AsyncExitStack() as stack:
         database = Database(settings)
         stack.push_async_callback(database.close)
         await database.migrate()
         store = await stack.enter_async_context(rpc.Connection("the store", settings.store_address, token))
-        parts = Parts(settings, token, database, store.stub(StoreStub))
-        stack.push_async_callback(parts.fleet.close)
-        stack.push_async_callback(parts.images.close)
-        await parts.fleet.refresh()
+        deps = Dependencies(settings, token, database, store.stub(StoreStub))
+        stack.push_async_callback(deps.fleet.close)
+        stack.push_async_callback(deps.images.close)
+        await deps.fleet.refresh()
 
-        chores, operations = Tasks(), Tasks()
-        stack.push_async_callback(chores.cancel)
-        stack.push_async_callback(_wind_down, operations, parts.timing.report)
-        upkeep.start(parts, chores)
-        runs = Runs(parts, chores)
-        chores.spawn(upkeep.repeat(runs.take_over_abandoned, parts.timing.slow_tick))
-        chores.spawn(upkeep.repeat(lambda: database.write(builds.forget_old), 600 * parts.timing.tick))
-        templates = TemplatesService(parts, runs, operations, settings.scheduler.build_seconds)
-        vitals = health.aio.HealthServicer()
-        await _check_health(parts, vitals)
-        chores.spawn(upkeep.repeat(lambda: _check_health(parts, vitals), parts.timing.slow_tick))
+        background, operations = Tasks(), Tasks()
+        stack.push_async_callback(background.cancel)
+        stack.push_async_callback(_wind_down, operations, deps.timeouts.report)
+        upkeep.start(deps, background)
+        runs = Runs(deps, background)
+        background.spawn(upkeep.repeat(runs.take_over_abandoned, deps.timeouts.slow_tick))
+        background.spawn(upkeep.repeat(lambda: database.write(builds.forget_old), 600 * deps.timeouts.tick))
+        templates = TemplatesService(deps, runs, operations, settings.scheduler.build_seconds)
+        health_service = health.aio.HealthServicer()
+        await _check_health(deps, health_service)
+        background.spawn(upkeep.repeat(lambda: _check_health(deps, health_service), deps.timeouts.slow_tick))
 
         def register(server: grpc.aio.Server) -> None:
-            add_SchedulerServicer_to_server(Scheduler(parts, operations), server)
+            add_SchedulerServicer_to_server(Scheduler(deps, operations), server)
             add_TemplatesServicer_to_server(templates, server)
-            add_NodeRegistryServicer_to_server(Registry(parts, operations), server)
-            health_pb2_grpc.add_HealthServicer_to_server(vitals, server)
+            add_NodeRegistryServicer_to_server(Registry(deps, operations), server)
+            health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
             reflection.enable_server_reflection(
                 [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server
             )
 
         address = await stack.enter_async_context(rpc.serve(settings.scheduler.listen, token, register))
-        stack.push_async_callback(vitals.enter_graceful_shutdown)
-        metrics.gauge("aenv_nodes", "Nodes", "status", parts.fleet.count_nodes)
-        metrics.gauge("aenv_cluster_sandboxes", "Sandboxes", "state", parts.fleet.count_sandboxes)
-        metrics.gauge("aenv_queued", "Requests that wait for room", "kind", parts.admission.count_waiting)
+        stack.push_async_callback(health_service.enter_graceful_shutdown)
+        metrics.gauge("aenv_nodes", "Nodes", "status", deps.fleet.count_nodes)
+        metrics.gauge("aenv_cluster_sandboxes", "Sandboxes", "state", deps.fleet.count_sandboxes)
+        metrics.gauge("aenv_queued", "Requests that wait for room", "kind", deps.admission.count_waiting)
         metrics.ready(lambda: database.read(events.last_position))
-        yield address, parts
+        yield address, deps
 
 
 async def main(settings: Settings, stop: asyncio.Event) -> None:
@@ -82,20 +82,20 @@ async def main(settings: Settings, stop: asyncio.Event) -> None:
         await stop.wait()
 
 
-async def _check_health(parts: Parts, vitals: health.aio.HealthServicer) -> None:
+async def _check_health(deps: Dependencies, health_service: health.aio.HealthServicer) -> None:
     """Serving means that the database answers."""
     healthy = True
     try:
-        await parts.database.read(events.last_position)
+        await deps.database.read(events.last_position)
     except Unavailable:
         healthy = False
     response = health_pb2.HealthCheckResponse
     for service in ("", *_SERVICES):
-        await vitals.set(service, response.SERVING if healthy else response.NOT_SERVING)
+        await health_service.set(service, response.SERVING if healthy else response.NOT_SERVING)
 
 
 async def _wind_down(operations: Tasks, seconds: float) -> None:
-    """What does not finish in time is left as a crash would leave it, for the next scheduler."""
+    """Operations that do not finish in time are left as after a crash, for the next scheduler."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await operations.drain()

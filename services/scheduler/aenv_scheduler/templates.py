@@ -1,4 +1,4 @@
-"""From the name of a template or snapshot to what a sandbox starts from."""
+"""Resolves the name of a template or snapshot to its manifest."""
 
 import uuid
 from collections.abc import AsyncIterator
@@ -12,7 +12,7 @@ from aenv_core.v1.store_pb2 import Digest, ListRefsRequest, Ref, RefName
 from aenv_scheduler import names
 from aenv_scheduler.fleet import runtime_of
 from aenv_scheduler.placement import Runtime
-from aenv_scheduler.timing import Timing
+from aenv_scheduler.timeouts import Timeouts
 
 if TYPE_CHECKING:
     from aenv_core.v1.store_pb2_grpc import StoreStub
@@ -23,8 +23,8 @@ _CACHED_MANIFESTS = 16384
 _FIRST_PAGE = 4
 
 
-class Shape(NamedTuple):
-    """What placing needs to know of a manifest."""
+class ManifestInfo(NamedTuple):
+    """The size and runtime of a manifest, for placement."""
 
     cpu_count: int
     memory_mib: int
@@ -53,7 +53,7 @@ class Shape(NamedTuple):
 class Template(NamedTuple):
     id: str
     manifest: str
-    shape: Shape
+    info: ManifestInfo
     is_image: bool = False
 
 
@@ -63,19 +63,17 @@ def build_id(ref: Ref) -> str:
 
 
 class Templates:
-    def __init__(self, store: "StoreStub", timing: Timing) -> None:
+    def __init__(self, store: "StoreStub", timeouts: Timeouts) -> None:
         self._store = store
-        self._timeout = timing.lookup
-        self._shapes: LRUCache[str, Shape] = LRUCache(_CACHED_MANIFESTS)
+        self._timeout = timeouts.lookup
+        self._infos: LRUCache[str, ManifestInfo] = LRUCache(_CACHED_MANIFESTS)
 
     async def resolve(self, text: str) -> Template:
         """Names move, so the store is asked each time. Manifests never change, so they are remembered."""
         name = names.parse(text)
         if (ref := await self.ref(name)) is None:
             raise NotFound(f"the template or snapshot {text} was not found")
-        return Template(
-            ref.labels.get("template_id", name.name), ref.manifest, await self.shape(ref.manifest)
-        )
+        return Template(ref.labels.get("template_id", name.name), ref.manifest, await self.info(ref.manifest))
 
     async def ref(self, name: names.Name) -> Ref | None:
         """A build's id works as a tag."""
@@ -111,13 +109,13 @@ class Templates:
                 return
             request.after, request.limit = listed.refs[-1].name, min(4 * request.limit, 256)
 
-    async def shape(self, digest: str) -> Shape:
-        if digest not in self._shapes:
+    async def info(self, digest: str) -> ManifestInfo:
+        if digest not in self._infos:
             manifest = await self._store.GetManifest(Digest(digest=digest), timeout=self._timeout)
-            self._shapes[digest] = Shape(
+            self._infos[digest] = ManifestInfo(
                 manifest.resources.cpu_count or DEFAULT_CPU_COUNT,
                 manifest.resources.memory_mib or DEFAULT_MEMORY_MIB,
                 manifest.resources.disk_mib or manifest.disk.size >> 20,
                 runtime_of(manifest.machine.runtime) if manifest.HasField("machine") else None,
             )
-        return self._shapes[digest]
+        return self._infos[digest]

@@ -1,4 +1,4 @@
-"""What time and silence call for. Every replica does all of it, and doing a thing twice is harmless."""
+"""Periodic jobs: heartbeats, expiry and clean-up. Every replica runs them all, and each is idempotent."""
 
 import asyncio
 import contextlib
@@ -13,14 +13,14 @@ from aenv_core.errors import AenvError, Corrupt, NotFound
 from aenv_core.tasks import Tasks
 from aenv_core.v1.sandbox_pb2 import END_REASON_EXPIRED
 from aenv_core.v1.store_pb2 import ListRefsRequest, RefName
-from aenv_scheduler import receipts
+from aenv_scheduler import idempotency
 from aenv_scheduler.db import events, nodes
 from aenv_scheduler.db.schema import nodes as node_rows
 from aenv_scheduler.db.schema import prunings, sandboxes
 from aenv_scheduler.db.transaction import Transaction
+from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, EVERY_EPOCH, Pruning
 from aenv_scheduler.operations.draining import finish_abandoned
-from aenv_scheduler.parts import Parts
 
 log = structlog.get_logger()
 
@@ -28,25 +28,25 @@ _BATCH = 100
 _PRUNINGS_AT_ONCE = 16
 
 
-def start(parts: Parts, tasks: Tasks) -> None:
+def start(deps: Dependencies, tasks: Tasks) -> None:
     """Each job has its own loop, so a store that hangs cannot make a claim lapse or a node seem alive."""
 
     async def watch_nodes() -> None:
-        await parts.fleet.tick()
-        parts.admission.wake()
+        await deps.fleet.tick()
+        deps.admission.wake()
 
     async def tidy() -> None:
-        await end_on_lost_nodes(parts)
-        await attend_to_due(parts, time.time())
-        await sequence_events(parts)
-        await parts.database.flush()
+        await end_on_lost_nodes(deps)
+        await process_due(deps, time.time())
+        await sequence_events(deps)
+        await deps.database.flush()
 
-    tick = parts.timing.tick
-    for job in (watch_nodes, parts.claims.renew, tidy):
+    tick = deps.timeouts.tick
+    for job in (watch_nodes, deps.claims.renew, tidy):
         tasks.spawn(repeat(job, tick))
-    for chore in (prune, finish_abandoned):
-        tasks.spawn(repeat(partial(chore, parts), parts.timing.slow_tick))
-    tasks.spawn(repeat(lambda: forget(parts, time.time()), 10 * tick))
+    for slow_job in (prune, finish_abandoned):
+        tasks.spawn(repeat(partial(slow_job, deps), deps.timeouts.slow_tick))
+    tasks.spawn(repeat(lambda: forget(deps, time.time()), 10 * tick))
 
 
 async def repeat(job: Callable[[], Awaitable[None]], seconds: float) -> None:
@@ -63,16 +63,16 @@ async def repeat(job: Callable[[], Awaitable[None]], seconds: float) -> None:
 
 
 async def _in_batches(
-    parts: Parts, query: Select[str], work: Callable[[Transaction, list[str]], None]
+    deps: Dependencies, query: Select[str], work: Callable[[Transaction, list[str]], None]
 ) -> None:
     """`work` must take each sandbox out of the query's result."""
-    while ids := await parts.database.read(lambda connection: list(connection.scalars(query.limit(_BATCH)))):
-        await parts.directory.write(lambda transaction: work(transaction, ids))
+    while ids := await deps.database.read(lambda connection: list(connection.scalars(query.limit(_BATCH)))):
+        await deps.directory.write(lambda transaction: work(transaction, ids))
         if len(ids) < _BATCH:
             return
 
 
-async def end_on_lost_nodes(parts: Parts) -> None:
+async def end_on_lost_nodes(deps: Dependencies) -> None:
     lost = select(node_rows.c.id).where(node_rows.c.lost_at.is_not(None))
 
     def lose(transaction: Transaction, ids: list[str]) -> None:
@@ -82,23 +82,23 @@ async def end_on_lost_nodes(parts: Parts) -> None:
             if entry.bound and entry.node_id in still_lost:
                 entry.lose_node(f"node {entry.node_id} stopped reporting", time.time())
 
-    if any(node.row.lost for node in parts.fleet.nodes.values()):
+    if any(node.row.lost for node in deps.fleet.nodes.values()):
         await _in_batches(
-            parts, select(sandboxes.c.id).where(sandboxes.c.node_id.in_(lost), sandboxes.c.bound), lose
+            deps, select(sandboxes.c.id).where(sandboxes.c.node_id.in_(lost), sandboxes.c.bound), lose
         )
 
 
-async def attend_to_due(parts: Parts, now: float) -> None:
+async def process_due(deps: Dependencies, now: float) -> None:
     """Abandoned operations, paused sandboxes whose retention has run out, and those that ended a day ago."""
 
     def attend(transaction: Transaction, ids: list[str]) -> None:
         entries = transaction.lock(ids).values()
-        live = parts.claims.live(transaction.connection)
+        live = deps.claims.live(transaction.connection)
         for entry in entries:
             if entry.due is None or entry.due > now:
                 continue
             if entry.claim in live:
-                entry.claim_due = now + parts.timing.lease
+                entry.claim_due = now + deps.timeouts.lease
             elif entry.claim:
                 entry.drop_claim(now)
             elif entry.state == ENDED:
@@ -110,35 +110,35 @@ async def attend_to_due(parts: Parts, now: float) -> None:
                 entry.end(END_REASON_EXPIRED, f"it was paused for its retention of {seconds} seconds", now)
 
     await _in_batches(
-        parts, select(sandboxes.c.id).where(sandboxes.c.due <= now).order_by(sandboxes.c.due), attend
+        deps, select(sandboxes.c.id).where(sandboxes.c.due <= now).order_by(sandboxes.c.due), attend
     )
 
 
-async def sequence_events(parts: Parts) -> None:
-    if await parts.database.read(events.unplaced):
-        while await parts.database.write(events.sequence) == events.BATCH:
+async def sequence_events(deps: Dependencies) -> None:
+    if await deps.database.read(events.unplaced):
+        while await deps.database.write(events.sequence) == events.BATCH:
             pass
 
 
-async def forget(parts: Parts, now: float) -> None:
-    await parts.database.write(lambda connection: receipts.forget_old(connection, now))
-    await parts.database.write(lambda connection: nodes.forget_long_lost(connection, now))
+async def forget(deps: Dependencies, now: float) -> None:
+    await deps.database.write(lambda connection: idempotency.forget_old(connection, now))
+    await deps.database.write(lambda connection: nodes.forget_long_lost(connection, now))
 
 
-async def prune(parts: Parts) -> None:
+async def prune(deps: Dependencies) -> None:
     """Deletes the refs of paused states that were superseded, or whose sandbox has ended."""
     query = select(prunings).order_by(prunings.c.id).limit(_PRUNINGS_AT_ONCE)
-    while rows := await parts.database.read(lambda connection: connection.execute(query).all()):
-        await asyncio.gather(*(_prune(parts, row.sandbox_id, Pruning(row.below, row.keep)) for row in rows))
+    while rows := await deps.database.read(lambda connection: connection.execute(query).all()):
+        await asyncio.gather(*(_prune(deps, row.sandbox_id, Pruning(row.below, row.keep)) for row in rows))
         done = delete(prunings).where(prunings.c.id.in_([row.id for row in rows]))
-        await parts.database.write(partial(lambda statement, connection: connection.execute(statement), done))
+        await deps.database.write(partial(lambda statement, connection: connection.execute(statement), done))
 
 
-async def _prune(parts: Parts, sandbox_id: str, pruning: Pruning) -> None:
+async def _prune(deps: Dependencies, sandbox_id: str, pruning: Pruning) -> None:
     request = ListRefsRequest(prefix=f"paused/{sandbox_id}/")
     while True:
         try:
-            listed = await parts.store.ListRefs(request, timeout=parts.timing.call)
+            listed = await deps.store.ListRefs(request, timeout=deps.timeouts.call)
         except Corrupt as error:  # trying again would hold up all the others for ever
             log.error("cannot delete old paused states", sandbox_id=sandbox_id, cause=str(error))
             return
@@ -146,7 +146,7 @@ async def _prune(parts: Parts, sandbox_id: str, pruning: Pruning) -> None:
             epoch = ref.name.removeprefix(request.prefix)
             if epoch.isdigit() and int(epoch) < pruning.below and ref.manifest != pruning.keep:
                 with contextlib.suppress(NotFound):
-                    await parts.store.DeleteRef(RefName(name=ref.name), timeout=parts.timing.call)
+                    await deps.store.DeleteRef(RefName(name=ref.name), timeout=deps.timeouts.call)
         if not listed.more:
             return
         request.after = listed.refs[-1].name

@@ -1,4 +1,4 @@
-"""Blobs. One exists once its chunk table does, which is written after its bytes."""
+"""Blobs, and their tables of chunk hashes. A blob exists once its table does, which is written last."""
 
 import asyncio
 import contextlib
@@ -75,7 +75,7 @@ class Blobs:
         self._verifiers: LRUCache[str, Verifier] = LRUCache(_CACHED_TABLE_BYTES, _cache_cost)
 
     async def put(self, blob: Blob, pieces: AsyncIterator[bytes]) -> None:
-        """Replaces what is there, so sending a damaged blob again mends it."""
+        """Overwrites any stored copy, so sending a damaged blob again mends it."""
         key, table_key = layout.blob_key(blob.digest), layout.chunks_key(blob.digest)
         if blob.size > MAX_BLOB_BYTES:
             raise InvalidArgument(f"cannot store blob {blob.digest}: it is larger than 512 GiB")

@@ -2,14 +2,14 @@
 
 To find a blob unreferenced and delete it is unsafe: an upload may have just learnt that the repository has
 it, and be about to name it. Waiting does not cure that, as the blob may be old. And S3 has no transaction
-that spans two objects. So each side first writes what it means to do, and then reads what the other wrote:
+that spans two objects. So each side first writes its intent, and then reads the other side's:
 
 - A collector publishes a round, which lists the suspects, and those of them that it is about to delete. Then
-  it reads the leases, and spares what they name.
+  it reads the leases, and spares the digests that they name.
 - A writer that relies on a suspect leases it. Then it reads the latest round, and waits if that dooms it.
 
-At least one of the two sees the other. What is no suspect needs no lease, as it cannot be doomed before it
-has been one for the whole grace. Rounds are numbered and written if absent, so one collector wins each.
+At least one of the two sees the other. Only suspects need a lease, as a digest must be a suspect for the
+whole grace before it is doomed. Rounds are numbered and written if absent, so one collector wins each.
 """
 
 import asyncio
@@ -83,7 +83,7 @@ class Rounds:
         self._loads: SingleFlight[int, Round | None] = SingleFlight()
 
     async def protect(self, digests: Collection[str]) -> None:
-        """Those of the digests that exist after this call go on existing for the grace, at the least."""
+        """Any of the digests that exists after this call is kept for the grace, at the least."""
         suspects = (await self.latest()).suspects
         if not (wanted := {digest for digest in digests if digest in suspects}):
             return

@@ -1,4 +1,4 @@
-"""What every REST request goes through: its id, the API key, bounded input, and E2B's error body."""
+"""The REST API's middleware: a request's id, the API key, bounded input, and E2B's error body."""
 
 import asyncio
 import time
@@ -17,10 +17,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from aenv_core import metrics, timings
 from aenv_core.errors import AenvError, InvalidArgument, Unauthenticated, Unsupported
 from aenv_core.ids import same_token
-from aenv_gateway.answers import HttpError, bind_request_id
 from aenv_gateway.api import lifecycle, monitoring, sandboxes, templates
 from aenv_gateway.api.openapi import describe
 from aenv_gateway.api.operations import Backend, Call, Operation
+from aenv_gateway.errors import HttpError, bind_request_id
 
 log = structlog.get_logger()
 

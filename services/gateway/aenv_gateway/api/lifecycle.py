@@ -6,10 +6,10 @@ from aenv_core import rpc
 from aenv_core.errors import AenvError, Unsupported, WrongState
 from aenv_core.guest import ENVD_PORT
 from aenv_core.v1 import sandbox_pb2, scheduler_pb2
-from aenv_gateway.answers import HttpError
 from aenv_gateway.api import replies, requests
 from aenv_gateway.api.operations import Call, Operations
 from aenv_gateway.api.sandboxes import OLD_TIMEOUT_SECONDS, fetch, hand_out
+from aenv_gateway.errors import HttpError
 from aenv_gateway.proxy.directory import Route
 
 api = Operations()

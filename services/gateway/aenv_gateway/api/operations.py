@@ -1,7 +1,7 @@
 """How a route is declared. One declaration gives its dispatch, its validation and its OpenAPI entry.
 
-A handler takes a `Call`, and optionally `body` and `query`, whose annotations are pydantic models. What it
-returns is the reply's body; its docstring describes it.
+A handler takes a `Call`, and optionally `body` and `query`, whose annotations are pydantic models. Its
+result is the reply's body, and its docstring describes the route.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect, Request
 from aenv_core.errors import TimedOut, Unavailable
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 from aenv_core.v1.templates_pb2_grpc import TemplatesStub
-from aenv_gateway.answers import HttpError
+from aenv_gateway.errors import HttpError
 from aenv_gateway.proxy.directory import Directory
 from aenv_gateway.proxy.target import plain_id
 from aenv_gateway.proxy.tunnels import Tunnels
@@ -46,7 +46,7 @@ class Backend:
 class Call:
     backend: Backend
     request: Request
-    # Of the reply. A handler may change them.
+    # The reply's status and headers. A handler may change them.
     status: int
     headers: dict[str, str] = field(default_factory=dict)
 
@@ -107,7 +107,7 @@ class Operation:
     body: TypeAdapter[Any] | None
     query: TypeAdapter[Any] | None
     reply: TypeAdapter[Any] | None
-    # It needs no API key, as its handler checks another credential.
+    # The route needs no API key, as its handler checks another credential.
     keyless: bool
 
 

@@ -1,4 +1,4 @@
-"""What clients are sent, made from the scheduler's messages.
+"""The bodies of replies, made from the scheduler's messages.
 
 The SDKs tell null from absent: a field that may be left out is `Omitted`, and any other is always there.
 """

@@ -1,4 +1,4 @@
-"""What clients send, and its meaning in the scheduler's terms.
+"""The bodies and queries of requests, and their translation to the scheduler's messages.
 
 These check shape, and that a number fits its field. Whether a value makes sense is the scheduler's to say.
 Unknown fields are ignored and null means absent, as newer and older SDKs expect.

@@ -1,4 +1,4 @@
-"""What clients send and are sent about templates, under the rules of `requests` and `replies`."""
+"""Requests and replies about templates, under the rules of `requests` and `replies`."""
 
 import re
 from datetime import UTC, datetime

@@ -13,10 +13,10 @@ from aenv_core.errors import InvalidArgument, NotFound, Unauthenticated
 from aenv_core.ids import same_token
 from aenv_core.v1 import scheduler_pb2
 from aenv_core.v1 import templates_pb2 as pb
-from aenv_gateway.answers import HttpError
 from aenv_gateway.api import requests
 from aenv_gateway.api import template_models as models
 from aenv_gateway.api.operations import Call, Operations
+from aenv_gateway.errors import HttpError
 
 api = Operations()
 

@@ -12,7 +12,7 @@ from secrets import compare_digest
 from urllib.parse import parse_qsl, unquote
 
 from aenv_core.guest import CONTROL_PORT, ENVD_PORT
-from aenv_gateway.answers import HttpError
+from aenv_gateway.errors import HttpError
 from aenv_gateway.proxy.directory import Route
 from aenv_gateway.proxy.target import Target
 
@@ -24,7 +24,7 @@ _OPERATIONS = {"GET": b"read", "HEAD": b"read", "POST": b"write"}
 
 @dataclass(frozen=True, slots=True)
 class Signature:
-    """Of a URL for /files: the hash of `path:operation:user:token`, and `:expiration` if there is one."""
+    """A signed /files URL: the hash of `path:operation:user:token`, and `:expiration` if there is one."""
 
     given: bytes
     # Hashed once, so that a long path does not make each token dearer to try.

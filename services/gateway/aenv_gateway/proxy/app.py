@@ -1,4 +1,4 @@
-"""Takes each request for a sandbox: finds it, checks the caller, and answers for one that cannot."""
+"""The proxy: finds each request's sandbox, checks the caller, and forwards the request or refuses it."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from aenv_core.errors import AenvError, NoCapacity, NotFound
 from aenv_core.guest import ENVD_PORT
 from aenv_core.tables.gateway import GatewaySettings
-from aenv_gateway.answers import HttpError, bind_request_id
+from aenv_gateway.errors import HttpError, bind_request_id
 from aenv_gateway.proxy import access
 from aenv_gateway.proxy.directory import Directory, Route
 from aenv_gateway.proxy.exchange import Exchange, NoReply, request_head

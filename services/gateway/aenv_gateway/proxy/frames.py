@@ -32,7 +32,7 @@ class Frames:
         return not self._too_large
 
     def push(self, data: bytes) -> bytes:
-        """Returns what may be sent on."""
+        """Returns the bytes that may be sent on."""
         offset = boundary = 0
         size = len(data)
         while offset < size:

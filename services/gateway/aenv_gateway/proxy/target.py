@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from aenv_core.guest import ENVD_PORT
-from aenv_gateway.answers import HttpError
+from aenv_gateway.errors import HttpError
 
 # E2B's `clientID`, which means nothing here. Early 1.x SDKs append it to a sandbox's id.
 CLIENT_ID = "aenv"

@@ -41,7 +41,7 @@ class Tunnel(Wire):
         super().__init__()
         self.route = route
         self.port = port
-        # When it stops being fit for another request. 0 until it has been in the pool.
+        # When the tunnel stops being fit for another request. 0 until it has been in the pool.
         self.stale_at = 0.0
 
 
@@ -101,7 +101,7 @@ class Tunnels:
             try:
                 route = await self._directory.look_up(route.sandbox_id)
             except Unavailable:
-                # It may have been resumed, through another gateway, where it last ran.
+                # The sandbox may have been resumed, through another gateway, where it last ran.
                 with contextlib.suppress(_NotOnNode, Unavailable):
                     return await self._dial(route, port)
                 raise

@@ -16,13 +16,13 @@ from aenv_scheduler import limits, names
 from aenv_scheduler.builds import catalog, inputs
 from aenv_scheduler.builds.runs import Runs
 from aenv_scheduler.db import builds
-from aenv_scheduler.parts import Parts
+from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.templates import DEFAULT_CPU_COUNT, DEFAULT_MEMORY_MIB
 
 
 class TemplatesService(TemplatesServicer):
-    def __init__(self, parts: Parts, runs: Runs, tasks: Tasks, build_seconds: int) -> None:
-        self._parts = parts
+    def __init__(self, deps: Dependencies, runs: Runs, tasks: Tasks, build_seconds: int) -> None:
+        self._deps = deps
         self._runs = runs
         self._finish = tasks.finish
         self._build_seconds = build_seconds
@@ -40,30 +40,30 @@ class TemplatesService(TemplatesServicer):
         )
         build.created_at.GetCurrentTime()
         limits.check_spec(SandboxSpec(resources=build.resources))
-        await catalog.check_free(self._parts, name)
-        await self._parts.database.write(partial(builds.add, build=build))
+        await catalog.check_free(self._deps, name)
+        await self._deps.database.write(partial(builds.add, build=build))
         return build
 
     async def FindFiles(self, request: pb.FilesHash, context: object) -> Empty:
-        await inputs.renew_upload(self._parts, request.hash)
+        await inputs.renew_upload(self._deps, request.hash)
         return Empty()
 
     async def PutFiles(self, request_iterator: AsyncIterator[pb.FilesPiece], context: object) -> Empty:
-        await inputs.put_upload(self._parts, request_iterator)
+        await inputs.put_upload(self._deps, request_iterator)
         return Empty()
 
     async def StartBuild(self, request: pb.StartBuildRequest, context: object) -> Empty:
-        parts, blueprint = self._parts, request.blueprint
+        deps, blueprint = self._deps, request.blueprint
         inputs.check_blueprint(blueprint)
-        build = await parts.database.read(partial(builds.get, build_id=_checked(request.build_id)))
+        build = await deps.database.read(partial(builds.get, build_id=_checked(request.build_id)))
         for files_hash in inputs.upload_hashes(blueprint):
-            await inputs.renew_upload(parts, files_hash)
-        base = await parts.templates.resolve(blueprint.template) if blueprint.template else None
+            await inputs.renew_upload(deps, files_hash)
+        base = await deps.templates.resolve(blueprint.template) if blueprint.template else None
         order = BuildOrder(
             blueprint=blueprint,
             base_manifest=base.manifest if base else "",
-            cpu_count=build.resources.cpu_count or (base.shape.cpu_count if base else DEFAULT_CPU_COUNT),
-            memory_mib=build.resources.memory_mib or (base.shape.memory_mib if base else DEFAULT_MEMORY_MIB),
+            cpu_count=build.resources.cpu_count or (base.info.cpu_count if base else DEFAULT_CPU_COUNT),
+            memory_mib=build.resources.memory_mib or (base.info.memory_mib if base else DEFAULT_MEMORY_MIB),
             min_free_disk_mib=build.min_free_disk_mib,
             timeout_seconds=self._build_seconds,
         )
@@ -75,28 +75,28 @@ class TemplatesService(TemplatesServicer):
         limits.page_size(request.log_limit)
         if not set(request.log_levels) <= {"info", "warn", "error"}:
             raise InvalidArgument("a build's log has only the levels info, warn and error")
-        return await self._parts.database.read(partial(builds.with_log, request=request))
+        return await self._deps.database.read(partial(builds.with_log, request=request))
 
     async def ListBuilds(self, request: pb.ListBuildsRequest, context: object) -> pb.ListBuildsResponse:
-        return await catalog.builds_page(self._parts, request)
+        return await catalog.builds_page(self._deps, request)
 
     async def GetTemplate(self, request: pb.TemplateName, context: object) -> pb.Template:
-        return await catalog.get(self._parts, request.name)
+        return await catalog.get(self._deps, request.name)
 
     async def ListTemplates(
         self, request: pb.ListTemplatesRequest, context: object
     ) -> pb.ListTemplatesResponse:
-        return await catalog.page(self._parts, request)
+        return await catalog.page(self._deps, request)
 
     async def DeleteTemplate(self, request: pb.TemplateName, context: object) -> Empty:
-        await self._finish(catalog.delete(self._parts, request.name))
+        await self._finish(catalog.delete(self._deps, request.name))
         return Empty()
 
     async def AssignTags(self, request: pb.TagsRequest, context: object) -> pb.Build:
-        return await self._finish(catalog.assign_tags(self._parts, request.name, request.tags))
+        return await self._finish(catalog.assign_tags(self._deps, request.name, request.tags))
 
     async def RemoveTags(self, request: pb.TagsRequest, context: object) -> Empty:
-        await self._finish(catalog.remove_tags(self._parts, request.name, request.tags))
+        await self._finish(catalog.remove_tags(self._deps, request.name, request.tags))
         return Empty()
 
 

@@ -18,85 +18,85 @@ from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_core.v1.store_pb2 import PutRefRequest, Ref, RefName
 from aenv_scheduler import limits, names
 from aenv_scheduler.db import builds
-from aenv_scheduler.parts import Parts
-from aenv_scheduler.templates import Shape, Template, build_id
+from aenv_scheduler.dependencies import Dependencies
+from aenv_scheduler.templates import ManifestInfo, Template, build_id
 
 _POLL_SECONDS = 0.2
 # The builds that a create looks through for one to wait for.
 _RECENT = 100
 
 
-def resources(shape: Shape) -> Resources:
-    return Resources(cpu_count=shape.cpu_count, memory_mib=shape.memory_mib, disk_mib=shape.disk_mib)
+def resources(info: ManifestInfo) -> Resources:
+    return Resources(cpu_count=info.cpu_count, memory_mib=info.memory_mib, disk_mib=info.disk_mib)
 
 
-async def check_free(parts: Parts, name: names.Name) -> None:
+async def check_free(deps: Dependencies, name: names.Name) -> None:
     if name.is_snapshot_id:
         raise InvalidArgument(f"cannot name a template {name.name}: that has the form of a snapshot's id")
-    if any(map(_is_snapshot, await parts.templates.tagged(name.name))):
+    if any(map(_is_snapshot, await deps.templates.tagged(name.name))):
         raise AlreadyExists(f"cannot name a template {name.name}: a snapshot has that name")
 
 
-async def publish(parts: Parts, build: pb.Build, manifest: str) -> None:
-    """Of two builds for one tag, the one that was asked for later has it, whichever ends first."""
+async def publish(deps: Dependencies, build: pb.Build, manifest: str) -> None:
+    """Of two builds for one tag, the later request gets the tag, whichever build ends first."""
     asked = build.created_at.ToNanoseconds()
     labels = {"template_id": build.template, "build_id": build.id, "built": str(asked), "asked": str(asked)}
-    await check_free(parts, names.Name(build.template, ""))
-    await _put(parts, Ref(name=f"builds/{build.template}:{build.id}", manifest=manifest, labels=labels))
+    await check_free(deps, names.Name(build.template, ""))
+    await _put(deps, Ref(name=f"builds/{build.template}:{build.id}", manifest=manifest, labels=labels))
     for tag in build.tags:
         place = names.Name(build.template, tag).ref
-        holder = await parts.templates.find(place)
+        holder = await deps.templates.find(place)
         if holder is None or int(holder.labels.get("asked", "0")) <= asked:
-            await _put(parts, Ref(name=place, manifest=manifest, labels=labels))
+            await _put(deps, Ref(name=place, manifest=manifest, labels=labels))
 
 
-async def resolve_when_built(parts: Parts, text: str, hung_up: asyncio.Event) -> Template:
-    """What a name stands for. If that is nothing yet, waits for a build that would give it a meaning."""
+async def resolve_when_built(deps: Dependencies, text: str, hung_up: asyncio.Event) -> Template:
+    """The template of a name. If there is none yet, waits for a build of that name to end."""
     with contextlib.suppress(NotFound):
-        return await parts.templates.resolve(text)
+        return await deps.templates.resolve(text)
     name = names.parse(text)
     while True:
-        recent = await parts.database.read(partial(builds.of_template, template=name.name, limit=_RECENT))
+        recent = await deps.database.read(partial(builds.of_template, template=name.name, limit=_RECENT))
         recent = [build for build in recent if (name.tag or names.DEFAULT_TAG) in (*build.tags, build.id)]
         try:
-            return await parts.templates.resolve(text)
+            return await deps.templates.resolve(text)
         except NotFound as error:
-            if hung_up.is_set() or not any(_is_under_way(build, parts.timing.call) for build in recent):
+            if hung_up.is_set() or not any(_is_under_way(build, deps.timeouts.call) for build in recent):
                 if recent and recent[0].state == pb.BUILD_STATE_FAILED:
                     raise NotFound(f"{error}, as its build failed: {recent[0].failure.message}") from None
                 raise
         await asyncio.sleep(_POLL_SECONDS)
 
 
-async def get(parts: Parts, text: str) -> pb.Template:
+async def get(deps: Dependencies, text: str) -> pb.Template:
     name = names.parse(text)
     if name.tag:
-        await _target(parts, text)
-    if not (refs := await _tags(parts, name.name)):
+        await _target(deps, text)
+    if not (refs := await _tags(deps, name.name)):
         raise _not_found(text)
-    return await _describe(parts, refs)
+    return await _describe(deps, refs)
 
 
-async def page(parts: Parts, request: pb.ListTemplatesRequest) -> pb.ListTemplatesResponse:
+async def page(deps: Dependencies, request: pb.ListTemplatesRequest) -> pb.ListTemplatesResponse:
     size = limits.page_size(request.page_size)
     response = pb.ListTemplatesResponse()
     found: list[list[Ref]] = []
-    async for refs in _by_template(parts, names.parse(request.page_token).name if request.page_token else ""):
+    async for refs in _by_template(deps, names.parse(request.page_token).name if request.page_token else ""):
         if len(found) == size:
             response.next_page_token = _name(found[-1][0]).name
             break
         found.append(refs)
-    response.templates.extend(await asyncio.gather(*(_describe(parts, refs) for refs in found)))
+    response.templates.extend(await asyncio.gather(*(_describe(deps, refs) for refs in found)))
     return response
 
 
-async def builds_page(parts: Parts, request: pb.ListBuildsRequest) -> pb.ListBuildsResponse:
+async def builds_page(deps: Dependencies, request: pb.ListBuildsRequest) -> pb.ListBuildsResponse:
     size, name = limits.page_size(request.page_size), _untagged(request.template)
-    known = {b.id: b for b in await parts.database.read(partial(builds.of_template, template=name))}
+    known = {b.id: b for b in await deps.database.read(partial(builds.of_template, template=name))}
     for build in known.values():
         del build.tags[:]
-    for ref in await _tags(parts, name):
-        known.setdefault(build_id(ref), await _build(parts, ref)).tags.append(_name(ref).tag)
+    for ref in await _tags(deps, name):
+        known.setdefault(build_id(ref), await _build(deps, ref)).tags.append(_name(ref).tag)
     if not known:
         raise _not_found(name)
 
@@ -115,34 +115,34 @@ async def builds_page(parts: Parts, request: pb.ListBuildsRequest) -> pb.ListBui
     )
 
 
-async def delete(parts: Parts, text: str) -> None:
+async def delete(deps: Dependencies, text: str) -> None:
     name = names.parse(text)
     if name.tag:
-        await remove_tags(parts, name.name, [name.tag])
+        await remove_tags(deps, name.name, [name.tag])
         return
-    had_builds = await parts.database.write(partial(builds.remove_template, template=name.name))
-    await _remove(parts, [ref async for ref in parts.templates.walk("builds/", f"{name.name}:")])
-    if not await _remove(parts, await _tags(parts, name.name)) and not had_builds:
+    had_builds = await deps.database.write(partial(builds.remove_template, template=name.name))
+    await _remove(deps, [ref async for ref in deps.templates.walk("builds/", f"{name.name}:")])
+    if not await _remove(deps, await _tags(deps, name.name)) and not had_builds:
         raise _not_found(text)
 
 
-async def assign_tags(parts: Parts, text: str, tags: Sequence[str]) -> pb.Build:
-    name, target = names.parse(text), await _target(parts, text)
-    build = await _build(parts, target)
+async def assign_tags(deps: Dependencies, text: str, tags: Sequence[str]) -> pb.Build:
+    name, target = names.parse(text), await _target(deps, text)
+    build = await _build(deps, target)
     labels = {"template_id": name.name, "build_id": build.id, "built": str(build.created_at.ToNanoseconds())}
     build.tags.extend(names.parse_tags(name.name, tags))
     for tag in build.tags:
         place = names.Name(name.name, tag).ref
         await _put(
-            parts, Ref(name=place, manifest=target.manifest, labels=labels | {"asked": str(time.time_ns())})
+            deps, Ref(name=place, manifest=target.manifest, labels=labels | {"asked": str(time.time_ns())})
         )
     return build
 
 
-async def remove_tags(parts: Parts, text: str, tags: Sequence[str]) -> None:
+async def remove_tags(deps: Dependencies, text: str, tags: Sequence[str]) -> None:
     name = _untagged(text)
     wanted = names.parse_tags(name, tags)
-    if not await _remove(parts, [ref for ref in await _tags(parts, name) if _name(ref).tag in wanted]):
+    if not await _remove(deps, [ref for ref in await _tags(deps, name) if _name(ref).tag in wanted]):
         raise _not_found(f"{name}:{wanted[0]}")
 
 
@@ -152,19 +152,19 @@ def _is_under_way(build: pb.Build, patience: float) -> bool:
     return build.state == pb.BUILD_STATE_BUILDING or (build.state == pb.BUILD_STATE_WAITING and fresh)
 
 
-async def _target(parts: Parts, text: str) -> Ref:
-    if (ref := await parts.templates.ref(names.parse(text))) is None or _is_snapshot(ref):
+async def _target(deps: Dependencies, text: str) -> Ref:
+    if (ref := await deps.templates.ref(names.parse(text))) is None or _is_snapshot(ref):
         raise _not_found(text)
     return ref
 
 
-async def _tags(parts: Parts, name: str) -> list[Ref]:
-    return [ref for ref in await parts.templates.tagged(name) if not _is_snapshot(ref)]
+async def _tags(deps: Dependencies, name: str) -> list[Ref]:
+    return [ref for ref in await deps.templates.tagged(name) if not _is_snapshot(ref)]
 
 
-async def _by_template(parts: Parts, after: str) -> AsyncIterator[list[Ref]]:
+async def _by_template(deps: Dependencies, after: str) -> AsyncIterator[list[Ref]]:
     group: list[Ref] = []
-    async for ref in parts.templates.walk("templates/", after=after and f"{after}:"):
+    async for ref in deps.templates.walk("templates/", after=after and f"{after}:"):
         if group and _name(ref).name != _name(group[0]).name:
             yield group
             group = []
@@ -174,10 +174,10 @@ async def _by_template(parts: Parts, after: str) -> AsyncIterator[list[Ref]]:
         yield group
 
 
-async def _describe(parts: Parts, refs: list[Ref]) -> pb.Template:
+async def _describe(deps: Dependencies, refs: list[Ref]) -> pb.Template:
     template = pb.Template(name=_name(refs[0]).name)
     for ref in refs:
-        template.tags.add(name=_name(ref).tag, build=await _build(parts, ref), assigned_at=ref.created_at)
+        template.tags.add(name=_name(ref).tag, build=await _build(deps, ref), assigned_at=ref.created_at)
     tagged = {tag.build.id for tag in template.tags}
 
     def look(connection: Connection) -> tuple[int, list[pb.Build]]:
@@ -185,28 +185,28 @@ async def _describe(parts: Parts, refs: list[Ref]) -> pb.Template:
             connection, template.name, 1
         )
 
-    untagged, newest = await parts.database.read(look)
+    untagged, newest = await deps.database.read(look)
     template.build_count = len(tagged) + untagged
     template.latest_state = newest[0].state if newest else pb.BUILD_STATE_READY
     return template
 
 
-async def _build(parts: Parts, ref: Ref) -> pb.Build:
-    size = resources(await parts.templates.shape(ref.manifest))
+async def _build(deps: Dependencies, ref: Ref) -> pb.Build:
+    size = resources(await deps.templates.info(ref.manifest))
     build = pb.Build(id=build_id(ref), template=_name(ref).name, resources=size, state=pb.BUILD_STATE_READY)
     build.created_at.FromNanoseconds(int(ref.labels.get("built") or ref.created_at.ToNanoseconds()))
     return build
 
 
-async def _put(parts: Parts, ref: Ref) -> None:
-    await parts.store.PutRef(PutRefRequest(ref=ref), timeout=parts.timing.call)
+async def _put(deps: Dependencies, ref: Ref) -> None:
+    await deps.store.PutRef(PutRefRequest(ref=ref), timeout=deps.timeouts.call)
 
 
-async def _remove(parts: Parts, refs: Iterable[Ref]) -> bool:
+async def _remove(deps: Dependencies, refs: Iterable[Ref]) -> bool:
     removed = False
     for ref in refs:
         with contextlib.suppress(NotFound):
-            await parts.store.DeleteRef(RefName(name=ref.name), timeout=parts.timing.call)
+            await deps.store.DeleteRef(RefName(name=ref.name), timeout=deps.timeouts.call)
             removed = True
     return removed
 

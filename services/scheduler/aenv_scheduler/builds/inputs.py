@@ -18,7 +18,7 @@ from aenv_core.v1.sandbox_pb2 import SandboxSpec
 from aenv_core.v1.store_pb2 import Manifest, PutRefRequest, Ref
 from aenv_core.v1.templates_pb2 import FilesPiece
 from aenv_scheduler import limits
-from aenv_scheduler.parts import Parts
+from aenv_scheduler.dependencies import Dependencies
 
 MAX_STEPS = 1000
 MAX_BYTES = 4 << 20
@@ -75,13 +75,13 @@ def _check_text(text: str, what: str, most: int = MAX_TEXT_BYTES) -> None:
         raise InvalidArgument(f"{what} takes more than {most} bytes")
 
 
-async def renew_upload(parts: Parts, files_hash: str) -> None:
-    if (ref := await parts.templates.find(_upload_ref(files_hash))) is None:
+async def renew_upload(deps: Dependencies, files_hash: str) -> None:
+    if (ref := await deps.templates.find(_upload_ref(files_hash))) is None:
         raise NotFound(f"no files were uploaded under the hash {files_hash}")
-    await parts.store.PutRef(PutRefRequest(ref=ref), timeout=parts.timing.call)
+    await deps.store.PutRef(PutRefRequest(ref=ref), timeout=deps.timeouts.call)
 
 
-async def put_upload(parts: Parts, pieces: AsyncIterator[FilesPiece]) -> None:
+async def put_upload(deps: Dependencies, pieces: AsyncIterator[FilesPiece]) -> None:
     """The store wants a blob's digest before its bytes, so they wait in a file that has no name."""
     place, whole = "", False
     try:
@@ -94,14 +94,14 @@ async def put_upload(parts: Parts, pieces: AsyncIterator[FilesPiece]) -> None:
             if not whole:
                 raise InvalidArgument("cannot take the upload: it was cut short")
             await asyncio.to_thread(spool.flush)
-            archive = await blobs.upload(parts.store, Path(f"/proc/self/fd/{spool.fileno()}"))
+            archive = await blobs.upload(deps.store, Path(f"/proc/self/fd/{spool.fileno()}"))
     except OSError as error:
         raise AenvError(f"cannot hold the upload in {tempfile.gettempdir()}: {error.strerror}") from None
-    stored = await parts.store.PutManifest(
-        Manifest(format_version=1, archive=archive), timeout=parts.timing.call
+    stored = await deps.store.PutManifest(
+        Manifest(format_version=1, archive=archive), timeout=deps.timeouts.call
     )
-    await parts.store.PutRef(
-        PutRefRequest(ref=Ref(name=place, manifest=stored.digest)), timeout=parts.timing.call
+    await deps.store.PutRef(
+        PutRefRequest(ref=Ref(name=place, manifest=stored.digest)), timeout=deps.timeouts.call
     )
 
 

@@ -139,7 +139,7 @@ def take_over(connection: Connection, run_id: str, old_claim: str, claim: str, d
 
 
 def remove_template(connection: Connection, template: str) -> bool:
-    """Whether it had any build. The runs that no other template shares stop."""
+    """Whether the template had any build. The runs that no other template shares stop."""
     removed = connection.execute(delete(builds).where(builds.c.template == template)).rowcount
     _remove_unused_runs(connection)
     return bool(removed)

@@ -111,7 +111,7 @@ def _url(settings: Settings) -> URL:
 def _sqlite(url: URL) -> Engine:
     path = Path(str(url.database))
     try:
-        # It holds tokens. SQLite gives its other files the same mode.
+        # The database holds tokens. SQLite gives its other files the same mode.
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not path.exists():
             os.close(os.open(path, os.O_CREAT, 0o600))

@@ -29,7 +29,7 @@ Place = tuple[int, int]
 
 
 def place(entry: Entry) -> Place | None:
-    """Its state and start time, if it is listed."""
+    """A sandbox's state and start time, or None if the sandbox is not listed."""
     return (
         (entry.state, entry.status.started_at.ToMicroseconds()) if entry.state in (RUNNING, PAUSED) else None
     )
@@ -106,6 +106,6 @@ def _count_up_to_rare(connection: Connection, term: bytes) -> int:
     return connection.execute(select(func.count()).select_from(some)).scalar_one()
 
 
-def _term(*parts: str) -> bytes:
-    """Of nothing for every sandbox, of one part for a template, and of two for a pair of metadata."""
-    return hashlib.sha256(json.dumps(parts).encode()).digest()[:16]
+def _term(*words: str) -> bytes:
+    """A filter's hash: no word matches every sandbox, one word a template, and two a pair of metadata."""
+    return hashlib.sha256(json.dumps(words).encode()).digest()[:16]

@@ -103,8 +103,8 @@ events = Table(
 # One row: the last position that was given out.
 stream = Table("stream", metadata, Column("position", BigInteger, nullable=False))
 
-# Requests that came with an idempotency key.
-receipts = Table(
+# Requests that came with an idempotency key, and their replies.
+idempotency_keys = Table(
     "receipts",
     metadata,
     Column("key", Text, primary_key=True),
@@ -144,9 +144,9 @@ build_runs = Table(
     "build_runs",
     metadata,
     Column("id", Text, primary_key=True),
-    # Of its order, for as long as other builds may join it.
+    # The hash of the run's order, for as long as other builds may join the run.
     Column("fingerprint", LargeBinary),
-    # Its `BuildOrder`, until it has ended.
+    # The run's `BuildOrder`, until the run has ended.
     Column("work", LargeBinary, nullable=False),
     # The fields of `Build` that its builds share.
     Column("progress", LargeBinary, nullable=False),

@@ -1,4 +1,4 @@
-"""Loading and saving entries. Whatever follows from a change is written with it, here and nowhere else.
+"""Loading and saving entries. A change's side effects are written with it, here and nowhere else.
 
 A transaction locks sandboxes first and nodes last, each in the order of their ids.
 """
@@ -47,7 +47,7 @@ class Transaction:
         self._removed: set[str] = set()
 
     def lock(self, sandbox_ids: Iterable[str]) -> dict[str, Entry]:
-        """Those that exist. What the caller does to them is saved."""
+        """Locks the entries that exist. The caller's changes to them are saved."""
         keys = [key for key in sandbox_ids if _ID.fullmatch(key)]
         query, values = (_LOCK_ONE, {"key": keys[0]}) if len(keys) == 1 else (_LOCK, {"keys": keys})
         entries = [_entry(row) for row in self.connection.execute(query, values)]

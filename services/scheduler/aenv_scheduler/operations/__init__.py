@@ -1,1 +1,1 @@
-"""What the API does. Each operation runs to its end, whether or not its caller waits."""
+"""The API's operations. Each runs to its end, whether or not its caller waits."""

@@ -15,14 +15,14 @@ from sqlalchemy import select
 from aenv_core.errors import AenvError, NotFound, TimedOut, Unavailable, WrongState
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.nodelet_pb2 import CaptureRequest, NodePauseRequest
-from aenv_scheduler.admission import Reservation, Shortage
+from aenv_scheduler.admission import QueueTimeout, Reservation
 from aenv_scheduler.db import nodes
 from aenv_scheduler.db.schema import sandboxes
+from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import PAUSED, RUNNING, Entry
 from aenv_scheduler.fleet import Node, runtime_of
 from aenv_scheduler.operations import resuming, running
-from aenv_scheduler.parts import Parts
-from aenv_scheduler.placement import Need
+from aenv_scheduler.placement import Requirements
 
 log = structlog.get_logger()
 
@@ -30,16 +30,16 @@ MOVES_AT_ONCE = 4
 _POLL_SECONDS = 0.1
 
 
-async def set_draining(parts: Parts, node_id: str, draining: bool) -> Node:
-    if (node := await parts.fleet.find(node_id)) is None:
+async def set_draining(deps: Dependencies, node_id: str, draining: bool) -> Node:
+    if (node := await deps.fleet.find(node_id)) is None:
         raise NotFound(f"there is no node {node_id[:64]!r}")
-    parts.fleet.update(await parts.database.write(lambda c: nodes.set_draining(c, node_id, draining)))
+    deps.fleet.update(await deps.database.write(lambda c: nodes.set_draining(c, node_id, draining)))
     return node
 
 
-async def drain(parts: Parts, node_id: str) -> pb.Node:
-    node = await set_draining(parts, node_id, True)
-    known_to_all = time.monotonic() + 2 * parts.timing.tick
+async def drain(deps: Dependencies, node_id: str) -> pb.Node:
+    node = await set_draining(deps, node_id, True)
+    known_to_all = time.monotonic() + 2 * deps.timeouts.tick
     query = select(sandboxes.c.id).where(sandboxes.c.node_id == node_id, sandboxes.c.bound)
     failures: dict[str, str] = {}
     turns = asyncio.Semaphore(MOVES_AT_ONCE)
@@ -48,13 +48,13 @@ async def drain(parts: Parts, node_id: str) -> pb.Node:
         async with turns:
             try:
                 if node.row.draining:
-                    await _release(parts, sandbox_id, node_id)
+                    await _release(deps, sandbox_id, node_id)
             except AenvError as error:
                 failures[sandbox_id] = str(error)
 
     while node.row.draining:
         last = time.monotonic() > known_to_all
-        bound = await parts.database.read(lambda connection: set(connection.scalars(query)))
+        bound = await deps.database.read(lambda connection: set(connection.scalars(query)))
         if untried := bound - failures.keys():
             await asyncio.gather(*map(release, untried))
         elif last and failures:
@@ -63,13 +63,13 @@ async def drain(parts: Parts, node_id: str) -> pb.Node:
                 f"the first: {next(iter(failures.values()))}"
             )
         elif last:
-            await parts.fleet.refresh()
+            await deps.fleet.refresh()
             return node.describe()
         await asyncio.sleep(_POLL_SECONDS)
     raise WrongState(f"the drain of node {node_id} was called off")
 
 
-async def finish_abandoned(parts: Parts) -> None:
+async def finish_abandoned(deps: Dependencies) -> None:
     query = select(sandboxes.c.id).where(sandboxes.c.move_due <= time.time()).limit(100)
 
     async def finish(sandbox_id: str) -> None:
@@ -77,94 +77,94 @@ async def finish_abandoned(parts: Parts) -> None:
             if entry.mover and entry.move_due <= time.time():
                 entry.mover, entry.move_due = (
                     entry.mover if entry.mover in live else claim,
-                    parts.claims.due(),
+                    deps.claims.due(),
                 )
 
-        with parts.claims.hold() as claim:
+        with deps.claims.hold() as claim:
             try:
-                if (await parts.directory.change(sandbox_id, take_over)).mover == claim:
-                    await _run_again(parts, sandbox_id, None)
+                if (await deps.directory.change(sandbox_id, take_over)).mover == claim:
+                    await _run_again(deps, sandbox_id, None)
             except AenvError as error:
                 log.warning("cannot resume a sandbox that was being moved", id=sandbox_id, cause=str(error))
-            await _end_move(parts, sandbox_id, claim)
+            await _end_move(deps, sandbox_id, claim)
 
-    if due := await parts.database.read(lambda connection: connection.scalars(query).all()):
-        live = await parts.database.read(parts.claims.live)
+    if due := await deps.database.read(lambda connection: connection.scalars(query).all()):
+        live = await deps.database.read(deps.claims.live)
         await asyncio.gather(*map(finish, due))
 
 
-async def _release(parts: Parts, sandbox_id: str, node_id: str) -> None:
+async def _release(deps: Dependencies, sandbox_id: str, node_id: str) -> None:
     """One step towards a sandbox's not depending on the node. The caller looks again."""
     with contextlib.suppress(NotFound):  # it is starting, or has ended
-        entry = await parts.directory.get(sandbox_id)
+        entry = await deps.directory.get(sandbox_id)
         if entry.node_id == node_id and entry.state == RUNNING:
             try:
-                await _move(parts, entry)
+                await _move(deps, entry)
             except running.OUTDATED as error:
-                await running.caught_up(parts, entry, error)
+                await running.caught_up(deps, entry, error)
         elif entry.status.frozen_because:
             raise WrongState(f"sandbox {sandbox_id} is frozen in place: {entry.status.frozen_because}")
-        elif not await parts.directory.wait(
-            sandbox_id, lambda now: now.state == RUNNING or not now.bound, parts.timing.upload
+        elif not await deps.directory.wait(
+            sandbox_id, lambda now: now.state == RUNNING or not now.bound, deps.timeouts.upload
         ):
             raise TimedOut(f"the store has not taken paused sandbox {sandbox_id}")
 
 
-async def _move(parts: Parts, seen: Entry) -> None:
+async def _move(deps: Dependencies, seen: Entry) -> None:
     size, home = seen.sandbox.spec.resources, seen.node_id
-    need = Need(size.cpu_count, size.memory_mib, runtime_of(seen.status.runtime))
+    need = Requirements(size.cpu_count, size.memory_mib, runtime_of(seen.status.runtime))
     try:
         # No waiting: with thousands to move, a full cluster should be reported at once.
-        reservation = await parts.admission.reserve(need, f"move sandbox {seen.id}", 0, asyncio.Event())
-    except Shortage as shortage:
-        raise shortage.error from None
+        reservation = await deps.admission.reserve(need, f"move sandbox {seen.id}", 0, asyncio.Event())
+    except QueueTimeout as timeout:
+        raise timeout.error from None
 
     def begin(entry: Entry) -> None:
         if entry.state == RUNNING and entry.target == seen.target and not entry.mover:
-            entry.mover, entry.move_due = claim, parts.claims.due()
+            entry.mover, entry.move_due = claim, deps.claims.due()
 
-    with reservation, parts.claims.hold() as claim:
+    with reservation, deps.claims.hold() as claim:
         # Most of its state is uploaded while it still runs, and it is never paused if the store is down.
-        async with parts.fleet.calling(home) as nodelet:
-            await nodelet.Capture(CaptureRequest(target=seen.target), timeout=parts.timing.transfer)
-        if (await parts.directory.change(seen.id, begin)).mover != claim:
+        async with deps.fleet.calling(home) as nodelet:
+            await nodelet.Capture(CaptureRequest(target=seen.target), timeout=deps.timeouts.transfer)
+        if (await deps.directory.change(seen.id, begin)).mover != claim:
             return
         try:
-            async with parts.fleet.calling(home) as nodelet:
+            async with deps.fleet.calling(home) as nodelet:
                 status = await nodelet.Pause(
-                    NodePauseRequest(target=seen.target), timeout=parts.timing.transfer
+                    NodePauseRequest(target=seen.target), timeout=deps.timeouts.transfer
                 )
-            await running.record(parts, seen, status)
-            moved = await _run_again(parts, seen.id, reservation)
+            await running.record(deps, seen, status)
+            moved = await _run_again(deps, seen.id, reservation)
         except (Unavailable, TimedOut):
-            raise  # what came of it is not known, so `finish_abandoned` finds out
+            raise  # the outcome is unknown, so `finish_abandoned` finds out
         except AenvError:
-            await _end_move(parts, seen.id, claim)
+            await _end_move(deps, seen.id, claim)
             raise
-        await _end_move(parts, seen.id, claim)
+        await _end_move(deps, seen.id, claim)
     if moved.state == RUNNING and moved.node_id == home:
         raise AenvError(f"sandbox {seen.id} could not be resumed on another node, and runs on where it was")
 
 
-async def _run_again(parts: Parts, sandbox_id: str, reservation: Reservation | None) -> Entry:
-    """Resumes it with the time that it had left: on another node if it can, and otherwise where it was."""
-    directory, at_home = parts.directory, False
+async def _run_again(deps: Dependencies, sandbox_id: str, reservation: Reservation | None) -> Entry:
+    """Resumes a sandbox with its remaining time: on another node if possible, else where it was."""
+    directory, at_home = deps.directory, False
     await directory.wait(
-        sandbox_id, lambda now: now.state != PAUSED or bool(now.manifest), parts.timing.upload
+        sandbox_id, lambda now: now.state != PAUSED or bool(now.manifest), deps.timeouts.upload
     )
-    deadline = parts.admission.deadline()
+    deadline = deps.admission.deadline()
     while True:
         entry = await directory.peek(sandbox_id)
         if entry.state == RUNNING:
             try:
                 # This takes its turn behind a pause that may still be under way.
-                return await running.move_deadline(parts, entry, 0, True)
+                return await running.move_deadline(deps, entry, 0, True)
             except running.OUTDATED as error:
                 if not await directory.wait(
-                    sandbox_id, lambda now: now.state != RUNNING, parts.timing.report
+                    sandbox_id, lambda now: now.state != RUNNING, deps.timeouts.report
                 ):
                     raise error from None
-                return await _run_again(parts, sandbox_id, reservation)
+                return await _run_again(deps, sandbox_id, reservation)
         left = math.ceil(
             (entry.status.deadline.ToNanoseconds() - entry.status.stopped_at.ToNanoseconds()) / 1e9
         )
@@ -173,23 +173,21 @@ async def _run_again(parts: Parts, sandbox_id: str, reservation: Reservation | N
         request, first, reservation = pb.ResumeSandboxRequest(sandbox_id=sandbox_id), reservation, None
         try:
             if entry.claim:
-                await running.unclaimed(parts, entry)
+                await running.unclaimed(deps, entry)
             elif first and entry.manifest and not entry.pending:
-                await resuming.start(parts, entry, request, left, deadline, first)
+                await resuming.start(deps, entry, request, left, deadline, first)
             else:
-                await resuming.attempt(
-                    parts, entry, request, left, deadline, asyncio.Event(), at_home=at_home
-                )
+                await resuming.attempt(deps, entry, request, left, deadline, asyncio.Event(), at_home=at_home)
         except AenvError as error:
             if at_home:
                 raise
             log.warning("cannot move a sandbox", id=sandbox_id, cause=str(error))
-            at_home, deadline = True, parts.admission.deadline()
+            at_home, deadline = True, deps.admission.deadline()
 
 
-async def _end_move(parts: Parts, sandbox_id: str, claim: str) -> None:
+async def _end_move(deps: Dependencies, sandbox_id: str, claim: str) -> None:
     def end(entry: Entry) -> None:
         if entry.mover == claim:
             entry.mover = ""
 
-    await parts.directory.change(sandbox_id, end)
+    await deps.directory.change(sandbox_id, end)

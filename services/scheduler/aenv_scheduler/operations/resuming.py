@@ -1,4 +1,4 @@
-"""Making sure that a sandbox runs. Of many callers one claims the resume, and the others wait for it."""
+"""Making sure that a sandbox runs. The first caller claims the resume, and the others wait."""
 
 import asyncio
 import time
@@ -8,12 +8,12 @@ from aenv_core.v1.nodelet_pb2 import StartRequest
 from aenv_core.v1.sandbox_pb2 import SandboxStatus
 from aenv_core.v1.scheduler_pb2 import ResumeSandboxRequest, ResumeSandboxResponse
 from aenv_scheduler import limits
-from aenv_scheduler.admission import Reservation, Shortage
+from aenv_scheduler.admission import QueueTimeout, Reservation
+from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import PAUSED, RUNNING, Entry, existing
 from aenv_scheduler.fleet import runtime_of
 from aenv_scheduler.operations.running import OUTDATED, caught_up, move_deadline, unclaimed
-from aenv_scheduler.parts import Parts
-from aenv_scheduler.placement import Need
+from aenv_scheduler.placement import Requirements
 
 # While it waits for room, a resume looks this often for news: that the sandbox has become durable, and
 # may go to another node, or that another caller has resumed or killed it.
@@ -21,36 +21,36 @@ _LOOK_SECONDS = 0.5
 
 
 async def resume(
-    parts: Parts, request: ResumeSandboxRequest, hung_up: asyncio.Event
+    deps: Dependencies, request: ResumeSandboxRequest, hung_up: asyncio.Event
 ) -> ResumeSandboxResponse:
     seconds = limits.timeout(request.timeout_seconds, request.HasField("timeout_seconds"))
     limits.check_expiry(request.on_expiry)
-    deadline = parts.admission.deadline()
-    entry = await parts.directory.get(request.sandbox_id)
+    deadline = deps.admission.deadline()
+    entry = await deps.directory.get(request.sandbox_id)
     while not hung_up.is_set():
         if entry.state == RUNNING:
             try:
                 # Even to refuse, the node is asked: the sandbox may have just expired into a pause.
-                entry = await move_deadline(parts, entry, 0 if request.must_be_paused else seconds, True)
+                entry = await move_deadline(deps, entry, 0 if request.must_be_paused else seconds, True)
             except OUTDATED as error:
-                entry = await caught_up(parts, entry, error)
+                entry = await caught_up(deps, entry, error)
                 continue
             if request.must_be_paused:
                 raise WrongState(f"cannot resume sandbox {entry.id}: it is already running")
-            return ResumeSandboxResponse(sandbox=await parts.directory.addressed(entry.sandbox))
+            return ResumeSandboxResponse(sandbox=await deps.directory.addressed(entry.sandbox))
         if entry.claim:
-            entry = await unclaimed(parts, entry)
-        elif resumed := await attempt(parts, entry, request, seconds, deadline, hung_up):
+            entry = await unclaimed(deps, entry)
+        elif resumed := await attempt(deps, entry, request, seconds, deadline, hung_up):
             return ResumeSandboxResponse(
-                sandbox=await parts.directory.addressed(resumed.sandbox), resumed=True
+                sandbox=await deps.directory.addressed(resumed.sandbox), resumed=True
             )
         else:
-            entry = await parts.directory.get(entry.id)
+            entry = await deps.directory.get(entry.id)
     raise Unavailable(f"did not resume sandbox {entry.id}: the caller has hung up")
 
 
 async def attempt(
-    parts: Parts,
+    deps: Dependencies,
     seen: Entry,
     request: ResumeSandboxRequest,
     seconds: int,
@@ -61,24 +61,24 @@ async def attempt(
 ) -> Entry | None:
     """One try on one node. None if it is worth looking at the entry again."""
     if seen.pending:  # its room is still counted on the node that was last tried
-        return await start(parts, seen, request, seconds, deadline, None)
+        return await start(deps, seen, request, seconds, deadline, None)
     size = seen.sandbox.spec.resources
     runtime = None if request.reboot or seen.status.disk_only else runtime_of(seen.status.runtime)
     pinned = at_home or not seen.manifest
-    need = Need(size.cpu_count, size.memory_mib, runtime, home=seen.node_id, pinned=pinned)
+    need = Requirements(size.cpu_count, size.memory_mib, runtime, home=seen.node_id, pinned=pinned)
     look = min(deadline, time.monotonic() + _LOOK_SECONDS)
     try:
-        reservation = await parts.admission.reserve(need, f"resume sandbox {seen.id}", look, hung_up)
-    except Shortage as shortage:
-        if look < deadline or (await parts.directory.peek(seen.id)).epoch != seen.epoch:
+        reservation = await deps.admission.reserve(need, f"resume sandbox {seen.id}", look, hung_up)
+    except QueueTimeout as timeout:
+        if look < deadline or (await deps.directory.peek(seen.id)).epoch != seen.epoch:
             return None
-        raise shortage.error from None
+        raise timeout.error from None
     with reservation:
-        return await start(parts, seen, request, seconds, deadline, reservation)
+        return await start(deps, seen, request, seconds, deadline, reservation)
 
 
 async def start(
-    parts: Parts,
+    deps: Dependencies,
     seen: Entry,
     request: ResumeSandboxRequest,
     seconds: int,
@@ -91,7 +91,7 @@ async def start(
         same = (entry.epoch, entry.pending, entry.node_id) == (seen.epoch, seen.pending, seen.node_id)
         if entry.state == PAUSED and not entry.claim and same:
             entry.begin_resume(node_id)
-            entry.claim, entry.claim_due = claim, parts.claims.due()
+            entry.claim, entry.claim_due = claim, deps.claims.due()
             entry.sandbox.spec.on_expiry = request.on_expiry or entry.sandbox.spec.on_expiry
 
     def give_up(entry: Entry) -> None:
@@ -109,8 +109,8 @@ async def start(
         entry.merge(node_id, status)
         give_up(entry)  # the claim is gone if the status was that of a resumed sandbox
 
-    with parts.claims.hold() as claim:
-        entry = await parts.directory.change(seen.id, begin)
+    with deps.claims.hold() as claim:
+        entry = await deps.directory.change(seen.id, begin)
         if entry.claim != claim:
             return None
         if reservation:
@@ -123,25 +123,25 @@ async def start(
             paused_epoch=entry.paused_epoch,
         )
         try:
-            async with parts.fleet.calling(node_id) as nodelet:
-                status = await nodelet.Start(order, timeout=parts.timing.transfer)
+            async with deps.fleet.calling(node_id) as nodelet:
+                status = await nodelet.Start(order, timeout=deps.timeouts.transfer)
         except NoCapacity as error:
-            await parts.directory.change(seen.id, give_up)
+            await deps.directory.change(seen.id, give_up)
             if reservation:
                 reservation.refused(error, deadline)
             return None
         except (Unavailable, TimedOut):
-            lost = node_id not in parts.fleet.nodes or parts.fleet.nodes[node_id].row.lost
-            entry = await parts.directory.change(seen.id, lambda now: doubt(now, lost))
+            lost = node_id not in deps.fleet.nodes or deps.fleet.nodes[node_id].row.lost
+            entry = await deps.directory.change(seen.id, lambda now: doubt(now, lost))
             if entry.state != PAUSED or (lost and not entry.pending):
                 return None  # a report has settled it, or it is free to go elsewhere
             raise
         except AenvError as error:
-            existing(await parts.directory.change(seen.id, give_up), seen.id)
+            existing(await deps.directory.change(seen.id, give_up), seen.id)
             if isinstance(error, OUTDATED):
                 # These would tell the caller that the sandbox is gone, or already runs.
                 raise AenvError(f"cannot resume sandbox {seen.id}: {error}") from None
             raise
-        entry = existing(await parts.directory.change(seen.id, lambda now: finish(now, status)), seen.id)
+        entry = existing(await deps.directory.change(seen.id, lambda now: finish(now, status)), seen.id)
     # A repeated Start may find that the first one failed, and a late reply that its node was given up.
     return entry if status.state == RUNNING and entry.seen[0] >= status.epoch else None

@@ -20,22 +20,24 @@ from aenv_core.v1 import nodelet_pb2
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import END_REASON_KILLED, SandboxStatus
 from aenv_scheduler import limits
+from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, PAUSED, RUNNING, Entry, existing
 from aenv_scheduler.fleet import runtime_of
-from aenv_scheduler.parts import Parts
-from aenv_scheduler.templates import Shape
+from aenv_scheduler.templates import ManifestInfo
 
 T = TypeVar("T")
 
-# What a node answers when the directory's entry is behind, as it is for a moment after an expiry.
+# A node's errors when the directory's entry is behind, as it is for a moment after an expiry.
 OUTDATED = (NotFound, WrongState, StaleEpoch)
 
 
-async def while_running(parts: Parts, sandbox_id: str, verb: str, work: Callable[[Entry], Awaitable[T]]) -> T:
-    entry = await parts.directory.get(sandbox_id)
+async def while_running(
+    deps: Dependencies, sandbox_id: str, verb: str, work: Callable[[Entry], Awaitable[T]]
+) -> T:
+    entry = await deps.directory.get(sandbox_id)
     while True:
         if entry.state == PAUSED and entry.claim:
-            entry = await unclaimed(parts, entry)
+            entry = await unclaimed(deps, entry)
         if entry.state != RUNNING:
             raise WrongState(f"cannot {verb} sandbox {sandbox_id}: it is paused")
         try:
@@ -43,60 +45,60 @@ async def while_running(parts: Parts, sandbox_id: str, verb: str, work: Callable
         except Uncapturable as error:
             raise WrongState(str(error)) from None
         except OUTDATED as error:
-            entry = await caught_up(parts, entry, error)
+            entry = await caught_up(deps, entry, error)
 
 
-async def caught_up(parts: Parts, entry: Entry, refusal: AenvError) -> Entry:
+async def caught_up(deps: Dependencies, entry: Entry, refusal: AenvError) -> Entry:
     """Waits for the report that explains a node's refusal, and raises the refusal if none comes."""
 
     def differs(now: Entry) -> bool:
         return (now.state, now.status.epoch) != (entry.state, entry.status.epoch)
 
-    if later := await parts.directory.wait(entry.id, differs, parts.timing.report):
-        return await parts.directory.get(entry.id) if later.mover else later
+    if later := await deps.directory.wait(entry.id, differs, deps.timeouts.report):
+        return await deps.directory.get(entry.id) if later.mover else later
     raise refusal
 
 
-async def unclaimed(parts: Parts, entry: Entry) -> Entry:
-    if later := await parts.directory.wait(entry.id, lambda now: not now.claim, parts.timing.transfer):
+async def unclaimed(deps: Dependencies, entry: Entry) -> Entry:
+    if later := await deps.directory.wait(entry.id, lambda now: not now.claim, deps.timeouts.transfer):
         return later
     raise TimedOut(f"another operation on sandbox {entry.id} did not finish in time")
 
 
-async def record(parts: Parts, asked: Entry, status: SandboxStatus) -> Entry:
-    return await parts.directory.change(asked.id, lambda entry: entry.merge(asked.node_id, status))
+async def record(deps: Dependencies, asked: Entry, status: SandboxStatus) -> Entry:
+    return await deps.directory.change(asked.id, lambda entry: entry.merge(asked.node_id, status))
 
 
-async def move_deadline(parts: Parts, entry: Entry, seconds: int, extend_only: bool) -> Entry:
+async def move_deadline(deps: Dependencies, entry: Entry, seconds: int, extend_only: bool) -> Entry:
     request = nodelet_pb2.SetDeadlineRequest(
         target=entry.target, timeout_seconds=seconds, extend_only=extend_only
     )
-    async with parts.fleet.calling(entry.node_id) as nodelet:
-        status = await nodelet.SetDeadline(request, timeout=parts.timing.call)
-    return entry if status == entry.status else existing(await record(parts, entry, status), entry.id)
+    async with deps.fleet.calling(entry.node_id) as nodelet:
+        status = await nodelet.SetDeadline(request, timeout=deps.timeouts.call)
+    return entry if status == entry.status else existing(await record(deps, entry, status), entry.id)
 
 
-async def set_timeout(parts: Parts, request: pb.SetTimeoutRequest) -> Entry:
+async def set_timeout(deps: Dependencies, request: pb.SetTimeoutRequest) -> Entry:
     seconds = limits.timeout(request.timeout_seconds)
 
     async def work(entry: Entry) -> Entry:
-        return await move_deadline(parts, entry, seconds, request.extend_only)
+        return await move_deadline(deps, entry, seconds, request.extend_only)
 
-    return await while_running(parts, request.sandbox_id, "set the timeout of", work)
+    return await while_running(deps, request.sandbox_id, "set the timeout of", work)
 
 
-async def pause(parts: Parts, request: pb.PauseSandboxRequest) -> Entry:
+async def pause(deps: Dependencies, request: pb.PauseSandboxRequest) -> Entry:
     async def work(entry: Entry) -> Entry:
         order = nodelet_pb2.NodePauseRequest(target=entry.target, disk_only=request.disk_only)
-        async with parts.fleet.calling(entry.node_id) as nodelet:
-            status = await nodelet.Pause(order, timeout=parts.timing.transfer)
-        return existing(await record(parts, entry, status), entry.id)
+        async with deps.fleet.calling(entry.node_id) as nodelet:
+            status = await nodelet.Pause(order, timeout=deps.timeouts.transfer)
+        return existing(await record(deps, entry, status), entry.id)
 
-    return await while_running(parts, request.sandbox_id, "pause", work)
+    return await while_running(deps, request.sandbox_id, "pause", work)
 
 
-async def roll_back(parts: Parts, request: pb.RollbackSandboxRequest) -> Entry:
-    snapshot = await parts.templates.resolve(request.snapshot)
+async def roll_back(deps: Dependencies, request: pb.RollbackSandboxRequest) -> Entry:
+    snapshot = await deps.templates.resolve(request.snapshot)
 
     async def work(entry: Entry) -> Entry:
         def note(now: Entry) -> None:
@@ -107,36 +109,36 @@ async def roll_back(parts: Parts, request: pb.RollbackSandboxRequest) -> Entry:
                 event.time.GetCurrentTime()
                 now.events.append(event)
 
-        _check_fit(entry, snapshot.shape, f"cannot roll back sandbox {entry.id} to {request.snapshot}")
+        _check_fit(entry, snapshot.info, f"cannot roll back sandbox {entry.id} to {request.snapshot}")
         order = nodelet_pb2.NodeRollbackRequest(target=entry.target, manifest=snapshot.manifest)
-        async with parts.fleet.calling(entry.node_id) as nodelet:
-            status = await nodelet.Rollback(order, timeout=parts.timing.transfer)
-        return existing(await parts.directory.change(entry.id, note), entry.id)
+        async with deps.fleet.calling(entry.node_id) as nodelet:
+            status = await nodelet.Rollback(order, timeout=deps.timeouts.transfer)
+        return existing(await deps.directory.change(entry.id, note), entry.id)
 
-    return await while_running(parts, request.sandbox_id, "roll back", work)
+    return await while_running(deps, request.sandbox_id, "roll back", work)
 
 
-def _check_fit(entry: Entry, shape: Shape, refusal: str) -> None:
+def _check_fit(entry: Entry, info: ManifestInfo, refusal: str) -> None:
     size, runtime = entry.sandbox.spec.resources, runtime_of(entry.status.runtime)
-    if shape.disk_mib != size.disk_mib:
-        raise InvalidArgument(f"{refusal}: its disk has {size.disk_mib} MiB, and not {shape.disk_mib}")
-    if shape.runtime and (shape.cpu_count, shape.memory_mib) != (size.cpu_count, size.memory_mib):
+    if info.disk_mib != size.disk_mib:
+        raise InvalidArgument(f"{refusal}: its disk has {size.disk_mib} MiB, and not {info.disk_mib}")
+    if info.runtime and (info.cpu_count, info.memory_mib) != (size.cpu_count, size.memory_mib):
         raise InvalidArgument(
             f"{refusal}: it has {size.cpu_count} CPUs and {size.memory_mib} MiB, "
-            f"and the snapshot's memory was saved with {shape.cpu_count} and {shape.memory_mib}"
+            f"and the snapshot's memory was saved with {info.cpu_count} and {info.memory_mib}"
         )
-    if shape.runtime not in (None, runtime):
-        raise InvalidArgument(f"{refusal}: it runs on {runtime}, and the snapshot needs {shape.runtime}")
+    if info.runtime not in (None, runtime):
+        raise InvalidArgument(f"{refusal}: it runs on {runtime}, and the snapshot needs {info.runtime}")
 
 
-async def set_egress(parts: Parts, request: pb.SetEgressRequest) -> Entry:
+async def set_egress(deps: Dependencies, request: pb.SetEgressRequest) -> Entry:
     """Holds a claim, so that the node, the directory and the next resume all end up with the same policy."""
     egress.validate(request.egress)
 
     async def work(entry: Entry) -> Entry:
         def take(now: Entry) -> None:
             if now.state == RUNNING and not now.claim:
-                now.claim, now.claim_due = claim, parts.claims.due()
+                now.claim, now.claim_due = claim, deps.claims.due()
 
         def finish(now: Entry) -> None:
             if now.claim == claim:
@@ -144,47 +146,47 @@ async def set_egress(parts: Parts, request: pb.SetEgressRequest) -> Entry:
             if applied:
                 now.sandbox.spec.egress.CopyFrom(request.egress)
 
-        with parts.claims.hold() as claim:
-            while (entry := await parts.directory.change(entry.id, take)).claim != claim:
+        with deps.claims.hold() as claim:
+            while (entry := await deps.directory.change(entry.id, take)).claim != claim:
                 if entry.state != RUNNING:
                     raise WrongState(f"cannot set the network policy of sandbox {entry.id}: it does not run")
-                await unclaimed(parts, entry)
+                await unclaimed(deps, entry)
             applied = False
             try:
                 order = nodelet_pb2.NodeSetEgressRequest(target=entry.target, egress=request.egress)
-                async with parts.fleet.calling(entry.node_id) as nodelet:
-                    await nodelet.SetEgress(order, timeout=parts.timing.call)
+                async with deps.fleet.calling(entry.node_id) as nodelet:
+                    await nodelet.SetEgress(order, timeout=deps.timeouts.call)
                 applied = True
             finally:
-                entry = await parts.directory.change(entry.id, finish)
+                entry = await deps.directory.change(entry.id, finish)
             return existing(entry, entry.id)
 
-    return await while_running(parts, request.sandbox_id, "set the network policy of", work)
+    return await while_running(deps, request.sandbox_id, "set the network policy of", work)
 
 
-async def kill(parts: Parts, sandbox_id: str) -> None:
+async def kill(deps: Dependencies, sandbox_id: str) -> None:
     """A running sandbox's node goes first, as it may know of an earlier ending, with another reason."""
-    entry = await parts.directory.peek(sandbox_id)
+    entry = await deps.directory.peek(sandbox_id)
     if entry.state == RUNNING:
         try:
-            async with parts.fleet.calling(entry.node_id) as nodelet:
-                status = await nodelet.Kill(entry.target, timeout=parts.timing.call)
+            async with deps.fleet.calling(entry.node_id) as nodelet:
+                status = await nodelet.Kill(entry.target, timeout=deps.timeouts.call)
         except NotFound:
-            await parts.directory.wait(sandbox_id, lambda now: now.epoch != entry.epoch, parts.timing.report)
+            await deps.directory.wait(sandbox_id, lambda now: now.epoch != entry.epoch, deps.timeouts.report)
         except (StaleEpoch, Unavailable, TimedOut):
             pass
         else:
-            await parts.directory.change(sandbox_id, lambda now: _end(now, entry.node_id, status))
+            await deps.directory.change(sandbox_id, lambda now: _end(now, entry.node_id, status))
             return
 
-    ended = await parts.directory.change(sandbox_id, lambda now: _end(existing(now, sandbox_id)))
+    ended = await deps.directory.change(sandbox_id, lambda now: _end(existing(now, sandbox_id)))
     # The node would hear of it at its next report. Asking now frees its disk before the caller goes on.
-    node = parts.fleet.nodes.get(ended.node_id)
-    if node and not node.unreachable and node.silence < parts.timing.late:
+    node = deps.fleet.nodes.get(ended.node_id)
+    if node and not node.unreachable and node.silence < deps.timeouts.late:
         with contextlib.suppress(AenvError):
-            async with parts.fleet.calling(ended.node_id) as nodelet:
+            async with deps.fleet.calling(ended.node_id) as nodelet:
                 target = nodelet_pb2.Target(sandbox_id=sandbox_id, epoch=ended.epoch)
-                await nodelet.Kill(target, timeout=parts.timing.report)
+                await nodelet.Kill(target, timeout=deps.timeouts.report)
 
 
 def _end(entry: Entry, node_id: str = "", status: SandboxStatus | None = None) -> None:

@@ -1,7 +1,7 @@
 """New sandboxes, by create and by fork.
 
-Each is written down, unborn and claimed, before a node hears of it, and is born in the transaction that
-records the node's reply. Whatever stops in between, the entry is ended and the node is told to drop it.
+An entry is saved, hidden (`unborn`) and claimed, before the node is called, and shows from the transaction
+that records the node's reply. After any failure in between, the entry is ended and the node drops its copy.
 """
 
 import asyncio
@@ -24,82 +24,86 @@ from aenv_core.v1.sandbox_pb2 import (
     SandboxStatus,
 )
 from aenv_scheduler import limits, names
-from aenv_scheduler.admission import Shortage
+from aenv_scheduler.admission import QueueTimeout
 from aenv_scheduler.builds import catalog
 from aenv_scheduler.db.transaction import Transaction
+from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, PLATFORM_FAULTS, STARTING, Entry, Notice
 from aenv_scheduler.fleet import runtime_of
+from aenv_scheduler.idempotency import IdempotentCall
 from aenv_scheduler.operations.running import while_running
-from aenv_scheduler.parts import Parts
-from aenv_scheduler.placement import Need
-from aenv_scheduler.receipts import Receipt
+from aenv_scheduler.placement import Requirements
 from aenv_scheduler.templates import Template
 
 _UNREACHABLE_NODES = 3
 
 
-async def create(parts: Parts, request: pb.CreateSandboxRequest, hung_up: asyncio.Event) -> Sandbox:
+async def create(deps: Dependencies, request: pb.CreateSandboxRequest, hung_up: asyncio.Event) -> Sandbox:
     limits.check_spec(request.spec)
     seconds = limits.timeout(request.timeout_seconds, request.HasField("timeout_seconds"))
 
-    async def work(receipt: Receipt) -> Sandbox:
-        template = await _resolve(parts, request.spec, hung_up)
+    async def work(call: IdempotentCall) -> Sandbox:
+        template = await _resolve(deps, request.spec, hung_up)
         sandbox = _new_sandbox(request.spec, template.id)
         structlog.contextvars.bind_contextvars(sandbox_id=sandbox.id)
         spec = sandbox.spec
         if template.is_image:
             spec.template = template.id
-        spec.resources.CopyFrom(template.shape.size_for(spec.resources, spec.template))
+        spec.resources.CopyFrom(template.info.size_for(spec.resources, spec.template))
         spec.on_expiry = spec.on_expiry or EXPIRY_PAUSE
-        spec.retention_seconds = spec.retention_seconds or parts.default_retention
-        need = Need(
-            spec.resources.cpu_count, spec.resources.memory_mib, template.shape.runtime, template.manifest
+        spec.retention_seconds = spec.retention_seconds or deps.default_retention
+        need = Requirements(
+            spec.resources.cpu_count, spec.resources.memory_mib, template.info.runtime, template.manifest
         )
         start = nodelet_pb2.StartRequest(sandbox=sandbox, manifest=template.manifest, timeout_seconds=seconds)
         try:
-            status = await _start_somewhere(parts, start, need, receipt.claim, hung_up)
+            status = await _start_somewhere(deps, start, need, call.claim, hung_up)
 
             def deliver(transaction: Transaction) -> Sandbox:
                 born = _deliver(transaction.lock([sandbox.id]).get(sandbox.id), start.sandbox, status)
-                receipt.record(transaction.connection, born)
+                call.record(transaction.connection, born)
                 return born
 
-            return await parts.directory.write(deliver)
+            return await deps.directory.write(deliver)
         except Exception as error:
             if start.sandbox.node_id:
-                await _abandon(parts, [sandbox.id], error)
+                await _abandon(deps, [sandbox.id], error)
             raise
 
-    sandbox = await parts.receipts.once(request.idempotency_key, request, Sandbox, work, hung_up)
-    return await parts.directory.addressed(sandbox)
+    sandbox = await deps.idempotency_keys.once(request.idempotency_key, request, Sandbox, work, hung_up)
+    return await deps.directory.addressed(sandbox)
 
 
-async def _resolve(parts: Parts, spec: SandboxSpec, hung_up: asyncio.Event) -> Template:
+async def _resolve(deps: Dependencies, spec: SandboxSpec, hung_up: asyncio.Event) -> Template:
     """A name with no registry is never taken for an image, or a typo would run a stranger's."""
-    named = spec.metadata.get(parts.images.metadata_key, "").strip()
+    named = spec.metadata.get(deps.images.metadata_key, "").strip()
     text = IMAGE_PREFIX + named if named else spec.template
     could_be_image = text.startswith(IMAGE_PREFIX) or names_registry(text)
     if spec.drives and not could_be_image:
         raise InvalidArgument(f"cannot attach drives to the template {text[:200]}: start from an image")
     if not could_be_image or (names.is_name(text) and not spec.drives):
         try:
-            return await catalog.resolve_when_built(parts, text, hung_up)
+            return await catalog.resolve_when_built(deps, text, hung_up)
         except NotFound:
             if not could_be_image:
                 raise
     image = Reference.parse(text.removeprefix(IMAGE_PREFIX))
-    digest = await parts.images.manifest(image, spec.resources.disk_mib, list(spec.drives))
-    return Template(str(image), digest, await parts.templates.shape(digest), is_image=True)
+    digest = await deps.images.manifest(image, spec.resources.disk_mib, list(spec.drives))
+    return Template(str(image), digest, await deps.templates.info(digest), is_image=True)
 
 
 async def _start_somewhere(
-    parts: Parts, start: nodelet_pb2.StartRequest, need: Need, claim: str, hung_up: asyncio.Event
+    deps: Dependencies,
+    start: nodelet_pb2.StartRequest,
+    need: Requirements,
+    claim: str,
+    hung_up: asyncio.Event,
 ) -> SandboxStatus:
     """Leaves the last node that was tried in `start`."""
     sandbox = start.sandbox
     action, deadline = (
         f"create a sandbox from {sandbox.parent_id or sandbox.spec.template}",
-        parts.admission.deadline(),
+        deps.admission.deadline(),
     )
     unreachable: AenvError | None = None
 
@@ -115,23 +119,23 @@ async def _start_somewhere(
 
     while True:
         try:
-            reservation = await parts.admission.reserve(need, action, deadline, hung_up)
-        except Shortage as shortage:
-            raise unreachable or shortage.error from None
+            reservation = await deps.admission.reserve(need, action, deadline, hung_up)
+        except QueueTimeout as timeout:
+            raise unreachable or timeout.error from None
         except Unavailable as error:
             raise unreachable or error from None
         with reservation:
             sandbox.node_id = reservation.node_id
-            await _write_down(parts, [sandbox], claim)
+            await _record_pending(deps, [sandbox], claim)
             reservation.counted()
             try:
-                async with parts.fleet.calling(sandbox.node_id) as nodelet:
-                    return await nodelet.Start(start, timeout=parts.timing.transfer)
+                async with deps.fleet.calling(sandbox.node_id) as nodelet:
+                    return await nodelet.Start(start, timeout=deps.timeouts.transfer)
             except NoCapacity as error:
-                await parts.directory.write(lambda transaction: withdraw(transaction, False))
+                await deps.directory.write(lambda transaction: withdraw(transaction, False))
                 reservation.refused(error, deadline)
             except (Unavailable, TimedOut) as error:
-                if started := await parts.directory.write(lambda transaction: withdraw(transaction, True)):
+                if started := await deps.directory.write(lambda transaction: withdraw(transaction, True)):
                     return started.status
                 # Never that node again: the notice to drop the first try would hit the second.
                 unreachable, need = error, need._replace(avoid=need.avoid | {sandbox.node_id})
@@ -140,12 +144,12 @@ async def _start_somewhere(
 
 
 async def fork(
-    parts: Parts, request: pb.ForkSandboxRequest, hung_up: asyncio.Event
+    deps: Dependencies, request: pb.ForkSandboxRequest, hung_up: asyncio.Event
 ) -> pb.ForkSandboxResponse:
     limits.check_fork_count(request.count)
     seconds = limits.timeout(request.timeout_seconds, request.HasField("timeout_seconds"))
 
-    async def copy(parent: Entry, receipt: Receipt) -> pb.ForkSandboxResponse:
+    async def copy(parent: Entry, call: IdempotentCall) -> pb.ForkSandboxResponse:
         children = [
             _new_sandbox(parent.sandbox.spec, parent.sandbox.template_id) for _ in range(request.count)
         ]
@@ -163,49 +167,54 @@ async def fork(
                 except AenvError as error:
                     _fail(transaction, entries.get(child.id), error)
                     response.children.add(failure=rpc.to_failure(error))
-            receipt.record(transaction.connection, response)
+            call.record(transaction.connection, response)
             return response
 
         try:
             if request.spread:
-                reply = await _spread(parts, parent, children, seconds, receipt.claim, hung_up)
+                reply = await _spread(deps, parent, children, seconds, call.claim, hung_up)
             else:
-                await _write_down(parts, children, receipt.claim)
+                await _record_pending(deps, children, call.claim)
                 order = nodelet_pb2.NodeForkRequest(
                     target=parent.target, children=children, timeout_seconds=seconds
                 )
-                async with parts.fleet.calling(parent.node_id) as nodelet:
-                    reply = await nodelet.Fork(order, timeout=parts.timing.transfer)
-            return await parts.directory.write(deliver)
+                async with deps.fleet.calling(parent.node_id) as nodelet:
+                    reply = await nodelet.Fork(order, timeout=deps.timeouts.transfer)
+            return await deps.directory.write(deliver)
         except Exception as error:
-            await _abandon(parts, [child.id for child in children], error)
+            await _abandon(deps, [child.id for child in children], error)
             raise
 
-    async def work(receipt: Receipt) -> pb.ForkSandboxResponse:
-        return await while_running(parts, request.sandbox_id, "fork", lambda parent: copy(parent, receipt))
+    async def work(call: IdempotentCall) -> pb.ForkSandboxResponse:
+        return await while_running(deps, request.sandbox_id, "fork", lambda parent: copy(parent, call))
 
-    response = await parts.receipts.once(
+    response = await deps.idempotency_keys.once(
         request.idempotency_key, request, pb.ForkSandboxResponse, work, hung_up
     )
     for child in response.children:
-        await parts.directory.addressed(child.sandbox)
+        await deps.directory.addressed(child.sandbox)
     return response
 
 
 async def _spread(
-    parts: Parts, parent: Entry, children: list[Sandbox], seconds: int, claim: str, hung_up: asyncio.Event
+    deps: Dependencies,
+    parent: Entry,
+    children: list[Sandbox],
+    seconds: int,
+    claim: str,
+    hung_up: asyncio.Event,
 ) -> nodelet_pb2.NodeForkResponse:
     """Captures the parent once, and creates each child from that. Leaves each one's node in `children`."""
-    async with parts.fleet.calling(parent.node_id) as nodelet:
+    async with deps.fleet.calling(parent.node_id) as nodelet:
         order = nodelet_pb2.CaptureRequest(target=parent.target)
-        manifest = (await nodelet.Capture(order, timeout=parts.timing.transfer)).manifest
+        manifest = (await nodelet.Capture(order, timeout=deps.timeouts.transfer)).manifest
     size = parent.sandbox.spec.resources
-    need = Need(size.cpu_count, size.memory_mib, runtime_of(parent.status.runtime))
+    need = Requirements(size.cpu_count, size.memory_mib, runtime_of(parent.status.runtime))
 
     async def place(child: Sandbox) -> nodelet_pb2.NodeForkResponse.Child:
         start = nodelet_pb2.StartRequest(sandbox=child, manifest=manifest, timeout_seconds=seconds)
         try:
-            status = await _start_somewhere(parts, start, need, claim, hung_up)
+            status = await _start_somewhere(deps, start, need, claim, hung_up)
         except AenvError as error:
             return nodelet_pb2.NodeForkResponse.Child(failure=rpc.to_failure(error))
         child.node_id = start.sandbox.node_id
@@ -228,12 +237,12 @@ def _new_sandbox(spec: SandboxSpec, template_id: str) -> Sandbox:
     )
 
 
-async def _write_down(parts: Parts, sandboxes: list[Sandbox], claim: str) -> None:
+async def _record_pending(deps: Dependencies, sandboxes: list[Sandbox], claim: str) -> None:
     def add(transaction: Transaction) -> None:
         for sandbox in sandboxes:
-            transaction.add(Entry(sandbox, claim=claim, claim_due=parts.claims.due()))
+            transaction.add(Entry(sandbox, claim=claim, claim_due=deps.claims.due()))
 
-    await parts.directory.write(add)
+    await deps.directory.write(add)
 
 
 def _deliver(entry: Entry | None, sandbox: Sandbox, status: SandboxStatus) -> Sandbox:
@@ -250,13 +259,13 @@ def _deliver(entry: Entry | None, sandbox: Sandbox, status: SandboxStatus) -> Sa
     return born
 
 
-async def _abandon(parts: Parts, sandbox_ids: list[str], error: Exception) -> None:
+async def _abandon(deps: Dependencies, sandbox_ids: list[str], error: Exception) -> None:
     def fail(transaction: Transaction) -> None:
         for entry in transaction.lock(sandbox_ids).values():
             _fail(transaction, entry, error)
 
     with contextlib.suppress(Unavailable):  # without the database, the claim lapses to the same effect
-        await parts.directory.write(fail)
+        await deps.directory.write(fail)
 
 
 def _fail(transaction: Transaction, entry: Entry | None, error: Exception) -> None:

@@ -1,4 +1,4 @@
-"""What the repository needs of its storage. A backend knows keys and bytes, and nothing of their meaning."""
+"""The interface of storage backends. A backend knows keys and bytes, and nothing of their meaning."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
@@ -38,7 +38,7 @@ class Backend(Protocol):
         """The first keys, in byte order, that are under the folder `prefix` and sort after `after`."""
 
     async def sweep(self, idle_seconds: float) -> None:
-        """Drops what is left of writes that a killed replica began at least that long ago."""
+        """Drops the remains of writes that a killed replica began at least that long ago."""
 
 
 async def map_in_batches(work: Callable[[Item], Awaitable[Result]], items: Sequence[Item]) -> list[Result]:

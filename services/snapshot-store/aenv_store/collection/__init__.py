@@ -1,1 +1,1 @@
-"""Deleting what nothing needs, and saying what the repository holds."""
+"""Garbage collection, and reports on the repository's health and usage."""

@@ -1,4 +1,4 @@
-"""Deletes what no ref or lease has reached for the whole grace. Every replica runs one; see `rounds`."""
+"""The collector: deletes objects that no ref or lease has reached for the whole grace. See `rounds`."""
 
 import asyncio
 import contextlib

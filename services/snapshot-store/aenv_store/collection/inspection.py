@@ -21,7 +21,7 @@ LEASE_SECONDS = 86400
 MAX_LEASED = 1_000_000
 MAX_DAMAGE = 10_000
 _LISTED = 20
-# What is shared counts for the earliest of these. Other kinds follow, by name.
+# A shared blob counts for the earliest of these kinds. Other kinds follow, by name.
 _KINDS = ("templates", "images", "warm", "snapshots", "paused")
 
 

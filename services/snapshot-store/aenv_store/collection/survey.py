@@ -1,4 +1,4 @@
-"""Reading what the repository holds, and what holds on to it. Others write meanwhile."""
+"""Lists the repository's objects, and the refs and leases that keep them. Writers go on meanwhile."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field

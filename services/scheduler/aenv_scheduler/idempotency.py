@@ -15,8 +15,8 @@ from sqlalchemy import Connection, delete, insert, select, update
 from aenv_core.errors import AlreadyExists, InvalidArgument, Unavailable
 from aenv_scheduler.claims import Claims
 from aenv_scheduler.db.database import Database
-from aenv_scheduler.db.schema import receipts
-from aenv_scheduler.timing import Timing
+from aenv_scheduler.db.schema import idempotency_keys as keys
+from aenv_scheduler.timeouts import Timeouts
 
 Reply = TypeVar("Reply", bound=Message)
 
@@ -26,86 +26,84 @@ _POLL_SECONDS = 0.1
 
 
 @dataclass
-class Receipt:
+class IdempotentCall:
     key: str
     claim: str
-    # The id that the first attempt chose for what it makes, where a later one can finish that work.
+    # The id that the first attempt chose for its result, so that a retry can finish the same work.
     subject: str
 
     def record(self, connection: Connection, reply: Message) -> None:
         """To be called in the transaction that makes the result visible, which fails if the key was lost."""
         if self.key:
-            mine = update(receipts).where(receipts.c.key == self.key, receipts.c.claim == self.claim)
+            mine = update(keys).where(keys.c.key == self.key, keys.c.claim == self.claim)
             if not connection.execute(
                 mine.values(reply=reply.SerializeToString(), changed=time.time())
             ).rowcount:
                 raise Unavailable("another scheduler has taken this request over: send it again")
 
 
-class Receipts:
-    def __init__(self, database: Database, claims: Claims, timing: Timing) -> None:
+class IdempotencyKeys:
+    def __init__(self, database: Database, claims: Claims, timeouts: Timeouts) -> None:
         self._database = database
         self._claims = claims
-        self._timing = timing
+        self._timeouts = timeouts
 
     async def once(
         self,
         key: str,
         request: Message,
         kind: type[Reply],
-        work: Callable[[Receipt], Awaitable[Reply]],
+        work: Callable[[IdempotentCall], Awaitable[Reply]],
         hung_up: asyncio.Event,
         subject: str = "",
     ) -> Reply:
         """Runs `work` under a new claim, unless the key has a reply or gets one from an earlier attempt."""
         with self._claims.hold() as claim:
-            receipt = Receipt(key, claim, subject)
+            call = IdempotentCall(key, claim, subject)
             if not key:
-                return await work(receipt)
+                return await work(call)
             if not _KEY.fullmatch(key):
                 raise InvalidArgument("the idempotency key is not 1 to 255 printable ASCII characters")
             encoded = request.DESCRIPTOR.name.encode() + request.SerializeToString(deterministic=True)
             fingerprint = hashlib.sha256(encoded).digest()
-            while (
-                found := await self._database.write(lambda c: self._take(c, receipt, fingerprint))
-            ) is False:
+            while (found := await self._database.write(lambda c: self._take(c, call, fingerprint))) is False:
                 if hung_up.is_set():
                     raise Unavailable("the first request with this idempotency key is still under way")
                 await asyncio.sleep(_POLL_SECONDS)
             if isinstance(found, bytes):
                 return kind.FromString(found)
             try:
-                return await work(receipt)
+                return await work(call)
             except Exception:
                 with contextlib.suppress(Unavailable):  # then the claim lapses
-                    await self._database.write(lambda connection: _release(connection, receipt))
+                    await self._database.write(lambda connection: _release(connection, call))
                 raise
 
-    def _take(self, connection: Connection, receipt: Receipt, fingerprint: bytes) -> bytes | bool:
+    def _take(self, connection: Connection, call: IdempotentCall, fingerprint: bytes) -> bytes | bool:
         """The reply if there is one, and otherwise whether the key is now this attempt's."""
-        this = receipts.c.key == receipt.key
-        values = {"claim": receipt.claim, "changed": time.time()}
-        row = connection.execute(select(receipts).where(this).with_for_update()).first()
+        this = keys.c.key == call.key
+        values = {"claim": call.claim, "changed": time.time()}
+        row = connection.execute(select(keys).where(this).with_for_update()).first()
         if row is None:
-            first = {"key": receipt.key, "fingerprint": fingerprint, "subject": receipt.subject}
-            connection.execute(insert(receipts), first | values)
+            first = {"key": call.key, "fingerprint": fingerprint, "subject": call.subject}
+            connection.execute(insert(keys), first | values)
             return True
         if row.fingerprint != fingerprint:
-            raise AlreadyExists(f"the idempotency key {receipt.key!r} was used for a different request")
+            raise AlreadyExists(f"the idempotency key {call.key!r} was used for a different request")
         if row.reply is not None:
             return bytes(row.reply)
-        if row.changed > time.time() - self._timing.lease or row.claim in self._claims.live(connection):
+        if row.changed > time.time() - self._timeouts.lease or row.claim in self._claims.live(connection):
             return False
-        connection.execute(update(receipts).where(this).values(values))
-        receipt.subject = row.subject
+        connection.execute(update(keys).where(this).values(values))
+        call.subject = row.subject
         return True
 
 
-def _release(connection: Connection, receipt: Receipt) -> None:
-    mine = (receipts.c.key == receipt.key) & (receipts.c.claim == receipt.claim)
-    connection.execute(delete(receipts).where(mine, receipts.c.reply.is_(None)))
+def _release(connection: Connection, call: IdempotentCall) -> None:
+    mine = (keys.c.key == call.key) & (keys.c.claim == call.claim)
+    connection.execute(delete(keys).where(mine, keys.c.reply.is_(None)))
 
 
 def forget_old(connection: Connection, now: float) -> None:
-    old = select(receipts.c.key).where(receipts.c.changed < now - KEPT_SECONDS).limit(10_000)
-    connection.execute(delete(receipts).where(receipts.c.key.in_(old)))
+    old = select(keys.c.key).where(keys.c.changed < now - KEPT_SECONDS).limit(10_000)
+    connection.execute(delete(keys).where(keys.c.key.in_(old)))

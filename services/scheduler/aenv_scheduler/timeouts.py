@@ -1,9 +1,9 @@
-"""How long the scheduler waits for what, in seconds."""
+"""The scheduler's timeouts and intervals, in seconds."""
 
 from aenv_core.config import Settings
 
 
-class Timing:
+class Timeouts:
     def __init__(self, settings: Settings) -> None:
         scale = settings.deadline_scale
         timeout = settings.scheduler.node_timeout_seconds
