@@ -9,10 +9,9 @@ from aenv_cli import store
 from aenv_cli.bench.command import bench
 from aenv_cli.client.output import note
 from aenv_cli.cluster import commands as cluster
-from aenv_cli.doctor import doctor
 from aenv_cli.root import as_root
 from aenv_cli.serve import serve
-from aenv_cli.setup.command import setup
+from aenv_cli.setup.commands import doctor, setup
 from aenv_cli.verbs import inside, nodes, sandboxes, snapshots, templates
 from aenv_cli.verbs.auth import auth
 from aenv_core.errors import AenvError

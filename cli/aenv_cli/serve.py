@@ -2,21 +2,13 @@
 
 import os
 import sys
-from enum import StrEnum
 from typing import Annotated, Literal
 
 import typer
 
 
-class Service(StrEnum):
-    GATEWAY = "gateway"
-    SCHEDULER = "scheduler"
-    STORE = "store"
-    NODELET = "nodelet"
-
-
 def serve(
-    service: Service,
+    service: Literal["gateway", "scheduler", "store", "nodelet"],
     on_stop: Annotated[
         Literal["keep", "pause", "drain"],
         typer.Option(
@@ -27,7 +19,7 @@ def serve(
 ) -> None:
     """Run one service of a cluster in the foreground."""
     command = [sys.executable, "-P", "-m", f"aenv_{service}"]
-    if service is not Service.NODELET:
+    if service != "nodelet":
         os.execv(sys.executable, command)
     import asyncio
 

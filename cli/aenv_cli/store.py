@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from aenv_cli.doctor import Output
+from aenv_cli.setup.commands import Output
 
 if TYPE_CHECKING:
     from aenv_core.v1.collection_pb2_grpc import CollectionStub
@@ -24,13 +24,13 @@ app = typer.Typer(
 @app.command()
 def check(
     quick: Annotated[bool, typer.Option("--quick", help="Check blobs' sizes without reading them.")] = False,
-    output: OutputOption = Output.TEXT,
+    output: OutputOption = "text",
 ) -> None:
     """Verify every ref, manifest and blob, and say what is damaged. Exits with 1 if anything is."""
     from aenv_core.v1.collection_pb2 import CheckRequest
 
     found = _ask(lambda store: store.Check(CheckRequest(quick=quick)))
-    if output is Output.JSON:
+    if output == "json":
         damage = [{"key": one.key, "problem": one.problem, "refs": list(one.refs)} for one in found.damage]
         typer.echo(json.dumps({**_fields(found, "refs", "manifests", "blobs"), "damage": damage}))
     else:
@@ -46,7 +46,7 @@ def check(
 
 
 @app.command()
-def usage(output: OutputOption = Output.TEXT) -> None:
+def usage(output: OutputOption = "text") -> None:
     """Say what takes the room in the repository."""
     from google.protobuf.empty_pb2 import Empty
     from rich.filesize import decimal
@@ -57,7 +57,7 @@ def usage(output: OutputOption = Output.TEXT) -> None:
         for shares in (found.kinds, found.largest)
     )
     total = {field: sum(kind[field] for kind in kinds) for field in ("blobs", "bytes")}
-    if output is Output.JSON:
+    if output == "json":
         typer.echo(json.dumps({**total, "kinds": kinds, "largest": largest}))
         return
     for title, rows in (("KIND", [*kinds, {"name": "total", **total}]), ("HELD ONLY BY", largest)):

@@ -8,7 +8,7 @@ import pytest
 from aenv_cli.setup import checks, install
 from aenv_core.config import Settings
 
-COMMAND = "import typer; from aenv_cli.doctor import doctor; {}typer.run(doctor)"
+COMMAND = "import typer; from aenv_cli.setup.commands import doctor; {}typer.run(doctor)"
 
 
 def doctor(*arguments, before="", **variables):

@@ -19,7 +19,7 @@ from aenv_core.errors import AenvError, InvalidArgument, NoCapacity, NotFound, U
 from tests.framework.waiting import until
 
 CONTAINER = {"container"}
-COMMAND = "import typer; from aenv_cli.setup.command import setup; typer.run(setup)"
+COMMAND = "import typer; from aenv_cli.setup.commands import setup; typer.run(setup)"
 
 
 def start_setup(cache):
@@ -214,6 +214,6 @@ def test_only_missing_packages_are_named(tmp_path):
 
 
 def test_the_commands_load_nothing_heavy_until_they_run():
-    script = "import sys, aenv_cli.doctor, aenv_cli.setup.command; print(*sys.modules)"
+    script = "import sys, aenv_cli.setup.commands; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert not loaded & {"pydantic", "httpx", "numpy", "aenv_cli.setup.cache"}

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from aenv_cli.doctor import Output
+from aenv_cli.setup.commands import Output
 from aenv_core.errors import AenvError
 
 # One crowded round gives as many samples as sixteen others.
@@ -16,7 +16,7 @@ ROUNDS_PER_CROWD = 5
 def bench(
     rounds: Annotated[int, typer.Option(min=1, max=10000, help="How often to time each step.")] = 20,
     template: Annotated[str, typer.Option(help="What the sandboxes start from.")] = "base",
-    output: Annotated[Output, typer.Option(help="How to print the times.")] = Output.TEXT,
+    output: Annotated[Output, typer.Option(help="How to print the times.")] = "text",
     chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Also draw them, as SVG.")] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Fail unless resume is under 50 ms, and pause and capture 100.")
@@ -45,7 +45,7 @@ def bench(
             client.close()
 
     report = asyncio.run(measure())
-    typer.echo(json.dumps(dataclasses.asdict(report)) if output is Output.JSON else "\n".join(report.table()))
+    typer.echo(json.dumps(dataclasses.asdict(report)) if output == "json" else "\n".join(report.table()))
     if chart:
         try:
             chart.write_text(report.chart())

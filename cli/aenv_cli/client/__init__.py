@@ -1,1 +1,12 @@
 """Talking to a cluster through its gateway. Nothing here needs Linux or root."""
+
+from urllib.parse import quote
+
+from aenv_core.errors import InvalidArgument
+
+
+def route(pattern: str, *names: str) -> str:
+    """Puts each name in place of a `{}`, as one segment whatever it holds."""
+    if not all(name.strip(".") for name in names):
+        raise InvalidArgument("an id or a name is empty: see `aenv list`")
+    return pattern.format(*(quote(name, safe="", errors="replace") for name in names))

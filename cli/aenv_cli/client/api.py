@@ -4,7 +4,6 @@ import contextlib
 import json
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import quote
 
 import httpx
 
@@ -14,13 +13,6 @@ from aenv_core import errors
 CONNECT_SECONDS = 10
 _MAX_ERROR_BYTES = 1 << 16
 _ERRORS = {400: errors.InvalidArgument, 404: errors.NotFound, 409: errors.WrongState}
-
-
-def route(pattern: str, *names: str) -> str:
-    """Puts each name in place of a `{}`, as one segment whatever it holds."""
-    if not all(name.strip(".") for name in names):
-        raise errors.InvalidArgument("an id or a name is empty: see `aenv list`")
-    return pattern.format(*(quote(name, safe="", errors="replace") for name in names))
 
 
 class Api:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from aenv_cli.client import login, output
-from aenv_cli.client.api import Api, route
+from aenv_cli.client import login, output, route
+from aenv_cli.client.api import Api
 from aenv_core.errors import AenvError, InvalidArgument, NotFound, TimedOut
 
 POLL_SECONDS = 0.25

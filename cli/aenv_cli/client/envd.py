@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from aenv_cli.client.api import Api, route
+from aenv_cli.client import route
+from aenv_cli.client.api import Api
 from aenv_core.errors import AenvError, InvalidArgument, NotFound
 from aenv_core.guest import ENVD_PORT
 

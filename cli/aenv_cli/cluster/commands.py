@@ -5,20 +5,15 @@ import json
 import shlex
 import signal
 import time
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from aenv_cli.doctor import Output
 from aenv_cli.root import become_root
+from aenv_cli.setup.commands import Output
 from aenv_core.errors import AenvError
 
-
-class Runtime(StrEnum):
-    AUTO = "auto"
-    FIRECRACKER = "firecracker"
-    CONTAINER = "container"
+Runtime = Literal["auto", "firecracker", "container"]
 
 
 def up(
@@ -109,7 +104,7 @@ def env() -> None:
         typer.echo(f"export {name}={shlex.quote(value)}")
 
 
-def status(output: Annotated[Output, typer.Option(help="How to print the services.")] = Output.TEXT) -> None:
+def status(output: Annotated[Output, typer.Option(help="How to print the services.")] = "text") -> None:
     """List the local cluster's services."""
     from aenv_cli.cluster.state import State
     from aenv_core.config import load_settings
@@ -119,7 +114,7 @@ def status(output: Annotated[Output, typer.Option(help="How to print the service
         | {"metrics": service.variables["AENV_METRICS_LISTEN"]}
         for service in State.running(load_settings().home).services
     ]
-    if output is Output.JSON:
+    if output == "json":
         typer.echo(json.dumps({"services": services}))
         return
     width = max(len(str(service["name"])) for service in services)

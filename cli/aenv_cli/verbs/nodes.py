@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from aenv_cli.client import output
+from aenv_cli.client import output, route
 from aenv_cli.verbs import arguments as takes
 from aenv_cli.verbs.arguments import gateway
 
@@ -32,8 +32,6 @@ def list_(format_: takes.Listing = None) -> None:
 @app.command()
 def drain(node: NodeId) -> None:
     """Place nothing more on a node, and move its sandboxes to others."""
-    from aenv_cli.client.api import route
-
     api = gateway()
     with output.waiting(f"Draining {node}"):
         api.call("POST", route("/nodes/{}/drain", node))
@@ -42,6 +40,4 @@ def drain(node: NodeId) -> None:
 @app.command()
 def undrain(node: NodeId) -> None:
     """Let a drained node take sandboxes again."""
-    from aenv_cli.client.api import route
-
     gateway().call("DELETE", route("/nodes/{}/drain", node))

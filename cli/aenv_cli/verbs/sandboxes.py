@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from aenv_cli.client import output
+from aenv_cli.client import output, route
 from aenv_cli.verbs import arguments as takes
 from aenv_cli.verbs.arguments import gateway
 from aenv_core.errors import AenvError, NotFound, Unauthenticated, Unavailable, WrongState
@@ -93,8 +93,6 @@ def list_(
 
 def pause(ids: takes.SandboxIds, disk_only: takes.DiskOnly = False) -> None:
     """Pause sandboxes, keeping their memory and files."""
-    from aenv_cli.client.api import route
-
     api = gateway()
 
     def one(sandbox_id: str) -> None:
@@ -109,8 +107,6 @@ def pause(ids: takes.SandboxIds, disk_only: takes.DiskOnly = False) -> None:
 
 def resume(ids: takes.SandboxIds, timeout: takes.Timeout = DEFAULT_SECONDS) -> None:
     """Resume paused sandboxes."""
-    from aenv_cli.client.api import route
-
     api = gateway()
     each(ids, lambda id_: api.call("POST", route("/v2/sandboxes/{}/connect", id_), {"timeout": timeout}))
 
@@ -120,15 +116,11 @@ def timeout(
     seconds: Annotated[int, typer.Argument(min=0, max=takes.MAX_SECONDS, help="From now.")],
 ) -> None:
     """Set when a running sandbox expires."""
-    from aenv_cli.client.api import route
-
     gateway().call("POST", route("/sandboxes/{}/timeout", sandbox_id), {"timeout": seconds})
 
 
 def delete(ids: takes.SandboxIds) -> None:
     """End sandboxes for good, running or paused. Also `rm`."""
-    from aenv_cli.client.api import route
-
     api = gateway()
     each(ids, lambda id_: api.call("DELETE", route("/sandboxes/{}", id_)))
 
@@ -140,8 +132,6 @@ def fork(
     timeout: takes.Timeout = DEFAULT_SECONDS,
 ) -> None:
     """Copy a running sandbox with its memory, and print the new ids."""
-    from aenv_cli.client.api import route
-
     order = {"count": count, "spread": spread, "timeout": timeout}
     results = gateway().call("POST", route("/sandboxes/{}/fork", sandbox_id), order)
     for result in results:
@@ -156,8 +146,6 @@ def rollback(
     snapshot: Annotated[str, typer.Argument(help="Or a template.", autocompletion=takes.template_names)],
 ) -> None:
     """Return a running sandbox to a snapshot, under the same id."""
-    from aenv_cli.client.api import route
-
     gateway().call("POST", route("/sandboxes/{}/rollback", sandbox_id), {"snapshotID": snapshot})
 
 
@@ -192,8 +180,6 @@ def logs(
     import json
     import time
     from datetime import datetime
-
-    from aenv_cli.client.api import route
 
     api, path = gateway(), route("/sandboxes/{}/logs", sandbox_id)
     # A page begins at a whole millisecond, so it repeats the end of the one before.

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from aenv_cli.client import output
+from aenv_cli.client import output, route
 from aenv_cli.verbs import arguments as takes
 from aenv_cli.verbs.arguments import gateway
 from aenv_cli.verbs.sandboxes import each
@@ -19,8 +19,6 @@ def create(
     disk_only: takes.DiskOnly = False,
 ) -> None:
     """Save a sandbox, which keeps running, and print the snapshot's id."""
-    from aenv_cli.client.api import route
-
     api, order = gateway(), {"name": name, "memory": not disk_only}
     with output.waiting(f"Saving {sandbox_id}"):
         snapshot = api.call("POST", route("/sandboxes/{}/snapshots", sandbox_id), order)
@@ -52,7 +50,5 @@ def delete(
     names: Annotated[list[str], typer.Argument(help="Names or ids.", autocompletion=takes.template_names)],
 ) -> None:
     """Delete templates or snapshots. Sandboxes that started from them go on."""
-    from aenv_cli.client.api import route
-
     api = gateway()
     each(names, lambda name: api.call("DELETE", route("/templates/{}", name)))

@@ -42,8 +42,8 @@ def pull(
     is_path = re.match(r"\.{0,2}/|[^:@]*\.(tar|tgz|tar\.gz|tar\.zst)$", image)
     last = re.split(r"[:@]|\.tar\b|\.tgz$", image.rpartition("/")[2])[0]
     name = name or re.sub(r"[^a-z0-9_-]", "-", last.lower())
-    api, order = gateway(), builds.BuildOptions(name, cpu_count, memory_mb, start_cmd, ready_cmd)
-    _finish(api, builds.from_image(api, order, Path(image) if is_path else image), name, detach, seconds)
+    api, options = gateway(), builds.BuildOptions(name, cpu_count, memory_mb, start_cmd, ready_cmd)
+    _finish(api, builds.from_image(api, options, Path(image) if is_path else image), name, detach, seconds)
 
 
 def build(
@@ -65,8 +65,8 @@ def build(
     from aenv_cli.client import builds
 
     file = dockerfile / "Dockerfile" if dockerfile.is_dir() else dockerfile
-    api, order = gateway(), builds.BuildOptions(name, cpu_count, memory_mb, start_cmd, ready_cmd)
-    started = builds.from_dockerfile(api, order, file, context or file.parent, cache=not no_cache)
+    api, options = gateway(), builds.BuildOptions(name, cpu_count, memory_mb, start_cmd, ready_cmd)
+    started = builds.from_dockerfile(api, options, file, context or file.parent, cache=not no_cache)
     _finish(api, started, name, detach, seconds)
 
 

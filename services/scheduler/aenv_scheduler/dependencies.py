@@ -1,8 +1,7 @@
 """The components of a scheduler, wired once and passed to each operation."""
 
-from typing import TYPE_CHECKING
-
 from aenv_core.config import Settings
+from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_scheduler.admission import Admission
 from aenv_scheduler.claims import Claims
 from aenv_scheduler.db.database import Database
@@ -13,12 +12,9 @@ from aenv_scheduler.images import Images
 from aenv_scheduler.templates import Templates
 from aenv_scheduler.timeouts import Timeouts
 
-if TYPE_CHECKING:
-    from aenv_core.v1.store_pb2_grpc import StoreStub
-
 
 class Dependencies:
-    def __init__(self, settings: Settings, token: str, database: Database, store: "StoreStub") -> None:
+    def __init__(self, settings: Settings, token: str, database: Database, store: StoreStub) -> None:
         self.default_retention = settings.scheduler.retention_seconds
         self.database = database
         self.store = store

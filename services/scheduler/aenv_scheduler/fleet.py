@@ -7,24 +7,21 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import structlog
 from sqlalchemy import Connection
 
 from aenv_core import rpc
 from aenv_core.errors import TimedOut, Unavailable
-from aenv_core.v1 import nodelet_pb2_grpc, scheduler_pb2
+from aenv_core.v1 import scheduler_pb2
 from aenv_core.v1.nodelet_pb2 import Capacity, NodeInfo
+from aenv_core.v1.nodelet_pb2_grpc import NodeletStub
 from aenv_core.v1.sandbox_pb2 import RuntimeInfo
 from aenv_scheduler.db import nodes
 from aenv_scheduler.db.database import Database
 from aenv_scheduler.db.nodes import NodeRow
 from aenv_scheduler.placement import Runtime, Usage
 from aenv_scheduler.timeouts import Timeouts
-
-if TYPE_CHECKING:
-    from aenv_core.v1.nodelet_pb2_grpc import NodeletStub
 
 log = structlog.get_logger()
 
@@ -39,7 +36,7 @@ class NodeletClient:
     def __init__(self, info: NodeInfo, token: str) -> None:
         self._name = f"node {info.id}"
         self._connection = rpc.Connection(self._name, info.address, token)
-        self._stub = self._connection.stub(nodelet_pb2_grpc.NodeletStub)
+        self._stub = self._connection.stub(NodeletStub)
         self._calls: set[asyncio.Timeout] = set()
 
     @property
@@ -47,7 +44,7 @@ class NodeletClient:
         return not self._calls
 
     @contextlib.asynccontextmanager
-    async def calling(self) -> AsyncIterator["NodeletStub"]:
+    async def calling(self) -> AsyncIterator[NodeletStub]:
         try:
             async with asyncio.timeout(None) as call:
                 self._calls.add(call)
@@ -128,7 +125,7 @@ class Fleet:
         self.update(await self._database.read(nodes.load))
 
     @contextlib.asynccontextmanager
-    async def calling(self, node_id: str) -> AsyncIterator["NodeletStub"]:
+    async def calling(self, node_id: str) -> AsyncIterator[NodeletStub]:
         node = await self.find(node_id)
         if node is None or node.row.lost:
             raise Unavailable(f"node {node_id} is lost")

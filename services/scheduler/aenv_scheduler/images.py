@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import time
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
 
 import structlog
 
@@ -16,12 +15,10 @@ from aenv_core.tasks import SingleFlight
 from aenv_core.v1.nodelet_pb2 import ConvertImageRequest
 from aenv_core.v1.sandbox_pb2 import Drive
 from aenv_core.v1.store_pb2 import Digest, Manifest, PutRefRequest, Ref, RefName
+from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_scheduler.fleet import Fleet
 from aenv_scheduler.limits import parts_of
 from aenv_scheduler.timeouts import Timeouts
-
-if TYPE_CHECKING:
-    from aenv_core.v1.store_pb2_grpc import StoreStub
 
 log = structlog.get_logger()
 
@@ -35,7 +32,7 @@ class _RegistryDown(AenvError):
 
 
 class Images:
-    def __init__(self, settings: ImageSettings, store: "StoreStub", fleet: Fleet, timeouts: Timeouts) -> None:
+    def __init__(self, settings: ImageSettings, store: StoreStub, fleet: Fleet, timeouts: Timeouts) -> None:
         self.metadata_key = settings.metadata_key
         self._refresh = min(settings.refresh_seconds, _LONGEST_REFRESH_SECONDS)
         self._store = store

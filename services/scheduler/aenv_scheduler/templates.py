@@ -2,20 +2,18 @@
 
 import uuid
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
 from aenv_core.errors import InvalidArgument, NotFound
 from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_core.v1.store_pb2 import Digest, ListRefsRequest, Ref, RefName
+from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_scheduler import names
 from aenv_scheduler.fleet import runtime_of
 from aenv_scheduler.placement import Runtime
 from aenv_scheduler.timeouts import Timeouts
-
-if TYPE_CHECKING:
-    from aenv_core.v1.store_pb2_grpc import StoreStub
 
 DEFAULT_CPU_COUNT = 1
 DEFAULT_MEMORY_MIB = 512
@@ -63,7 +61,7 @@ def build_id(ref: Ref) -> str:
 
 
 class Templates:
-    def __init__(self, store: "StoreStub", timeouts: Timeouts) -> None:
+    def __init__(self, store: StoreStub, timeouts: Timeouts) -> None:
         self._store = store
         self._timeout = timeouts.lookup
         self._infos: LRUCache[str, ManifestInfo] = LRUCache(_CACHED_MANIFESTS)

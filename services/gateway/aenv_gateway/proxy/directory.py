@@ -17,7 +17,7 @@ from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 MAX_ROUTES = 200_000
 RECENT_ROUTES = 512
 MIN_WOKEN_SECONDS = 300
-_RESUME_SECONDS = 120
+_RESUME_SECONDS = 120  # a look-up may take as long: it waits while a drain is moving the sandbox
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +56,7 @@ class Route:
 class Directory:
     def __init__(self, scheduler: SchedulerStub, deadline_scale: float) -> None:
         self._scheduler = scheduler
-        self._scale = deadline_scale
+        self._timeout = _RESUME_SECONDS * deadline_scale
         self._routes: LRUCache[str, Route] = LRUCache(MAX_ROUTES)
         # Sandbox ids by access token, and the most recently used few of those.
         self.owners: LRUCache[bytes, str] = LRUCache(MAX_ROUTES)
@@ -80,21 +80,17 @@ class Directory:
         return route and self._used(route)
 
     async def look_up(self, sandbox_id: str) -> Route:
-        async def call() -> sandbox_pb2.Sandbox:
-            request = scheduler_pb2.SandboxId(sandbox_id=sandbox_id)
-            # The answer waits while a drain is moving the sandbox.
-            return await self._scheduler.GetSandbox(request, timeout=_RESUME_SECONDS * self._scale)
-
-        return await self._shared("look up", sandbox_id, call)
+        request = scheduler_pb2.SandboxId(sandbox_id=sandbox_id)
+        return await self._shared(
+            "look up", sandbox_id, lambda: self._scheduler.GetSandbox(request, timeout=self._timeout)
+        )
 
     async def wake(self, route: Route) -> Route:
         async def call() -> sandbox_pb2.Sandbox:
             request = scheduler_pb2.ResumeSandboxRequest(
                 sandbox_id=route.sandbox_id, timeout_seconds=route.woken_seconds
             )
-            return (
-                await self._scheduler.ResumeSandbox(request, timeout=_RESUME_SECONDS * self._scale)
-            ).sandbox
+            return (await self._scheduler.ResumeSandbox(request, timeout=self._timeout)).sandbox
 
         return await self._shared("wake", route.sandbox_id, call)
 
