@@ -10,8 +10,7 @@ import pytest
 
 from aenv_gateway.api.requests import MetadataFilter
 from aenv_gateway.errors import HttpError
-from aenv_gateway.proxy.frames import MAX_HELD_BYTES, Frames
-from aenv_gateway.proxy.reply import BadReply, Reply
+from aenv_gateway.proxy.reply import MAX_HELD_BYTES, BadReply, Frames, Reply
 from aenv_gateway.proxy.target import find_target
 
 

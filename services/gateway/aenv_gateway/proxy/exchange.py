@@ -8,8 +8,7 @@ from aenv_core.guest import ENVD_PORT
 from aenv_gateway.connection import ClientConnection
 from aenv_gateway.proxy.access import is_our_credential
 from aenv_gateway.proxy.directory import Route
-from aenv_gateway.proxy.frames import Frames, end_frame
-from aenv_gateway.proxy.reply import BadReply, Reply
+from aenv_gateway.proxy.reply import BadReply, Frames, Reply, end_frame
 from aenv_gateway.proxy.target import ID_HEADERS, PORT_HEADERS, Target
 from aenv_gateway.proxy.tunnels import Tunnel, Tunnels
 from aenv_gateway.wire import Wire
