@@ -40,3 +40,19 @@ async def test_placing_looking_up_and_listing_do_not_grow_with_the_cluster(plane
         assert 0 < cost["instructions"] <= 1.3 * small[name]["instructions"] + 200, name
         assert cost["nodes"] <= 21
     assert [large[name]["writes"] for name in ("get", "create", "pause", "resume")] == [0, 2, 1, 2]
+
+
+async def test_a_complete_report_costs_nothing_for_durable_sandboxes_that_its_node_has_forgotten(plane):
+    scheduler, nodelet = await plane.scheduler(), await plane.node()
+    sandboxes = [await scheduler.create() for _ in range(3)]
+    for sandbox in sandboxes:
+        await scheduler.pause(sandbox)
+        await nodelet.publish(sandbox.id)
+    await nodelet.report()
+    nodelet.copies.clear()
+
+    await nodelet.registry.Report(nodelet.build_report(complete=True))
+
+    assert not nodelet.calls["SetDeadline"]
+    await scheduler.resume(sandboxes[0])
+    assert nodelet.running() == {sandboxes[0].id}

@@ -99,7 +99,8 @@ class Registry(NodeRegistryServicer):
     async def _settle(self, report: NodeReport) -> bool:
         """Reconciles the sandboxes that a complete report lacks. False if that takes another report."""
         states = {status.sandbox_id: status.state for status in report.statuses}
-        query = select(sandboxes.c.id, sandboxes.c.pending).where(sandboxes.c.node_id == report.node.id)
+        # A node may forget a durable sandbox, whose node is then only the first choice for its resume.
+        query = select(sandboxes.c.id, sandboxes.c.pending).filter_by(node_id=report.node.id, bound=True)
         rows = await self._deps.database.read(lambda connection: connection.execute(query).all())
         doubtful = [sandbox_id for sandbox_id, pending in rows if pending or sandbox_id not in states]
         settled = True

@@ -28,7 +28,7 @@ def _is_id(text: str) -> bool:
 
 
 def _rows(path: str, width: int) -> list[list[str]]:
-    lines = small_files.read(path).removeprefix("\ufeff").replace("\0", "").split("\n")
+    lines = small_files.read(path).replace("\0", "").split("\n")
     rows = ([*line.strip().split(":"), *[""] * width][:width] for line in lines if not line.startswith("#"))
     return [row for row in rows if _is_id(row[2])]
 

@@ -22,7 +22,7 @@ def read(path: str) -> str:
         return ""
     finally:
         os.close(fd)
-    return data.decode(errors="surrogateescape")
+    return data.decode("utf-8-sig", "surrogateescape")
 
 
 def tell_kernel(path: str, text: str) -> None:

@@ -35,7 +35,7 @@ class Message:
     @classmethod
     def parse(cls, raw: bytes | bytearray) -> "Message":
         try:
-            fields = json.loads(raw.decode().removeprefix("\ufeff") or "{}")
+            fields = json.loads(raw.decode("utf-8-sig") or "{}")
         except (ValueError, RecursionError) as error:
             raise Refusal(INVALID, f"the message is not JSON: {error}") from None
         if not isinstance(fields, dict):
