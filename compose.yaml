@@ -1,5 +1,5 @@
 # A cluster of two nodes on one Linux host, with or without KVM: docker compose up --detach --wait
-# docs/deployment.md has the rest. Further settings, such as those for S3 or PostgreSQL, go in aenv.env.
+# docs/reference/deployment.md has the rest. Further settings, such as those for S3 or PostgreSQL, go in aenv.env.
 name: aenv
 
 x-service: &service

@@ -1,4 +1,4 @@
-# kubectl apply -k k8s, after making k8s/secrets.env and naming your image: see docs/deployment.md.
+# kubectl apply -k k8s, after making k8s/secrets.env and naming your image: see docs/reference/deployment.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: aenv

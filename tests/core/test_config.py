@@ -88,7 +88,7 @@ def test_secrets_are_made_once_and_kept_private(tmp_path):
 
 
 def test_the_manual_lists_every_setting_and_no_other():
-    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/configuration.md").read_text()
 
     listed = re.findall(r"^\| `([a-z0-9_.]+)` \|", page, re.MULTILINE)
 

@@ -1,4 +1,4 @@
-"""Layers that upstream's tools wrote. docs/disks.md says where to get them."""
+"""Layers that upstream's tools wrote. docs/internals/testing.md says where to get them."""
 
 import hashlib
 import os
