@@ -56,6 +56,7 @@ lint: .venv/installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache
 	$(PYTHON) scripts/generate_stubs.py --check
+	$(PYTHON) scripts/check_docs.py
 
 protos: .venv/installed
 	$(PYTHON) scripts/generate_stubs.py
