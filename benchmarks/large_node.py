@@ -1,7 +1,7 @@
 """A node with a thousand running sandboxes, in a cluster with 50,000 paused ones, beside an empty node.
 
 The running sandboxes are real. The paused ones are copies of one real sandbox's records, on the node and in
-the scheduler's database, and share its stored state. The running ones need about 15 GiB of memory.
+the scheduler's database, and share its stored state. The running ones need about 11 GiB of memory.
 """
 
 import argparse
@@ -105,11 +105,14 @@ def restart_seconds(cluster):
     return time.monotonic() - began
 
 
-def main(options):
-    variables = {"AENV_NODE_MAX_SANDBOXES": str(options.running + 10), "AENV_NODE_CPU_OVERCOMMIT": "4096"}
-    with running(AENV_NODE_MEMORY_OVERCOMMIT="256", AENV_NODE_WARM_POOL_SIZE="0", **variables) as cluster:
+def on_an_empty_node(variables, rounds):
+    with running(**variables) as cluster:
         lifecycle(cluster, 3)
-        empty = lifecycle(cluster, options.rounds)
+        return lifecycle(cluster, rounds)
+
+
+def on_a_full_node(variables, options):
+    with running(**variables) as cluster:
         oldest = add_paused(cluster, options.paused)
         witness = create(**LIFE)
         with ThreadPoolExecutor(2) as pool:
@@ -117,16 +120,11 @@ def main(options):
         time.sleep(30)
         assert len(leaks.guests(cluster)) == options.running, "some have hibernated"
 
-        table.head()
-        crowd = f"{options.running:,} running and {options.paused:,} paused"
-        for step, milliseconds in lifecycle(cluster, options.rounds).items():
-            table.at_most(f"{step} beside {crowd}", milliseconds, "Empty node", empty[step], 1.2)
+        steps = lifecycle(cluster, options.rounds)
         time.sleep(10)
         # Long enough for each sandbox's metrics, a complete report and a listing of the cache to fall due.
         idle = cpu_percent(leaks.nodelet_pid(cluster), options.idle)
-        table.under("The idle nodelet's use of one core", idle, "%", 2)
         seconds = statistics.median(time.sleep(10) or restart_seconds(cluster) for _ in range(3))
-        table.under("The nodelet's restart", seconds, "s", 5)
 
         assert len(leaks.guests(cluster)) == options.running
         assert sh(witness, "echo alive") == "alive"
@@ -136,6 +134,29 @@ def main(options):
             for sandbox in listed:
                 cluster.api.delete(f"/sandboxes/{sandbox['sandboxID']}")
         cluster.down("--force")
+    return steps, idle, seconds
+
+
+def main(options):
+    variables = {"AENV_NODE_MAX_SANDBOXES": str(options.running + 10), "AENV_NODE_WARM_POOL_SIZE": "0"}
+    variables |= {"AENV_NODE_CPU_OVERCOMMIT": "4096", "AENV_NODE_MEMORY_OVERCOMMIT": "256"}
+    before = on_an_empty_node(variables, options.rounds)
+    steps, idle, seconds = on_a_full_node(variables, options)
+    time.sleep(60)  # the kernel is still clearing namespaces away
+    after = on_an_empty_node(variables, options.rounds)
+
+    print(
+        "The empty node before and after, ms:",
+        {step: (round(before[step]), round(after[step])) for step in steps},
+    )
+    table.head()
+    crowd = f"{options.running:,} running and {options.paused:,} paused"
+    for step, milliseconds in steps.items():
+        table.at_most(
+            f"{step} beside {crowd}", milliseconds, "Empty node", (before[step] + after[step]) / 2, 1.2
+        )
+    table.under("The idle nodelet's use of one core", idle, "%", 2)
+    table.under("The nodelet's restart", seconds, "s", 5)
 
 
 if __name__ == "__main__":

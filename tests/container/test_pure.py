@@ -1,5 +1,6 @@
 """The parts that need no kernel: the wire format, the filter for both architectures, and placement."""
 
+import collections
 import errno
 import random
 import socket
@@ -75,6 +76,25 @@ def test_guests_get_the_least_shared_cpus(monkeypatch):
     assert sorted(first.cpus + second.cpus) == sorted(node.choose(99)) == [2, 3, 6, 7]
     node.give_back(second)
     assert node.choose(1) == second.cpus
+
+
+def test_a_round_of_balancing_looks_at_a_few_guests_and_at_all_in_time():
+    node, looks = cpus.Cpus(), collections.Counter()
+
+    class FakePinning:
+        cpus, on_move = [], True
+
+        def is_busy(self):
+            looks[self] += 1
+            return self is guests[-1]
+
+    guests = [FakePinning() for _ in range(10 * cpus.LOOKS_PER_ROUND)]
+    for guest in guests:
+        node.take(guest)
+    for _ in range(10):
+        node._balance({})
+
+    assert [looks[guest] for guest in guests] == [1] * (len(guests) - 1) + [10]
 
 
 def test_busy_guests_are_spread_until_none_waits_beside_an_idle_cpu():

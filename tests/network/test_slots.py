@@ -177,6 +177,34 @@ async def test_rules_hold_while_the_nodelet_is_down_and_the_next_takes_over(inte
     assert await guest.reaches(GATEWAY)
 
 
+async def test_the_next_nodelet_loads_a_slots_rules_only_if_they_may_have_changed(
+    internet, node, monkeypatch
+):
+    policy, apply, loads = {"deny_all": True, "allow": [OTHER]}, plumbing.apply_rules, []
+    guest = await node.guest(**policy)
+
+    def apply_and_crash(*arguments):
+        apply(*arguments)
+        raise OSError("the nodelet dies here")
+
+    async def restart():
+        monkeypatch.setattr(plumbing, "apply_rules", lambda *it: loads.append(apply(*it)))
+        await node.network.detach()
+        await node.start()
+        guest.slot = await node.network.adopt(guest.id)
+        await guest.set_policy(**policy)
+        assert (await guest.reaches(OTHER), await guest.reaches(API)) == (True, False)
+
+    await restart()
+    assert not loads
+
+    monkeypatch.setattr(plumbing, "apply_rules", apply_and_crash)
+    with pytest.raises(OSError, match="dies here"):
+        await guest.set_policy()
+    await restart()
+    assert len(loads) == 1
+
+
 @pytest.mark.parametrize("lost", ["record", "mount", "pin", "link"])
 async def test_a_half_made_slot_is_not_adopted_and_can_be_released(node, lost):
     before = on_host()

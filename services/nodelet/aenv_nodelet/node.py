@@ -66,6 +66,7 @@ THREADS = 64
 async def run_node(settings: Settings, stop: asyncio.Event) -> None:
     if os.geteuid():
         raise AenvError("the nodelet must run as root, to make namespaces, mounts and cgroups")
+    gc.disable()  # taking sandboxes over makes many objects, and little garbage
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
@@ -149,6 +150,7 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
 
         keep = True
         gc.freeze()
+        gc.enable()
         log.info("nodelet ready", node=info.id, address=info.address, runtime=runtime.info.name)
         work = [
             ControlLoop(sandboxes, admission, settings).run_forever(),

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Collection
+from pathlib import Path
 
 import structlog
 from google.protobuf.message import DecodeError
 
 from aenv_core import metrics
-from aenv_core.errors import Unsupported
+from aenv_core.errors import Unsupported, first_error
 from aenv_core.manifests import layers_of
 from aenv_core.tables.node import NodeSettings
 from aenv_core.tasks import Tasks
@@ -27,6 +28,7 @@ from aenv_nodelet.runtimes.interface import Runtime
 log = structlog.get_logger()
 
 STUCK_SECONDS = 0.5
+ADOPTIONS_AT_ONCE = 16
 # The reply to whoever stopped a guest gets the CPU first.
 REPLY_SECONDS = 0.01
 
@@ -110,34 +112,22 @@ class Guests:
 
     async def recover(self, wanted: Collection[str], frozen: Collection[str]) -> dict[str, Guest]:
         """Takes over the wanted cells' guests from an earlier nodelet, and clears all else that it left."""
-        blocks = self._deps.blocks
-        devices = await blocks.devices()
+        devices = await self._deps.blocks.devices()
         guests: dict[str, Guest] = {}
-        for cell_id in self._cells.ids() | {path.name for path in self._deps.records.iterdir()}:
-            cell = await self._cells.adopt(cell_id)
-            machine = await self._runtime.adopt(cell, frozen=cell_id in frozen) if cell else None
-            record = self._read_record(cell_id) if cell_id in wanted and cell_id in devices else None
-            disks = disks_by_device(cell_id, record.below) if record else {}
-            if cell and machine and record and {*disks, record.memory_device} <= {"", *devices}:
-                # The block server knows of a seal or a merge that the crash kept out of the record.
-                for device, disk in disks.items():
-                    known = {layer.id: layer for layer in disk.layers}
-                    layers = [known.get(name) or Layer(id=name) for name in await blocks.stack(device)]
-                    del disk.layers[:]
-                    disk.layers.extend(layers)
-                guests[cell_id] = Guest(self._deps, cell, machine, record)
-                guests[cell_id].stopped = cell_id in frozen
-                if name := record.memory_device:
-                    await self._deps.memory.adopt(name, devices[name], cell_id)
-            else:
-                left = [name for name in devices if name.partition(".")[0] == cell_id]
-                await self._abandon(left)
-                if machine:
-                    await machine.stop()
-                await self._clear(cell_id, left, None)
+        cell_ids = iter(self._cells.ids() | {path.name for path in self._deps.records.iterdir()})
+
+        async def work() -> None:
+            for cell_id in cell_ids:
+                if guest := await self._adopt(cell_id, devices, cell_id in wanted, cell_id in frozen):
+                    guests[cell_id] = guest
+
+        with first_error():
+            async with asyncio.TaskGroup() as group:
+                for _ in range(ADOPTIONS_AT_ONCE):
+                    group.create_task(work())
         used = {name for guest in guests.values() for name in (*guest.disks, guest.record.memory_device)}
         for name in devices.keys() - used:
-            await blocks.close(name)
+            await self._deps.blocks.close(name)
         return guests
 
     async def lost_devices(self) -> list[str]:
@@ -192,6 +182,33 @@ class Guests:
         except BaseException:
             await self.stop(guest)
             raise
+
+    async def _adopt(
+        self, cell_id: str, devices: dict[str, Path], wanted: bool, frozen: bool
+    ) -> Guest | None:
+        """Clears the cell unless its guest is wanted and whole."""
+        cell = await self._cells.adopt(cell_id)
+        machine = await self._runtime.adopt(cell, frozen=frozen) if cell else None
+        record = self._read_record(cell_id) if wanted and cell_id in devices else None
+        disks = disks_by_device(cell_id, record.below) if record else {}
+        if not (cell and machine and record and devices.keys() >= {*disks, record.memory_device} - {""}):
+            left = [name for name in devices if name.partition(".")[0] == cell_id]
+            await self._abandon(left)
+            if machine:
+                await machine.stop()
+            await self._clear(cell_id, left, None)
+            return None
+        # The block server knows of a seal or a merge that the crash kept out of the record.
+        for device, disk in disks.items():
+            known = {layer.id: layer for layer in disk.layers}
+            layers = [known.get(name) or Layer(id=name) for name in await self._deps.blocks.stack(device)]
+            del disk.layers[:]
+            disk.layers.extend(layers)
+        guest = Guest(self._deps, cell, machine, record)
+        guest.stopped = frozen
+        if name := record.memory_device:
+            await self._deps.memory.adopt(name, devices[name], cell_id)
+        return guest
 
     def _read_record(self, cell_id: str) -> GuestRecord | None:
         try:

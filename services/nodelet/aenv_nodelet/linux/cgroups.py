@@ -179,6 +179,11 @@ class Cgroup:
                 return
             await asyncio.sleep(0.001)
 
+    def needs_thaw(self) -> bool:
+        return (
+            (self.freezer / "cgroup.freeze").read_text() != "0\n" if self.unified else self.freezer.exists()
+        )
+
     def thaw(self) -> None:
         """Harmless if it is not frozen."""
         if self.unified:

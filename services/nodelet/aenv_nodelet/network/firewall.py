@@ -7,10 +7,13 @@ Answers are remembered under any policy, so narrowing it to a domain in use inte
 
 import asyncio
 import functools
-import json
+import hashlib
 from collections.abc import Iterable
 from ipaddress import IPv4Address
 from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
 
 from aenv_core.egress import Egress, Span, compile_policy, covers
 from aenv_core.files import write_atomically
@@ -19,7 +22,6 @@ from aenv_nodelet.linux.threads import Workers
 from aenv_nodelet.network import plumbing, rules
 from aenv_nodelet.network.nftables import Nftables
 
-RECORD_VERSION = 1
 # Pairs of a name and an address, for each sandbox and from one answer.
 MAX_ANSWERS = 1024
 MAX_ANSWERS_AT_ONCE = 128
@@ -33,16 +35,23 @@ def compiled(policy: bytes, closed: tuple[Span, ...]) -> Egress:
     return compile_policy(EgressPolicy.FromString(policy), closed)
 
 
-def write_record(path: Path, admissions: list[str]) -> None:
-    write_atomically(path, json.dumps({"version": RECORD_VERSION, "admissions": admissions}).encode())
+class Record(BaseModel):
+    """What the next nodelet needs of a slot."""
 
+    version: Literal[1] = 1
+    admissions: list[str] = []
+    # A digest of the rules that the kernel has, once the slot has its route too. Empty if that is not known.
+    loaded: str = ""
 
-def read_record(path: Path) -> list[str] | None:
-    try:
-        record = json.loads(path.read_bytes())
-        return list(record["admissions"]) if record["version"] == RECORD_VERSION else None
-    except (FileNotFoundError, ValueError, KeyError):
-        return None
+    def write(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json().encode())
+
+    @classmethod
+    def read(cls, path: Path) -> "Record | None":
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
 
 
 class Firewall:
@@ -53,7 +62,7 @@ class Firewall:
         closed: tuple[Span, ...],
         nftables: Nftables,
         workers: Workers,
-        adopted: list[str] | None,
+        adopted: Record | None,
     ) -> None:
         """`adopted` is what the record held, or None for a slot that has just been built."""
         self._namespace = namespace
@@ -61,9 +70,10 @@ class Firewall:
         self._closed = closed
         self._nftables = nftables
         self._workers = workers
+        self._saved = adopted or Record()
         self._egress: Egress | None = None
         # Oldest first, each with whether the policy allows its name.
-        self._answers: dict[Answer, bool] = dict.fromkeys(self._parse(adopted or ()), True)
+        self._answers: dict[Answer, bool] = dict.fromkeys(self._parse(self._saved.admissions), True)
         self._recorded = set(self._answers)
         # What the kernel has; None where that is unknown. A new slot has the default policy, and no route.
         self._open = compiled(b"", closed).open if adopted is None else None
@@ -85,13 +95,15 @@ class Firewall:
             known = [*self._parse(admissions), *self._answers][-MAX_ANSWERS:]
             answers = {(name, address): egress.allows_name(name) for name, address in known}
             admitted = _allowed_addresses(answers)
+            if self._open is None and self._saved.loaded == _digest(egress.open, admitted):
+                self._open, self._admitted, self._routed = egress.open, admitted, True
             if (egress.open, admitted) != (self._open, self._admitted):
                 await self._load(egress.open, admitted, rules.replace_policy(egress.open, admitted))
             self._egress, self._answers = egress, answers
-            self._save()
             if not self._routed:
                 await self._workers.run(plumbing.open_route, self._namespace)
                 self._routed = True
+            self._save()
 
     async def learn(self, name: str, addresses: list[int]) -> None:
         """Notes an answer, and opens its addresses if the policy allows the name."""
@@ -116,20 +128,29 @@ class Firewall:
     async def _load(self, spans: tuple[Span, ...], admitted: set[int], script: str) -> None:
         # If the caller is cancelled meanwhile, the script may have run or not.
         self._open = None
+        self._write(Record(admissions=self._saved.admissions))
         await self._workers.run(plumbing.apply_rules, self._namespace, self._nftables, script)
         self._open, self._admitted = spans, admitted
 
     def _save(self) -> None:
-        allowed = {answer for answer, kept in self._answers.items() if kept}
-        if allowed != self._recorded:
-            write_record(self._record, self.admissions)
-            self._recorded = allowed
+        loaded = _digest(self._open, self._admitted) if self._open is not None and self._routed else ""
+        self._write(Record(admissions=self.admissions, loaded=loaded))
+        self._recorded = {answer for answer, kept in self._answers.items() if kept}
+
+    def _write(self, record: Record) -> None:
+        if record != self._saved:
+            record.write(self._record)
+            self._saved = record
 
     def _parse(self, admissions: Iterable[str]) -> list[Answer]:
         """They may come from a node that opens other private ranges than this one."""
         pairs = (admission.rpartition("=") for admission in admissions)
         answers = ((name, int(IPv4Address(address))) for name, _, address in pairs)
         return [(name, address) for name, address in answers if not covers(self._closed, address)]
+
+
+def _digest(spans: tuple[Span, ...], admitted: set[int]) -> str:
+    return hashlib.sha256(repr((spans, sorted(admitted))).encode()).hexdigest()
 
 
 def _allowed_addresses(answers: dict[Answer, bool]) -> set[int]:

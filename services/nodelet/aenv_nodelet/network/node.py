@@ -66,12 +66,13 @@ class Network:
         """None if the slot is gone or half-made. Its rules still hold; names resolve after `set_policy`."""
         folder = self._folder / slot_id
         await self._stop_serving(slot_id)
-        admissions = firewall.read_record(folder / RECORD)
-        if admissions is None or not (address := await self._workers.run(plumbing.address_of, folder / PIN)):
+        record = firewall.Record.read(folder / RECORD)
+        # Not in a thread, which costs more than these calls: a node that is starting serves nobody yet.
+        if record is None or not (address := plumbing.address_of(folder / PIN)):
             return None
         # The last nodelet may have died in the middle of a capture.
-        await self._workers.run(plumbing.set_held, folder / PIN, False)
-        return self._serve(slot_id, address, adopted=admissions)
+        plumbing.set_held(folder / PIN, False)
+        return self._serve(slot_id, address, adopted=record)
 
     def slot_ids(self) -> list[str]:
         return sorted(path.name for path in self._folder.glob("*"))
@@ -106,7 +107,7 @@ class Network:
         (folder / PIN).touch()
         default = firewall.compiled(b"", self._closed)
         address = plumbing.build(folder / PIN, self._nftables, self._group, self._candidates(), default.open)
-        firewall.write_record(folder / RECORD, [])
+        firewall.Record().write(folder / RECORD)
         return address
 
     def _candidates(self) -> Iterator[str]:
@@ -121,7 +122,7 @@ class Network:
         plumbing.demolish(folder / PIN)
         shutil.rmtree(folder, ignore_errors=True)
 
-    def _serve(self, slot_id: str, address: str, adopted: list[str] | None) -> Slot:
+    def _serve(self, slot_id: str, address: str, adopted: firewall.Record | None) -> Slot:
         pin, record = self._folder / slot_id / PIN, self._folder / slot_id / RECORD
         guard = Firewall(pin, record, self._closed, self._nftables, self._workers, adopted)
         self._name_servers[slot_id] = NameServer(pin, guard, self._resolvers, self._settings.deadline_scale)

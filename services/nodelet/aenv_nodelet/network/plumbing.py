@@ -12,14 +12,14 @@ import errno
 import os
 import socket
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from aenv_core import guest
 from aenv_core.egress import Span
 from aenv_core.errors import NoCapacity, TimedOut
 from aenv_core.tables.network import LINK_PREFIX
-from aenv_nodelet.linux import mounts
+from aenv_nodelet.linux import detached_mounts, mounts
 from aenv_nodelet.linux.namespaces import CLONE_NEWNET, in_network, setns, unshare
 from aenv_nodelet.network import conntrack, rules
 from aenv_nodelet.network.links import Links, add_tap
@@ -33,15 +33,16 @@ _NOBODYS_MAC = "02:ae:00:00:00:ff"
 # Nothing has this address. It only gives the default route a neighbour entry that leads to the host's end.
 _GATEWAY = "169.254.0.1"
 
-_SLOT_IPV4 = {
-    "ip_forward": 1,
+_SLOT_SYSCTLS = {
+    "ipv4/ip_forward": 1,
     # Refusals are not rationed, or a guest would wait for those that were left out.
-    "icmp_ratemask": 0,
+    "ipv4/icmp_ratemask": 0,
     # ARP from an address that is not the guest's makes no entry in the machine's neighbour table.
-    "conf/all/arp_ignore": 2,
+    "ipv4/conf/all/arp_ignore": 2,
+    # A segment outside the window must not count as invalid, or the refusal would reset a sound connection.
+    "netfilter/nf_conntrack_tcp_be_liberal": 1,
+    "ipv6/conf/default/disable_ipv6": 1,
 }
-# A segment outside the window must not count as invalid, or the refusal would reset a sound connection.
-_SLOT_NETFILTER = {"nf_conntrack_tcp_be_liberal": 1}
 
 
 @contextlib.contextmanager
@@ -67,9 +68,7 @@ def build(
         unshare(CLONE_NEWNET)
         try:
             mounts.bind(_OWN_NAMESPACE, pin)
-            _sysctls("ipv4", _SLOT_IPV4)
-            _sysctls("netfilter", _SLOT_NETFILTER)
-            _disable_ipv6("default")
+            set_sysctls(_SLOT_SYSCTLS)
             with _opened(_OWN_NAMESPACE) as namespace:
                 address, link = _claim(host, namespace, group, candidates)
             nftables.apply(rules.slot_table(address, open_spans))
@@ -202,18 +201,26 @@ def _unless_gone() -> Iterator[None]:
             raise
 
 
-def _sysctls(family: str, values: dict[str, int]) -> None:
-    # Finding the folder takes longer the more namespaces there are, so it is found once.
-    with _opened(f"/proc/sys/net/{family}") as folder:
+def set_sysctls(values: Mapping[str, object]) -> None:
+    """Sets these, named below /proc/sys/net, in the calling thread's network namespace.
+
+    In the host's /proc, each look-up would pass the entries of every other namespace: a millisecond for each
+    few hundred sandboxes. A /proc of its own has none of those.
+    """
+    proc = detached_mounts.create("proc", [], 0)
+    try:
         for name, value in values.items():
-            fd = os.open(name, os.O_WRONLY, dir_fd=folder)
             try:
-                os.write(fd, b"%d" % value)
-            finally:
-                os.close(fd)
+                fd = os.open(f"sys/net/{name}", os.O_WRONLY, dir_fd=proc)
+            except FileNotFoundError:
+                if name.startswith("ipv6/"):  # a kernel may have been started without IPv6
+                    continue
+                raise
+            with open(fd, "w") as file:
+                file.write(str(value))
+    finally:
+        os.close(proc)
 
 
 def _disable_ipv6(link: str) -> None:
-    # A kernel may have been started without IPv6.
-    with contextlib.suppress(FileNotFoundError):
-        _sysctls("ipv6", {f"conf/{link}/disable_ipv6": 1})
+    set_sysctls({f"ipv6/conf/{link}/disable_ipv6": 1})

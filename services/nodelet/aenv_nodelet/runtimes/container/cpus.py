@@ -8,6 +8,7 @@ each vCPU. The kernel then cannot move it, and the node has to: away from other 
 import asyncio
 import collections
 import contextlib
+import itertools
 import os
 import random
 from collections.abc import Callable, Collection, Mapping
@@ -22,6 +23,8 @@ BALANCE_SECONDS = 0.25
 SATURATED = 0.1
 # Threads start while others are being moved, and inherit the old CPUs.
 MAX_PASSES = 5
+# Of the guests that were not busy when last seen, this many are looked at in each round, in turn.
+LOOKS_PER_ROUND = 64
 Key = TypeVar("Key")
 
 
@@ -97,7 +100,9 @@ class Pinning:
 class Cpus:
     def __init__(self) -> None:
         self._sharing = collections.Counter(dict.fromkeys(os.sched_getaffinity(0), 0))
-        self._guests: set[Pinning] = set()
+        # The next to be looked at comes first.
+        self._guests: collections.OrderedDict[Pinning, None] = collections.OrderedDict()
+        self._busy: set[Pinning] = set()
 
     def __len__(self) -> int:
         return len(self._sharing)
@@ -107,12 +112,13 @@ class Cpus:
         return sorted(self._sharing, key=lambda cpu: (self._sharing[cpu], random.random()))[:count]
 
     def take(self, guest: Pinning) -> None:
-        self._guests.add(guest)
+        self._guests[guest] = None
+        self._guests.move_to_end(guest, last=False)
         self._sharing.update(cpu for cpu in guest.cpus if cpu in self._sharing)
 
     def give_back(self, guest: Pinning) -> None:
         if guest in self._guests:
-            self._guests.remove(guest)
+            del self._guests[guest]
             self._sharing.subtract(cpu for cpu in guest.cpus if cpu in self._sharing)
 
     async def balance_forever(self) -> None:
@@ -127,8 +133,12 @@ class Cpus:
                     self._balance(idle)
 
     def _balance(self, idle: Mapping[int, float]) -> None:
-        busy = {guest: guest.cpus for guest in self._guests if guest.on_move and guest.is_busy()}
-        for guest, cpus in spread(busy, idle).items():
+        in_turn = list(itertools.islice(self._guests, LOOKS_PER_ROUND))
+        for guest in in_turn:
+            self._guests.move_to_end(guest)
+        suspects = (guest for guest in self._busy.union(in_turn) if guest in self._guests)
+        self._busy = {guest for guest in suspects if guest.on_move and guest.is_busy()}
+        for guest, cpus in spread({guest: guest.cpus for guest in self._busy}, idle).items():
             assert guest.on_move
             self.give_back(guest)
             try:

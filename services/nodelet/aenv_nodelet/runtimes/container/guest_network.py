@@ -5,10 +5,10 @@ import errno
 import os
 import socket
 from collections.abc import Iterator
-from pathlib import Path
 
 from aenv_nodelet.linux.namespaces import in_network
 from aenv_nodelet.network import links, netlink
+from aenv_nodelet.network.plumbing import set_sysctls
 from aenv_nodelet.runtimes.container import layout
 
 LOOPBACK_INDEX = 1
@@ -20,10 +20,9 @@ NEIGHBOURS = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::1"}
 
 def configure(pid: int, first_open_port: int) -> None:
     """Lets any user ping, and bind ports from that one on. The guest cannot set these, or any others."""
+    groups = f"{layout.FIRST_ID} {layout.FIRST_ID + layout.ID_COUNT - 1}"
     with _inside(pid):
-        Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text(str(first_open_port))
-        groups = f"{layout.FIRST_ID} {layout.FIRST_ID + layout.ID_COUNT - 1}"
-        Path("/proc/sys/net/ipv4/ping_group_range").write_text(groups)
+        set_sysctls({"ipv4/ip_unprivileged_port_start": first_open_port, "ipv4/ping_group_range": groups})
 
 
 def hold_loopback(pid: int, held: bool) -> None:

@@ -107,7 +107,7 @@ class Container:
         self._deps.cpus.take(self._pinning)
         self._watch_meminfo()
         self._let_packets_through()
-        self._in_freezer = True
+        self._in_freezer = self._cell.cgroup.needs_thaw()
         if not frozen:
             await self.thaw()
         return True
