@@ -62,11 +62,11 @@ async def report_forever(
         for target in reply.stale:
             sandboxes.drop(target)
 
-        if not complete and not sandboxes.unreported:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(HEARTBEAT_SECONDS):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(HEARTBEAT_SECONDS):
+                if not complete and not sandboxes.unreported:
                     await sandboxes.news.wait()
-        await asyncio.sleep(GATHER_SECONDS)
+                await asyncio.sleep(GATHER_SECONDS)
 
 
 async def renew_lease_forever(

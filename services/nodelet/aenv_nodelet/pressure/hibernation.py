@@ -130,7 +130,12 @@ class Hibernation:
             if watch.timer:
                 watch.timer.cancel()
             seconds = max(watch.ready_at(self._gap) - time.monotonic(), min(self._gap, self._glance))
-            watch.timer = asyncio.get_running_loop().call_later(seconds, self._due.__setitem__, name, watch)
+            watch.timer = asyncio.get_running_loop().call_later(seconds, self._fall_due, watch)
+
+    def _fall_due(self, watch: _Watch) -> None:
+        if not self._due:
+            self._admission.changed.set()
+        self._due[watch.sandbox.id] = watch
 
     async def _look(self, watch: _Watch, seconds: float) -> None:
         """Hibernates the sandbox if it has been idle that long."""

@@ -14,6 +14,8 @@ from aenv_nodelet.pressure.hibernation import Hibernation
 from aenv_nodelet.sandboxes.index import Sandboxes
 
 TICK_SECONDS = 0.5
+# While the node has memory to spare.
+LONG_TICK_SECONDS = 1
 # While sandboxes wait to wake, memory is lacking, or work is left over.
 SHORT_TICK_SECONDS = 0.05
 STALLED_SECONDS = 10
@@ -33,15 +35,15 @@ class ControlLoop:
         try:
             while True:
                 self._admission.changed.clear()
-                seconds = SHORT_TICK_SECONDS if self.tick() else TICK_SECONDS
+                seconds = self.tick()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(seconds):
                         await self._admission.changed.wait()
         finally:
             self._admission.close()
 
-    def tick(self) -> bool:
-        """Returns whether the next tick should come soon."""
+    def tick(self) -> float:
+        """Returns how long the next tick may wait."""
         sandboxes, admission, hibernation = self._sandboxes, self._admission, self._hibernation
         with contextlib.suppress(OSError):  # as when it is out of descriptors: the last measurement stands
             admission.measure()
@@ -58,4 +60,6 @@ class ControlLoop:
                 hibernation.look(candidate, pressed=decision.looks[candidate.id])
         sandboxes.evict(decision.forget)
         sandboxes.deps.warm_pool.has_room = decision.may_prewarm
-        return lacking > 0 or bool(load.wakes or decision.forget or hibernation.behind)
+        if lacking > 0 or load.wakes or decision.forget or hibernation.behind:
+            return SHORT_TICK_SECONDS
+        return LONG_TICK_SECONDS if decision.may_prewarm else TICK_SECONDS

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import random
 import time
 from collections import deque
@@ -36,14 +37,17 @@ class Journal:
         self._entries.append(entry.SerializeToString())
 
     async def sample_forever(self, guest: Guest, scale: float) -> None:
+        step = BUSY_SECONDS * scale
         while True:
+            # Idle guests are asked in batches, since waking the nodelet costs more than the call.
+            batch_at = math.ceil((self._asked_at + IDLE_SECONDS * scale) / step) * step
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._asked_at + IDLE_SECONDS * scale - time.monotonic()):
+                async with asyncio.timeout(batch_at - time.monotonic()):
                     await guest.used.wait()
-            # Not at once after traffic, which is when the guest has better things to do.
-            left = self._asked_at + BUSY_SECONDS * scale - time.monotonic()
-            await asyncio.sleep(max(left, 0) + random.uniform(0, BUSY_SECONDS * scale / 2))
-            if time.monotonic() - self._asked_at >= BUSY_SECONDS * scale:
+                    # Not at once, when the guest has better things to do.
+                    left = self._asked_at + step - time.monotonic()
+                    await asyncio.sleep(max(left, 0) + random.uniform(0, step / 2))
+            if time.monotonic() - self._asked_at >= step:
                 await self.sample(guest)
 
     async def sample(self, guest: Guest) -> None:

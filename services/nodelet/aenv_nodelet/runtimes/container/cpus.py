@@ -21,6 +21,8 @@ from aenv_nodelet.linux.processes import inner_id
 BALANCE_SECONDS = 0.25
 # A CPU that was idle for less than this share of the time may have guests waiting for it.
 SATURATED = 0.1
+# While every CPU is idle for at least this share, rounds are this far apart.
+QUIET, QUIET_SECONDS = 0.7, 1.0
 # Threads start while others are being moved, and inherit the old CPUs.
 MAX_PASSES = 5
 # Of the guests that were not busy when last seen, this many are looked at in each round, in turn.
@@ -123,13 +125,16 @@ class Cpus:
 
     async def balance_forever(self) -> None:
         before: dict[int, float] = {}
+        seconds = BALANCE_SECONDS
         while True:
-            await asyncio.sleep(BALANCE_SECONDS)
+            await asyncio.sleep(seconds)
             with contextlib.suppress(OSError):  # as when it is out of descriptors
                 now = _idle_seconds() if len(self._guests) > 1 else {}
                 known = self._sharing.keys() & before.keys() & now.keys()
-                idle, before = {cpu: (now[cpu] - before[cpu]) / BALANCE_SECONDS for cpu in known}, now
-                if any(share < SATURATED for share in idle.values()):
+                idle, before = {cpu: (now[cpu] - before[cpu]) / seconds for cpu in known}, now
+                least = min(idle.values(), default=1)
+                seconds = BALANCE_SECONDS if least < QUIET else QUIET_SECONDS
+                if least < SATURATED:
                     self._balance(idle)
 
     def _balance(self, idle: Mapping[int, float]) -> None:
