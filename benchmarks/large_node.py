@@ -16,7 +16,7 @@ from pathlib import Path
 import sqlalchemy
 
 from aenv_core.ids import new_id
-from aenv_core.tables.node import NodeSettings
+from aenv_core.tables import NodeSettings
 from aenv_core.v1.record_pb2 import SandboxRecord
 from aenv_nodelet.sandboxes.records import Records
 from aenv_scheduler.db.transaction import Transaction, find

@@ -21,7 +21,7 @@ from aenv_core.assets import Assets
 from aenv_core.config import load_settings
 from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_nodelet.runtimes.firecracker import devices
-from aenv_nodelet.runtimes.firecracker.versions import Version
+from aenv_nodelet.runtimes.firecracker.installed import Version
 from benchmarks.targets import running
 from overlaybd import Layer, Stack
 from tests.framework.isolation import isolate

@@ -36,8 +36,8 @@ wanted() {
 
 check_node() {
     release=$(uname -r)
-    printf '6.8\n%s\n' "$release" | sort --version-sort --check=quiet ||
-        fail "Linux $release is older than 6.8: install a newer kernel"
+    printf '6.1\n%s\n' "$release" | sort --version-sort --check=quiet ||
+        fail "Linux $release is older than 6.1: install a newer kernel"
     for module in fuse loop tun ublk_drv; do modprobe --quiet "$module" 2>/dev/null || true; done
     [ -e /dev/ublk-control ] ||
         echo "This kernel has no ublk, so disks are served through FUSE. On Ubuntu, try linux-modules-extra-$release."

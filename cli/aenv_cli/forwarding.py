@@ -21,7 +21,7 @@ from typing import Any
 from aenv_core.config import Settings
 from aenv_core.errors import AenvError
 from aenv_core.files import write_atomically
-from aenv_core.tables.network import LINK_PREFIX
+from aenv_core.tables import LINK_PREFIX
 
 RECORDS = Path("/run/aenv-forwarding")
 RECORD_VERSION = 1

@@ -18,7 +18,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from aenv_core.config import Settings
 from aenv_core.files import write_atomically
 from aenv_core.ids import new_id
-from aenv_core.tables.gateway import LOCAL_DOMAIN
+from aenv_core.tables import LOCAL_DOMAIN
 
 # Apple's systems refuse a server's certificate that lasts longer than 825 days.
 _LIFETIME = timedelta(days=800)

@@ -1,4 +1,4 @@
-"""Settings: one TOML file, overridden by AENV_* variables. docs/configuration.md describes each.
+"""Settings: one TOML file, overridden by AENV_* variables. docs/reference/configuration.md describes each.
 
 The key `listen` of the table `[gateway]` is the variable AENV_GATEWAY_LISTEN.
 """
@@ -14,14 +14,16 @@ from pydantic import Field, ValidationError
 
 from aenv_core.errors import InvalidArgument
 from aenv_core.settings_types import AbsolutePath, Address, HostPort, Secret, Table
-from aenv_core.tables.firecracker import FirecrackerSettings
-from aenv_core.tables.gateway import GatewaySettings
-from aenv_core.tables.images import ImageSettings
-from aenv_core.tables.network import NetworkSettings
-from aenv_core.tables.node import NodeSettings
-from aenv_core.tables.scheduler import SchedulerSettings
-from aenv_core.tables.store import StoreSettings
-from aenv_core.tables.tls import TlsSettings
+from aenv_core.tables import (
+    FirecrackerSettings,
+    GatewaySettings,
+    ImageSettings,
+    NetworkSettings,
+    NodeSettings,
+    SchedulerSettings,
+    StoreSettings,
+    TlsSettings,
+)
 
 MAX_FILE_BYTES = 1 << 20
 

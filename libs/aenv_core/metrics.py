@@ -1,4 +1,4 @@
-"""What a service's process shows to Prometheus and to probes. docs/monitoring.md lists it.
+"""What a service's process shows to Prometheus and to probes. docs/reference/monitoring.md lists it.
 
 It is served on the service's own event loop, so an answer proves that the loop turns.
 """

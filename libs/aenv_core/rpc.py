@@ -17,7 +17,7 @@ import structlog
 from aenv_core import errors, metrics, timings
 from aenv_core.ids import new_id, same_token
 from aenv_core.settings_types import Address
-from aenv_core.tables.tls import TlsSettings
+from aenv_core.tables import TlsSettings
 from aenv_core.v1.sandbox_pb2 import Failure
 
 log = structlog.get_logger()

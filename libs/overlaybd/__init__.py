@@ -2,10 +2,9 @@
 
 from overlaybd.disk import Disk
 from overlaybd.errors import CorruptLayer
-from overlaybd.layer import Layer
 from overlaybd.packing import merge, pack_sparse
 from overlaybd.source import FileSource, Source
-from overlaybd.stack import Stack
+from overlaybd.stack import Layer, Stack
 from overlaybd.writable import WritableLayer
 
 __all__ = [

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from overlaybd.extent_map import REGION
-from overlaybd.layer import Layer
 from overlaybd.lsmt import SECTOR
-from overlaybd.stack import Stack
+from overlaybd.stack import Layer, Stack
 from overlaybd.writable import WritableLayer
 
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from overlaybd.errors import CorruptLayer
-from overlaybd.files import write_fully
 from overlaybd.index import ZERO, Index
-from overlaybd.source import Source
+from overlaybd.source import Source, write_fully
 
 SECTOR = 512
 HEADER_BYTES = 4096

@@ -10,8 +10,8 @@ import numpy as np
 
 from overlaybd import lsmt
 from overlaybd.extent_map import ExtentMap
-from overlaybd.files import new_file, write_fully
 from overlaybd.index import EMPTY, ZERO, Column, Index
+from overlaybd.source import new_file, write_fully
 from overlaybd.stack import Stack
 
 PAGE = 4096

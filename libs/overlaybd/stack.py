@@ -1,4 +1,4 @@
-"""Sealed layers, one on another. For each byte the highest layer that maps it wins.
+"""Sealed layers, and stacks of them. For each byte the highest layer that maps it wins.
 
 Asking each layer in turn makes a read as slow as the stack is high. One merged index makes every seal copy
 the whole image's extents, and gives each sandbox a copy of its own. So a stack is a short chain of merged
@@ -8,12 +8,42 @@ large ones at the bottom stay shared by every stack that grew from them.
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
+from overlaybd import lsmt, tar, zfile
+from overlaybd.errors import CorruptLayer
 from overlaybd.index import EMPTY, Index
-from overlaybd.layer import Layer
-from overlaybd.source import Source
+from overlaybd.source import FileSource, Source
 
 GROWTH = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    uuid: str
+    # Of the disk that it was cut from.
+    size: int
+    index: Index
+    # The LSMT bytes, inside any wrappers.
+    source: Source
+
+    @classmethod
+    def read(cls, source: Source) -> "Layer":
+        """Reads the index, and none of the data. Each wrapper of `tar(ZFile(LSMT))` is optional."""
+        if tar.is_tar(source):
+            source = tar.unwrap(source)
+        if zfile.is_zfile(source):
+            source = zfile.ZFile(source)
+        trailer, index = lsmt.read_sealed(source)
+        return cls(trailer.uuid, trailer.size, index, source)
+
+    @classmethod
+    def open(cls, path: Path) -> "Layer":
+        try:
+            return cls.read(FileSource(path))
+        except CorruptLayer as error:
+            raise CorruptLayer(f"the layer {path.name} is damaged: {error}") from None
 
 
 class Stack:

@@ -4,8 +4,7 @@ import tarfile
 from pathlib import Path
 
 from overlaybd.errors import CorruptLayer
-from overlaybd.files import new_file, write_fully
-from overlaybd.source import Source, Window
+from overlaybd.source import Source, Window, new_file, write_fully
 
 BLOCK = tarfile.BLOCKSIZE
 MEMBER = "overlaybd.commit"

@@ -11,10 +11,9 @@ from pathlib import Path
 
 from overlaybd import lsmt
 from overlaybd.extent_map import ExtentMap
-from overlaybd.files import new_file, punch_hole, write_fully
 from overlaybd.index import ZERO
-from overlaybd.layer import Layer
-from overlaybd.source import FileSource, read_exactly
+from overlaybd.source import FileSource, new_file, punch_hole, read_exactly, write_fully
+from overlaybd.stack import Layer
 
 
 class WritableLayer:

@@ -12,8 +12,7 @@ import numpy as np
 import zstandard
 
 from overlaybd.errors import CorruptLayer
-from overlaybd.files import new_file, write_fully
-from overlaybd.source import Source
+from overlaybd.source import Source, new_file, write_fully
 
 MAGIC = b"ZFile\0\1\0tuji.yyf@Alibaba"
 HEADER_BYTES = 512

@@ -15,7 +15,7 @@ from aenv_cli import tls
 from aenv_core import rpc
 from aenv_core.config import load_settings
 from aenv_core.errors import InvalidArgument
-from aenv_core.tables.tls import TlsSettings
+from aenv_core.tables import TlsSettings
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 from tests.contract.test_grpc import EXAMPLE
 from tests.framework.waiting import until

@@ -13,8 +13,8 @@ from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_nodelet.devices.service import BlockService
 from aenv_nodelet.folders import Folders
 from aenv_nodelet.guests.cells import Cells
-from aenv_nodelet.network import Network
-from aenv_nodelet.runtimes.container import open_runtime
+from aenv_nodelet.network.node import Network
+from aenv_nodelet.runtimes.container.runtime import open_runtime
 from aenv_nodelet.runtimes.interface import Hardware
 from tests.framework.waiting import eventually
 

@@ -14,7 +14,7 @@ from aenv_core.config import load_settings
 from aenv_core.errors import AenvError
 from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED
 from aenv_nodelet.linux import mounts
-from aenv_nodelet.runtimes.container import probe
+from aenv_nodelet.runtimes.container.runtime import probe
 from aenv_nodelet.runtimes.interface import Hardware
 from tests.container.node import Guest, Node
 from tests.framework.waiting import eventually

@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 from aenv_nodelet.linux.threads import Threads
-from aenv_nodelet.runtimes.container import shell_files
+from aenv_nodelet.runtimes.container import handles
 
 MIB = 1 << 20
 
@@ -12,7 +12,7 @@ async def mebibytes_read(root):
         return int(Path("/proc/self/io").read_text().split()[1])
 
     fd, before = os.open(root, os.O_RDONLY), total()
-    await Threads().run(shell_files.read_ahead, fd)
+    await Threads().run(handles.read_ahead, fd)
     os.close(fd)
     return (total() - before) // MIB
 
@@ -32,4 +32,4 @@ async def test_only_the_guests_own_files_are_read_ahead_and_only_so_much_of_them
 
     with (root / "etc/profile.d/huge").open("wb") as huge:
         huge.truncate(1 << 30)
-    assert await mebibytes_read(root) == shell_files.MAX_BYTES // MIB
+    assert await mebibytes_read(root) == handles.MAX_BYTES // MIB

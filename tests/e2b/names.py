@@ -9,7 +9,7 @@ import dns.rcode
 import dns.rdatatype
 import dns.rrset
 
-from aenv_core.tables.gateway import LOCAL_DOMAIN
+from aenv_core.tables import LOCAL_DOMAIN
 from tests.framework.internet import resolv_conf
 
 _ADDRESS = "127.0.0.99"

@@ -6,7 +6,7 @@ import pytest
 from e2b import CommandExitException, NotFoundException
 
 from aenv_envd import limits
-from aenv_envd.commands.record import Record
+from aenv_envd.commands.output import Record
 from tests.envd.wire import Stream, shell
 from tests.framework.waiting import until
 

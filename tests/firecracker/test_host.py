@@ -9,21 +9,21 @@ from aenv_core.assets import Assets
 from aenv_core.config import load_settings
 from aenv_core.errors import Unsupported
 from aenv_nodelet.runtimes.firecracker import devices, installed
-from aenv_nodelet.runtimes.firecracker.versions import Version
+from aenv_nodelet.runtimes.firecracker.installed import Version
 from tests.rig.host import machine, runtime_variables
 
 PROBE = """
 import asyncio, json, os
 from aenv_core.assets import Assets
 from aenv_core.config import load_settings
-from aenv_nodelet.runtimes.firecracker import probe, trial
+from aenv_nodelet.runtimes.firecracker import runtime
 
 def answer(**variables):
     settings = load_settings({**os.environ, **variables})
-    return asyncio.run(probe(settings, Assets.load(settings.cache)))
+    return asyncio.run(runtime.probe(settings, Assets.load(settings.cache)))
 
 answers = {"good": answer(), "no kernel": answer(AENV_FIRECRACKER_KERNEL="/etc/passwd")}
-trial.BOOT_SECONDS = 1
+runtime.BOOT_SECONDS = 1
 answers["slow"] = answer(AENV_FIRECRACKER_EXTRA_BOOT_ARGS="rdinit=/absent rootdelay=9999")
 answers["mounts left"] = [line for line in open("/proc/self/mountinfo") if "aenv-trial" in line]
 print(json.dumps(answers))

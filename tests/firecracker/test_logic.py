@@ -15,7 +15,7 @@ from aenv_nodelet.envd.control import Memory
 from aenv_nodelet.runtimes.firecracker import balloon, endings, saved_state, working_set
 from aenv_nodelet.runtimes.firecracker.api import Api, VmmGone
 from aenv_nodelet.runtimes.firecracker.devices import Rates
-from aenv_nodelet.runtimes.firecracker.log_tail import KEPT_BYTES, LogTail
+from aenv_nodelet.runtimes.firecracker.endings import KEPT_BYTES, LogTail
 from tests.rig import layout
 
 pytestmark = pytest.mark.smoke

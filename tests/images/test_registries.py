@@ -12,7 +12,7 @@ import pytest
 from aenv_core.config import load_settings
 from aenv_core.errors import AenvError, Corrupt, InvalidArgument, NotFound, Unavailable
 from aenv_core.references import Reference
-from aenv_core.tables.images import ImageSettings
+from aenv_core.tables import ImageSettings
 from aenv_nodelet.layers.registry import endpoint
 from aenv_nodelet.layers.registry.client import Registry
 from aenv_nodelet.layers.registry.logins import Login

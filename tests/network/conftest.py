@@ -5,8 +5,8 @@ import pytest
 import uvloop
 
 from aenv_core.config import Settings
-from aenv_core.tables.network import NetworkSettings
-from aenv_nodelet.network import Network
+from aenv_core.tables import NetworkSettings
+from aenv_nodelet.network.node import Network
 from tests.framework.internet import Internet, Namespace, ip
 from tests.framework.waiting import SCALE
 from tests.network.guests import FakeGuest

@@ -1,6 +1,6 @@
 import random
 
-from aenv_nodelet.guests.pool import BURST_SECONDS, largest_burst
+from aenv_nodelet.guests.cells import BURST_SECONDS, largest_burst
 from aenv_nodelet.warm.pool import shares
 
 

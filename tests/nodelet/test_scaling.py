@@ -16,7 +16,7 @@ from aenv_core.v1.record_pb2 import SandboxRecord
 from aenv_core.v1.store_pb2 import Layer, LayerStack, MachineState, Manifest
 from aenv_nodelet.api.reports import report_forever
 from aenv_nodelet.devices.memory import IDLE_FILES, MemoryFiles, memory_name
-from aenv_nodelet.guests import cells, pool
+from aenv_nodelet.guests import cells
 from aenv_nodelet.layers import cache as cache_module
 from aenv_nodelet.layers.cache import Cache, new_part_id
 from aenv_nodelet.linux import mounts
@@ -204,7 +204,7 @@ async def test_unused_memory_files_of_templates_stay_open_up_to_a_limit(tmp_path
 
 @pytest.mark.parametrize(("cores", "at_once"), [(2, 1), (16, 8), (128, 40)])
 async def test_the_pools_refill_in_step_with_the_cores(monkeypatch, cores, at_once):
-    monkeypatch.setattr(pool, "cores", lambda: cores)
+    monkeypatch.setattr(cells, "cores", lambda: cores)
 
     async def most_at_once(make):
         """`make` is given a fake's slow step, and returns the pool to fill with 40."""
@@ -228,11 +228,11 @@ async def test_the_pools_refill_in_step_with_the_cores(monkeypatch, cores, at_on
         return most
 
     def warm_pool(restore):
-        made = WarmPool(Mock(pool=pool.CellPool(Mock(), Mock(), 0, 0), restore_ahead=restore), 40)
+        made = WarmPool(Mock(pool=cells.CellPool(Mock(), Mock(), 0, 0), restore_ahead=restore), 40)
         made.has_room = True
         for _ in range(100):
             made.expect(Manifest(machine=MachineState(id="warm")))
         return made
 
     assert await most_at_once(warm_pool) == at_once
-    assert await most_at_once(lambda step: pool.CellPool(AsyncMock(), Mock(prepare=step), 40, 40)) == at_once
+    assert await most_at_once(lambda step: cells.CellPool(AsyncMock(), Mock(prepare=step), 40, 40)) == at_once

@@ -85,6 +85,11 @@ def test_a_missing_cgroup_controller_is_named(tmp_path):
     finding = checks.cgroups(tmp_path)
     assert (finding.status, finding.detail) == ("problem", f"{tmp_path} has no controller for memory")
 
+    for name in checks.CONTROLLERS:
+        (tmp_path / "v1" / name).mkdir(parents=True)
+        (tmp_path / "v1" / name / "cgroup.procs").touch()
+    assert checks.cgroups(tmp_path / "v1").detail == f"{tmp_path}/v1 has no controller for freezer"
+
 
 @pytest.mark.parametrize(
     ("release", "status"), [("5.15.0-91-generic", "warning"), ("6.1.0-18-amd64", "ok"), ("10.0", "ok")]

@@ -1,4 +1,4 @@
-"""`aenv setup`: gets what the host lacks into the cache. docs/setup.md describes the pieces.
+"""`aenv setup`: gets what the host lacks into the cache. docs/reference/setup.md describes the pieces.
 
 `aenv --help` imports this package, on macOS too, so the work is imported only when it is asked for.
 """

@@ -18,7 +18,7 @@ from aenv_core.config import Settings
 from aenv_core.errors import NotFound
 
 OLDEST_KERNEL = (6, 1)
-CONTROLLERS = ("cpu", "memory", "pids")
+CONTROLLERS = ["cpu", "memory", "pids"]
 # One sandbox of the default size can fill the first; below the second, hardly a snapshot fits.
 LOW_SPACE = 10 << 30
 NO_SPACE = 512 << 20
@@ -72,20 +72,21 @@ def kernel(release: str) -> Finding:
     if tuple(map(int, re.findall(r"\d+", release)[:2])) >= OLDEST_KERNEL:
         return Finding("kernel", "ok", f"Linux {release}")
     oldest = ".".join(map(str, OLDEST_KERNEL))
-    return Finding("kernel", "warning", f"Linux {release} is older than {oldest}", "upgrade to 6.8 or newer")
+    return Finding("kernel", "warning", f"Linux {release} is older than {oldest}", "install a newer kernel")
 
 
 def cgroups(root: Path) -> Finding:
     if unified := (root / "cgroup.controllers").exists():
-        present = (root / "cgroup.controllers").read_text().split()
+        needed, present = CONTROLLERS, (root / "cgroup.controllers").read_text().split()
     else:
-        present = [name for name in CONTROLLERS if (root / name / "cgroup.procs").exists()]
-    if missing := ", ".join(name for name in CONTROLLERS if name not in present):
+        needed = [*CONTROLLERS, "freezer"]
+        present = [name for name in needed if (root / name / "cgroup.procs").exists()]
+    if missing := ", ".join(name for name in needed if name not in present):
         cure = "remove cgroup_disable from the kernel's command line, or give this container the controller"
         return Finding("cgroups", "problem", f"{root} has no controller for {missing}", cure)
     if os.statvfs(root if unified else root / "cpu").f_flag & os.ST_RDONLY:
         return Finding("cgroups", "problem", f"{root} is read-only", "mount it writable in this container")
-    return Finding("cgroups", "ok", f"v{2 if unified else 1}, with {', '.join(CONTROLLERS)}")
+    return Finding("cgroups", "ok", f"v{2 if unified else 1}, with {', '.join(needed)}")
 
 
 def packages() -> Finding:

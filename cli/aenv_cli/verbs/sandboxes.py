@@ -30,7 +30,7 @@ def start(
         str, typer.Argument(help="A template, snapshot or image.", autocompletion=takes.template_names)
     ] = "base",
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Print its id, and open no shell.")] = False,
-    cold: Annotated[bool, typer.Option("--cold", help="Boot an image afresh, with no template.")] = False,
+    cold: Annotated[bool, typer.Option("--cold", help="Start from an OCI image, with no template.")] = False,
     timeout: takes.Timeout = DEFAULT_SECONDS,
     cpu_count: takes.Cpus = None,
     memory_mb: takes.Memory = None,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from aenv_envd import journal
 from aenv_envd.errors import INVALID, NOT_FOUND, Refusal, attempt
 from aenv_envd.sandbox import Sandbox
-from aenv_envd.system import activity, drives, image, kernel
+from aenv_envd.system import activity, image, kernel
 from aenv_envd.system.timers import Timers
 from aenv_envd.system.usage import Usage, kernel_memory
 from aenv_envd.web.connection import Connection, Request
@@ -106,7 +106,7 @@ class Control:
         first = sandbox.token is None
         if first:
             for mount in mounts:
-                drives.mount(*mount)
+                kernel.mount(*mount)
             image.prepare()
         if first or (user, workdir) != (sandbox.default_user, sandbox.workdir):
             image.provide(user, workdir)

@@ -1,4 +1,4 @@
-"""Every bound on what envd accepts or holds. docs/envd.md lists them."""
+"""Every bound on what envd accepts or holds. docs/reference/envd.md lists them."""
 
 KIB = 1 << 10
 MIB = 1 << 20

@@ -374,7 +374,7 @@ class MachineState(_message.Message):
 
     @_builtins.property
     def state(self) -> Global___Blob:
-        """The runtime's own files, less the pages that are in `pages`. docs/cache.md has the format."""
+        """The runtime's own files, less the pages that are in `pages`. docs/internals/cache.md has the format."""
 
     @_builtins.property
     def tools(self) -> Global___Blob:

@@ -15,7 +15,7 @@ from aenv_core import credentials, metrics, rpc
 from aenv_core.config import Settings
 from aenv_core.errors import InvalidArgument, Unavailable
 from aenv_core.settings_types import Address
-from aenv_core.tables.gateway import LOCAL_DOMAIN, GatewaySettings
+from aenv_core.tables import LOCAL_DOMAIN, GatewaySettings
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 from aenv_core.v1.templates_pb2_grpc import TemplatesStub
 from aenv_gateway.api.app import rest_api

@@ -28,10 +28,9 @@ from aenv_core.v1.guest_pb2_grpc import add_GuestServicer_to_server
 from aenv_core.v1.nodelet_pb2 import NodeInfo
 from aenv_core.v1.nodelet_pb2_grpc import NodeRegistryStub, add_NodeletServicer_to_server
 from aenv_core.v1.store_pb2_grpc import StoreStub
-from aenv_nodelet.api.gauges import publish_gauges
 from aenv_nodelet.api.guest import GuestService
 from aenv_nodelet.api.nodelet import NodeletService
-from aenv_nodelet.api.reports import renew_lease_forever, report_forever
+from aenv_nodelet.api.reports import publish_gauges, renew_lease_forever, report_forever
 from aenv_nodelet.api.tunnel import serve_tunnel
 from aenv_nodelet.builds.builder import BuildDeps, Builder
 from aenv_nodelet.devices.memory import MemoryFiles
@@ -46,7 +45,7 @@ from aenv_nodelet.layers.loader.link import LoaderLink
 from aenv_nodelet.layers.merging import Merger
 from aenv_nodelet.layers.packers import Packers
 from aenv_nodelet.layers.repository import Repository
-from aenv_nodelet.network import Network
+from aenv_nodelet.network.node import Network
 from aenv_nodelet.pressure.admission import Admission
 from aenv_nodelet.pressure.loop import ControlLoop
 from aenv_nodelet.runtimes.choice import open_runtime

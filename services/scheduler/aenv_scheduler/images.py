@@ -10,7 +10,7 @@ import structlog
 from aenv_core import rpc
 from aenv_core.errors import AenvError, NotFound, TimedOut, Unavailable
 from aenv_core.references import Reference
-from aenv_core.tables.images import ImageSettings
+from aenv_core.tables import ImageSettings
 from aenv_core.tasks import SingleFlight
 from aenv_core.v1.nodelet_pb2 import ConvertImageRequest
 from aenv_core.v1.sandbox_pb2 import Drive

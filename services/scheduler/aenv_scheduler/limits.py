@@ -1,4 +1,4 @@
-"""Validation of requests. docs/scheduler.md lists the limits."""
+"""Validation of requests. docs/reference/e2b.md lists the limits."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,7 @@
 """The repository's keys, and the checksummed envelope of objects that have no digest.
 
 A digest or a ref's name becomes a key only here, after a check that leaves it no way out of its folder.
-docs/repository.md describes the layout.
+docs/internals/repository.md describes the layout.
 """
 
 import hashlib

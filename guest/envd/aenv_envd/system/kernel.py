@@ -1,18 +1,40 @@
 """What the nodelet asks of the guest's kernel. A container shares the host's, which refuses the first two."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import re
 import struct
 import time
 
-from aenv_envd.errors import attempt
+from aenv_envd.errors import INVALID, Refusal, attempt
 from aenv_envd.system import small_files
 from aenv_envd.system.libc import checked, libc
 
 _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
+_MS_RDONLY = 0x1
+_MS_NOATIME = 0x400
+_MS_BIND = 0x1000
+
+
+def mount(device: str, mount_path: str, sub_path: str, writable: bool) -> None:
+    """Mounting a microVM's attached drives. A container's are mounted by its runtime."""
+    with attempt(f"mount the drive for {mount_path}"):
+        os.makedirs(point := os.path.realpath(mount_path), exist_ok=True)
+        if os.stat(point).st_dev != os.stat("/").st_dev or point == "/":
+            raise Refusal(INVALID, f"a drive cannot be mounted on {point}")
+        _mount(device, point, b"ext4", _MS_NOATIME | (0 if writable else _MS_RDONLY), b"noinit_itable")
+        if sub_path:
+            folder = f"{point}/{sub_path}"
+            if not os.path.isdir(folder) or os.path.realpath(folder) != folder:
+                raise Refusal(INVALID, f"the drive for {mount_path} has no folder {sub_path}")
+            _mount(folder, point, None, _MS_BIND, None)
+
+
+def _mount(source: str, point: str, kind: bytes | None, flags: int, options: bytes | None) -> None:
+    checked(libc.mount(os.fsencode(source), os.fsencode(point), kind, ctypes.c_ulong(flags), options))
 
 
 def set_clock(nanoseconds: int) -> None:

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from aenv_core.errors import AenvError, NoCapacity, NotFound
 from aenv_core.guest import ENVD_PORT
-from aenv_core.tables.gateway import GatewaySettings
+from aenv_core.tables import GatewaySettings
 from aenv_gateway.errors import HttpError, bind_request_id
 from aenv_gateway.proxy import access
 from aenv_gateway.proxy.directory import Directory, Route

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
@@ -12,7 +12,7 @@ from aenv_core.rpc import to_failure
 from aenv_core.v1 import nodelet_pb2 as pb
 from aenv_core.v1 import sandbox_pb2
 from aenv_core.v1.nodelet_pb2_grpc import NodeletServicer
-from aenv_core.v1.sandbox_pb2 import SandboxStatus
+from aenv_core.v1.sandbox_pb2 import END_REASON_KILLED, SandboxStatus
 from aenv_nodelet.builds.builder import Builder
 from aenv_nodelet.images.service import Images
 from aenv_nodelet.sandboxes.index import Sandboxes
@@ -41,30 +41,17 @@ class NodeletService(NodeletServicer):
         return await self._finish(self._sandboxes.start(request))
 
     async def Pause(self, request: pb.NodePauseRequest, context: Any) -> SandboxStatus:
-        async def pause(sandbox: Sandbox) -> SandboxStatus:
-            await sandbox.pause(disk_only=request.disk_only)
-            return sandbox.status
-
-        return await self._sandboxes.act(request.target, Verb.PAUSE, pause)
+        return await self._move(request.target, Verb.PAUSE, lambda it: it.pause(disk_only=request.disk_only))
 
     async def Kill(self, request: pb.Target, context: Any) -> SandboxStatus:
-        async def kill(sandbox: Sandbox) -> SandboxStatus:
-            await sandbox.end(sandbox_pb2.END_REASON_KILLED, "it was killed")
-            return sandbox.status
-
-        return await self._sandboxes.act(request, Verb.END, kill)
+        return await self._move(request, Verb.END, lambda it: it.end(END_REASON_KILLED, "it was killed"))
 
     async def SetDeadline(self, request: pb.SetDeadlineRequest, context: Any) -> SandboxStatus:
-        async def move(sandbox: Sandbox) -> SandboxStatus:
-            await sandbox.set_deadline(request.timeout_seconds, extend_only=request.extend_only)
-            return sandbox.status
-
-        return await self._sandboxes.act(request.target, Verb.ADJUST, move)
+        seconds, extend_only = request.timeout_seconds, request.extend_only
+        return await self._move(request.target, Verb.ADJUST, lambda it: it.set_deadline(seconds, extend_only))
 
     async def SetEgress(self, request: pb.NodeSetEgressRequest, context: Any) -> Empty:
-        await self._sandboxes.act(
-            request.target, Verb.ADJUST, lambda sandbox: sandbox.set_egress(request.egress)
-        )
+        await self._move(request.target, Verb.ADJUST, lambda it: it.set_egress(request.egress))
         return Empty()
 
     async def Capture(self, request: pb.CaptureRequest, context: Any) -> pb.CaptureResponse:
@@ -74,16 +61,12 @@ class NodeletService(NodeletServicer):
         return await self._finish(self._fork(request))
 
     async def Rollback(self, request: pb.NodeRollbackRequest, context: Any) -> SandboxStatus:
-        async def replace(sandbox: Sandbox) -> SandboxStatus:
-            await sandbox.roll_back(source)
-            return sandbox.status
-
         size = self._sandboxes.find(request.target.sandbox_id).record.sandbox.spec.resources
         try:
             source = await self._sandboxes.deps.warm_snapshots.startable(request.manifest, size)
         except AenvError as error:
             raise AenvError(f"cannot roll back sandbox {request.target.sandbox_id}: {error}") from None
-        return await self._sandboxes.act(request.target, Verb.ROLL_BACK, replace)
+        return await self._move(request.target, Verb.ROLL_BACK, lambda it: it.roll_back(source))
 
     async def GetMetrics(
         self, request: sandbox_pb2.GetMetricsRequest, context: Any
@@ -115,6 +98,15 @@ class NodeletService(NodeletServicer):
 
         await self._finish(shut_down())
         return Empty()
+
+    async def _move(
+        self, target: pb.Target, verb: Verb, action: Callable[[Sandbox], Awaitable[None]]
+    ) -> SandboxStatus:
+        async def move(sandbox: Sandbox) -> SandboxStatus:
+            await action(sandbox)
+            return sandbox.status
+
+        return await self._sandboxes.act(target, verb, move)
 
     async def _capture(self, request: pb.CaptureRequest) -> pb.CaptureResponse:
         deps = self._sandboxes.deps

@@ -1,4 +1,4 @@
-"""Telling the scheduler what has changed on the node, and the store which blobs the node still needs."""
+"""What the node tells others unasked: reports to the scheduler, a lease to the store, and gauges."""
 
 import asyncio
 import contextlib
@@ -14,9 +14,10 @@ from aenv_core.v1.collection_pb2 import NodeLease
 from aenv_core.v1.collection_pb2_grpc import CollectionStub
 from aenv_core.v1.nodelet_pb2 import NodeInfo, NodeReport
 from aenv_core.v1.nodelet_pb2_grpc import NodeRegistryStub
+from aenv_nodelet.layers.loader.link import LoaderLink
 from aenv_nodelet.pressure.admission import Admission
 from aenv_nodelet.sandboxes.index import Sandboxes
-from aenv_nodelet.sandboxes.states import CAPTURED, HIBERNATING
+from aenv_nodelet.sandboxes.states import CAPTURED, HIBERNATING, State
 
 log = structlog.get_logger()
 
@@ -27,6 +28,44 @@ RETRY_SECONDS = 0.2
 CALL_SECONDS = 10
 RENEWALS_PER_GRACE = 10
 RENEWAL_SECONDS = 5
+STATES = {
+    "starting": State.STARTING,
+    "running": State.RUNNING,
+    "hibernating": State.HIBERNATING,
+    "frozen": State.FROZEN,
+    "uploading": State.CAPTURED,
+    "durable": State.STORED,
+}
+
+
+def publish_gauges(sandboxes: Sandboxes, admission: Admission, loader: LoaderLink) -> None:
+    deps = sandboxes.deps
+
+    def states() -> dict[str, int]:
+        return {label: sandboxes.counts[state] for label, state in STATES.items()}
+
+    def amounts(promised: bool) -> dict[str, int]:
+        amount = admission.reserved if promised else admission.capacity
+        return {"cpus": amount.cpu_count, "memory_mib": amount.memory_mib, "sandboxes": amount.sandboxes}
+
+    def cached() -> dict[str, int]:
+        return {"blocks": loader.figures["cached"], "backlog": deps.repository.backlog.size}
+
+    def pools() -> dict[str, int]:
+        return {"cells": len(deps.guests.pool), "guests": len(deps.warm_pool)}
+
+    def free() -> dict[str, int]:
+        node = admission.measured
+        return {"memory": node.memory.free_mib << 20, "disk": node.disk.free_mib << 20}
+
+    metrics.gauge("aenv_node_sandboxes", "Sandboxes on the node", "state", states)
+    metrics.gauge("aenv_node_capacity", "What the node may promise", "resource", lambda: amounts(False))
+    metrics.gauge("aenv_node_promised", "What the node has promised", "resource", lambda: amounts(True))
+    metrics.gauge("aenv_node_free_bytes", "What is really free", "resource", free)
+    metrics.gauge("aenv_node_pool", "What is kept ready for starts", "kind", pools)
+    metrics.gauge("aenv_cache_bytes", "Bytes in the cache", "kind", cached)
+    metrics.gauge("aenv_cache_reads_total", "Reads", "result", lambda: {"miss": loader.figures["misses"]})
+    metrics.gauge("aenv_loaded_bytes_total", "Bytes loaded", "source", lambda: loader.figures["fetched"])
 
 
 async def report_forever(

@@ -15,7 +15,7 @@ from typing import cast
 from aenv_core import blobs
 from aenv_core.errors import AenvError, NoCapacity, NotFound, Unavailable
 from aenv_core.ids import new_token
-from aenv_core.tables.images import ARCHIVE
+from aenv_core.tables import ARCHIVE
 from aenv_core.tasks import Tasks
 from aenv_core.v1.build_pb2 import BuildFailure, BuildStep
 from aenv_core.v1.nodelet_pb2 import BuildOrder, BuildProgress
@@ -23,7 +23,7 @@ from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources
 from aenv_core.v1.store_pb2 import Blob, BlobPiece, Manifest, ReadBlobRequest, Startup
 from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_nodelet.builds import steps
-from aenv_nodelet.builds.log import BuildLog
+from aenv_nodelet.builds.steps import BuildLog
 from aenv_nodelet.envd.control import Identity
 from aenv_nodelet.guests.guest import ENVD_SECONDS
 from aenv_nodelet.guests.lifecycle import Guests

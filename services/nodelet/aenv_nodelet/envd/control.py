@@ -17,7 +17,7 @@ from aenv_core.errors import AenvError, InvalidArgument
 from aenv_core.guest import CONTROL_PORT
 from aenv_core.v1.sandbox_pb2 import LogEntry, Metric
 from aenv_core.v1.store_pb2 import AttachedDrive, Recipe
-from aenv_nodelet.network import Slot
+from aenv_nodelet.network.node import Slot
 
 MAX_HEAD_BYTES = 8192
 MAX_REPLY_BYTES = 2 << 20

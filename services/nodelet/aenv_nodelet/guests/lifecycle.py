@@ -11,15 +11,14 @@ from google.protobuf.message import DecodeError
 from aenv_core import metrics
 from aenv_core.errors import Unsupported, first_error
 from aenv_core.manifests import layers_of
-from aenv_core.tables.node import NodeSettings
+from aenv_core.tables import NodeSettings
 from aenv_core.tasks import Tasks
 from aenv_core.v1.record_pb2 import GuestRecord
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources, RuntimeInfo
 from aenv_core.v1.store_pb2 import Layer, Manifest
 from aenv_nodelet.envd.control import Identity
-from aenv_nodelet.guests.cells import Cells
+from aenv_nodelet.guests.cells import CellPool, Cells
 from aenv_nodelet.guests.guest import RECORD_VERSION, START_SECONDS, Guest, GuestDeps, disks_by_device
-from aenv_nodelet.guests.pool import CellPool
 from aenv_nodelet.layers.repository import Repository
 from aenv_nodelet.layers.states import descend
 from aenv_nodelet.linux.processes import cores

@@ -1,1 +1,1 @@
-"""Makes templates of OCI images. See docs/images.md."""
+"""Makes templates of OCI images. See docs/reference/images.md."""

@@ -8,7 +8,7 @@ import httpx
 from aenv_core.config import Settings
 from aenv_core.errors import AenvError, InvalidArgument, NotFound, Unsupported
 from aenv_core.references import Reference
-from aenv_core.tables.images import ARCHIVE, MAX_DISK_MIB, MIN_DISK_MIB, TEMPLATE
+from aenv_core.tables import ARCHIVE, MAX_DISK_MIB, MIN_DISK_MIB, TEMPLATE
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.devices.service import BlockService
 from aenv_nodelet.images import native

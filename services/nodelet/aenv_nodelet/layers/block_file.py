@@ -15,7 +15,7 @@ import crc32c
 import numpy as np
 from numpy.typing import NDArray
 
-from overlaybd.files import punch_hole, write_fully
+from overlaybd.source import punch_hole, write_fully
 
 # Under the folder of layers. The number is the version of the files in it.
 FOLDER = "blocks-1"

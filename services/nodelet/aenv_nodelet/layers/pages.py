@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from aenv_core.errors import Corrupt, Unsupported
 from aenv_nodelet.layers.merging import run_to_merge
 from overlaybd import Source, zfile
-from overlaybd.files import write_fully
+from overlaybd.source import write_fully
 
 PAGE = 4096
 HASH_BYTES = 16

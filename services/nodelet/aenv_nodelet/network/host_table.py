@@ -8,7 +8,7 @@ import socket
 import structlog
 
 from aenv_core.errors import AenvError
-from aenv_core.tables.network import NetworkSettings
+from aenv_core.tables import NetworkSettings
 from aenv_nodelet.linux.threads import Workers
 from aenv_nodelet.network import netlink, rules
 from aenv_nodelet.network.nftables import Nftables

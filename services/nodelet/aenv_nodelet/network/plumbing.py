@@ -18,7 +18,7 @@ from pathlib import Path
 from aenv_core import guest
 from aenv_core.egress import Span
 from aenv_core.errors import NoCapacity, TimedOut
-from aenv_core.tables.network import LINK_PREFIX
+from aenv_core.tables import LINK_PREFIX
 from aenv_nodelet.linux import detached_mounts, mounts
 from aenv_nodelet.linux.namespaces import CLONE_NEWNET, in_network, setns, unshare
 from aenv_nodelet.network import conntrack, rules

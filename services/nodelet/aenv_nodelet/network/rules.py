@@ -14,7 +14,7 @@ from ipaddress import IPv4Network
 
 from aenv_core import guest
 from aenv_core.egress import Span, span, subtract
-from aenv_core.tables.network import LINK_PREFIX, NetworkSettings
+from aenv_core.tables import LINK_PREFIX, NetworkSettings
 
 # The two links of a slot.
 UPLINK = "uplink"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from aenv_core.errors import NoCapacity
 from aenv_core.ids import new_id
-from aenv_core.tables.node import NodeSettings
+from aenv_core.tables import NodeSettings
 from aenv_core.v1.nodelet_pb2 import Capacity
 from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_nodelet.linux.cgroups import Cgroup

@@ -15,14 +15,14 @@ log = structlog.get_logger()
 NAMES = ("firecracker", "container")
 
 
-class _Package(Protocol):
+class _Module(Protocol):
     async def probe(self, settings: Settings, assets: Assets) -> str | None: ...
 
     async def open_runtime(self, settings: Settings, assets: Assets, run: Path) -> Runtime: ...
 
 
-def package(name: str) -> _Package:
-    return cast(_Package, importlib.import_module(f"aenv_nodelet.runtimes.{name}"))
+def module(name: str) -> _Module:
+    return cast(_Module, importlib.import_module(f"aenv_nodelet.runtimes.{name}.runtime"))
 
 
 async def open_runtime(settings: Settings, assets: Assets, run: Path) -> Runtime:
@@ -31,8 +31,8 @@ async def open_runtime(settings: Settings, assets: Assets, run: Path) -> Runtime
         # A nodelet that comes back to running guests must take the runtime that they run on.
         chosen = run / "runtime"
         if not chosen.exists():
-            if problem := await package("firecracker").probe(settings, assets):
+            if problem := await module("firecracker").probe(settings, assets):
                 log.warning("sandboxes will be containers, which share the host's kernel", reason=problem)
             chosen.write_text("container" if problem else "firecracker")
         name = chosen.read_text()
-    return await package(name).open_runtime(settings, assets, run)
+    return await module(name).open_runtime(settings, assets, run)

@@ -13,7 +13,7 @@ from typing import Protocol, runtime_checkable
 
 from aenv_core.v1.sandbox_pb2 import EndReason, Resources, RuntimeInfo
 from aenv_nodelet.linux.cgroups import Cgroup
-from aenv_nodelet.network import Slot
+from aenv_nodelet.network.node import Slot
 
 
 @dataclass(frozen=True)

@@ -260,7 +260,7 @@ class Sandbox:
 
         self.owner.later(end)
 
-    async def set_deadline(self, timeout_seconds: int, *, extend_only: bool) -> None:
+    async def set_deadline(self, timeout_seconds: int, extend_only: bool) -> None:
         deadline = time.time_ns() + timeout_seconds * 10**9
         if not extend_only or deadline > self.status.deadline.ToNanoseconds():
             with self._moving(Verb.ADJUST) as record:

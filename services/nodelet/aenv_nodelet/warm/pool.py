@@ -17,9 +17,9 @@ from aenv_core.errors import AenvError
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.envd.control import Identity
+from aenv_nodelet.guests.cells import Demand, largest_burst
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.guests.lifecycle import Guests
-from aenv_nodelet.guests.pool import Demand, largest_burst
 
 log = structlog.get_logger()
 

@@ -1,4 +1,4 @@
-"""A build's inputs: its blueprint, whose limits docs/templates.md lists, and the files uploaded for it.
+"""A build's inputs: its blueprint and its uploaded files. docs/reference/templates.md lists their limits.
 
 The ref uploads/<hash> keeps an archive for a week from its last use.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from aenv_core import blobs
 from aenv_core.errors import AenvError, InvalidArgument, NotFound
-from aenv_core.tables.images import ARCHIVE
+from aenv_core.tables import ARCHIVE
 from aenv_core.v1.build_pb2 import Blueprint, BuildStep
 from aenv_core.v1.sandbox_pb2 import SandboxSpec
 from aenv_core.v1.store_pb2 import Manifest, PutRefRequest, Ref

@@ -20,7 +20,7 @@ from aiobotocore.config import AioConfig
 from botocore.exceptions import BotoCoreError, ClientError
 
 from aenv_core.errors import InvalidArgument, NoCapacity, Unavailable
-from aenv_core.tables.store import StoreSettings
+from aenv_core.tables import StoreSettings
 
 PART_BYTES = 8 << 20
 _MAX_PARTS = 10_000

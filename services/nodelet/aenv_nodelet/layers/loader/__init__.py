@@ -2,5 +2,5 @@
 
 It is apart from the block servers, whose one thread must not share a process with gRPC and hashing. It is
 apart from the nodelet because the nodelet's own threads read from guests' disks: one that waits for a block
-cannot be killed until the block comes. See docs/cache.md.
+cannot be killed until the block comes. See docs/internals/cache.md.
 """

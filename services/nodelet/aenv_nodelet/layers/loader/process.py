@@ -14,7 +14,7 @@ import uvloop
 
 from aenv_core import logs, rpc
 from aenv_core.settings_types import Address
-from aenv_core.tables.tls import TlsSettings
+from aenv_core.tables import TlsSettings
 from aenv_core.tasks import Tasks
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 from aenv_core.v1.store_pb2_grpc import StoreStub
@@ -62,7 +62,7 @@ class Loader:
     @functools.cached_property
     def _registries(self) -> Origin:
         # Imported only when it is used, so that the first miss of any other layer does not wait for it.
-        from aenv_core.tables.images import ImageSettings
+        from aenv_core.tables import ImageSettings
         from aenv_nodelet.layers.registry.client import RegistryOrigin
 
         orders = self._orders

@@ -11,7 +11,7 @@ import structlog
 
 from aenv_core.errors import AenvError, Corrupt, InvalidArgument, Unsupported
 from aenv_core.references import Reference, listed
-from aenv_core.tables.images import ImageSettings
+from aenv_core.tables import ImageSettings
 from aenv_nodelet.layers.registry import oci
 from aenv_nodelet.layers.registry.endpoint import Endpoint, Passing, new_client, read_body
 from aenv_nodelet.layers.registry.logins import Login

@@ -15,7 +15,7 @@ import httpx
 
 from aenv_core.errors import AenvError, Corrupt, InvalidArgument, NotFound, Unavailable
 from aenv_core.references import DOCKER_HUB, listed
-from aenv_core.tables.images import ImageSettings
+from aenv_core.tables import ImageSettings
 from aenv_nodelet.layers.registry import logins
 from aenv_nodelet.layers.registry.logins import TOKEN_USER, Login
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import fcntl
+import glob
 import os
 import struct
 from pathlib import Path
 
 from aenv_nodelet.linux import mounts
 from aenv_nodelet.linux.libc import checked, libc
+from aenv_nodelet.linux.namespaces import CLONE_FS, unshare
 from aenv_nodelet.runtimes.container import layout
 from aenv_nodelet.runtimes.container.state import open_below
 
@@ -18,6 +20,40 @@ CONSOLE_TAIL_BYTES = 2000
 MAX_DIRTY_BYTES = 32 << 20
 LOOP_MAJOR = 7
 EXT4_IOC_CHECKPOINT = 0x4004662B
+PATTERNS = (
+    *(f"/etc/{name}" for name in ("passwd", "group", "nsswitch.conf", "ld.so.cache", "profile", "bash*rc")),
+    "/etc/profile.d/*",
+    *(f"{home}/.{name}" for home in ("/root", "/home/user") for name in ("profile", "bashrc", "bash_logout")),
+    "/bin/bash",
+    "/usr/bin/id",
+    "/lib*/ld-*",
+    *(
+        f"{folder}/lib{name}.so.[0-9]"
+        for folder in ("/lib64", f"/lib/{os.uname().machine}-linux-gnu")
+        for name in ("c", "tinfo", "selinux", "pcre2-8")
+    ),
+)
+MAX_BYTES = 16 << 20
+MAX_FILES = 100
+
+
+def read_ahead(root: int) -> None:
+    """Reading ahead what a login shell reads, as each command of an SDK begins with one.
+
+    Every container mounts its own disk, so it starts with none of its files in the host's page cache.
+
+    Blocks, and leaves its thread rooted in the guest's disk, so that no link leads out of that.
+    """
+    unshare(CLONE_FS)
+    os.fchdir(root)
+    os.chroot(".")
+    left = MAX_BYTES
+    for path in [path for pattern in PATTERNS for path in glob.iglob(pattern)][:MAX_FILES]:
+        with contextlib.suppress(OSError):
+            if os.path.isfile(path):
+                with open(path, "rb", buffering=0) as file:
+                    while piece := file.read(min(left, 1 << 18)):
+                        left -= len(piece)
 
 
 class Handles:

@@ -22,13 +22,7 @@ from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED, END_REASON_OUT_OF
 from aenv_nodelet.children.process import Process
 from aenv_nodelet.linux.processes import status_of
 from aenv_nodelet.linux.threads import Threads
-from aenv_nodelet.runtimes.container import (
-    guest_network,
-    layout,
-    meminfo,
-    shell_files,
-    standins,
-)
+from aenv_nodelet.runtimes.container import guest_network, handles, layout, meminfo
 from aenv_nodelet.runtimes.container import state as capture
 from aenv_nodelet.runtimes.container.boot import Launcher
 from aenv_nodelet.runtimes.container.cpus import Pinning
@@ -194,7 +188,7 @@ class Container:
 
     async def read_ahead(self) -> None:
         with _cannot("read the container's disk"):
-            await self._threads.run(shell_files.read_ahead, self._handles.root)
+            await self._threads.run(handles.read_ahead, self._handles.root)
 
     async def release(self) -> None:
         assert self._restorer
@@ -289,7 +283,7 @@ class Container:
         """Leaves its thread in the cell's stage."""
         self._record.boot_id = boot_id
         self._stage.add_disks(hardware, self._record.memory_bytes)
-        standins.describe_machine(boot_id, self._record.memory_bytes, self._record.cpus)
+        layout.describe_machine(boot_id, self._record.memory_bytes, self._record.cpus)
         self._record.drives = self._handles.open_in_stage(len(hardware.drives))
 
     async def _claim(self, launcher: Launcher) -> int:
@@ -308,7 +302,7 @@ class Container:
     def _moved(self) -> None:
         self._record.cpus = self._pinning.cpus
         file = self._handles.online_cpus
-        os.ftruncate(file, os.pwrite(file, standins.online(self._record.cpus), 0))
+        os.ftruncate(file, os.pwrite(file, layout.online(self._record.cpus), 0))
         self._save()
 
     async def _drop_stage(self) -> None:

@@ -92,7 +92,7 @@ async def _open(settings: Settings, assets: Assets) -> ContainerRuntime:
     try:
         deps = await ContainerDeps.open(settings, assets.criu)
     except OSError as error:
-        raise Unsupported(f"containers need CAP_SYS_ADMIN and Linux 5.15 or later: {error}") from None
+        raise Unsupported(f"containers need CAP_SYS_ADMIN and Linux 6.1 or later: {error}") from None
     try:
         async with asyncio.timeout(REHEARSAL_SECONDS * settings.deadline_scale):
             await _rehearse(deps, assets)
@@ -101,7 +101,7 @@ async def _open(settings: Settings, assets: Assets) -> ContainerRuntime:
         if isinstance(error, (AenvError, OSError)):
             reason = str(error) or "CRIU did not answer"
             raise Unsupported(
-                f"containers do not work on this host: {reason}; see docs/container.md"
+                f"containers do not work on this host: {reason}; see docs/reference/setup.md"
             ) from None
         raise
     return ContainerRuntime(deps, RuntimeInfo(name="container", version=version, cpu=cpu_identity()))

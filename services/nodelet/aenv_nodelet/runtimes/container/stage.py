@@ -24,7 +24,7 @@ from aenv_nodelet.linux.cgroups import CONTROLLERS, Cgroup
 from aenv_nodelet.linux.loop import block_device, set_read_ahead
 from aenv_nodelet.linux.mounts import pivot_root
 from aenv_nodelet.linux.namespaces import CLONE_FS, CLONE_NEWNS, setns, unshare
-from aenv_nodelet.runtimes.container import layout, standins
+from aenv_nodelet.runtimes.container import layout
 from aenv_nodelet.runtimes.container.handles import FOLDER
 from aenv_nodelet.runtimes.container.state import open_below
 from aenv_nodelet.runtimes.interface import Drive, Hardware
@@ -94,9 +94,9 @@ class CellStage:
             self.fd = os.open("/proc/thread-self/ns/mnt", os.O_RDONLY)
             for point, tree in views.items():
                 detached.attach(os.dup(tree), point)
-        options = ["mode=755", f"size={standins.MAX_BYTES}", f"nr_inodes={standins.MAX_FILES}"]
+        options = ["mode=755", f"size={layout.MAX_BYTES}", f"nr_inodes={layout.MAX_FILES}"]
         detached.attach(detached.create("tmpfs", options, detached.NOSUID | detached.NOEXEC), layout.FILES)
-        standins.make_devices()
+        layout.make_devices()
 
     def add_disks(self, hardware: Hardware, memory_bytes: int) -> None:
         """The thread ends up in this stage."""

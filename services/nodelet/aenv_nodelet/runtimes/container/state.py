@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from aenv_core.errors import AenvError, Corrupt
 from aenv_nodelet.children.process import ENVIRONMENT
 from aenv_nodelet.linux.cgroups import Cgroup
-from aenv_nodelet.runtimes.container import standins
+from aenv_nodelet.runtimes.container import layout
 
 DESCRIPTION = "container.json"
 SHM_ARCHIVE, DEV_ARCHIVE = "shm.tar", "dev.tar"
@@ -32,7 +32,7 @@ class Description(BaseModel):
 
 def save(state: Path, description: Description, dev: int, shm: int) -> None:
     """Adds what CRIU leaves out. It would archive a tmpfs itself, but always, and through gzip."""
-    for name, folder, provided in ((SHM_ARCHIVE, shm, ()), (DEV_ARCHIVE, dev, standins.PROVIDED)):
+    for name, folder, provided in ((SHM_ARCHIVE, shm, ()), (DEV_ARCHIVE, dev, layout.PROVIDED)):
         if set(os.listdir(folder)).difference(provided):
             command = [*TAR, "--create", "--sparse", "--format=posix", "--anchored"]
             with (state / name).open("wb") as archive:

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aenv_core.errors import AenvError
-from aenv_core.tables.firecracker import FirecrackerSettings
+from aenv_core.tables import FirecrackerSettings
 from aenv_nodelet.envd.control import Envd, Memory
 from aenv_nodelet.runtimes.firecracker.api import Api
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from aenv_core import guest
-from aenv_core.tables.firecracker import FirecrackerSettings
+from aenv_core.tables import FirecrackerSettings
 from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_nodelet.runtimes.firecracker.balloon import LONGEST_PERIOD
-from aenv_nodelet.runtimes.firecracker.versions import Version
+from aenv_nodelet.runtimes.firecracker.installed import Version
 from aenv_nodelet.runtimes.interface import Drive
 
 # Names in the jail. A snapshot records those of the drives, so they are the same in every jail.

@@ -19,8 +19,8 @@ from aenv_core.errors import AenvError
 from aenv_nodelet.children.process import Process
 from aenv_nodelet.linux import detached_mounts, namespaces
 from aenv_nodelet.runtimes.firecracker.api import Api
+from aenv_nodelet.runtimes.firecracker.endings import LogTail
 from aenv_nodelet.runtimes.firecracker.installed import Installed
-from aenv_nodelet.runtimes.firecracker.log_tail import LogTail
 
 FIRST_UID = 0x71000000
 # The jail's root is <folder>/<the binary's name>/<JAIL_ID>/root.

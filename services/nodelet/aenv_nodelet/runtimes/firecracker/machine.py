@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import math
+import os
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,10 +19,8 @@ from aenv_nodelet.network.rules import DOWNLINK
 from aenv_nodelet.runtimes.firecracker import devices, endings, receive_ring, saved_state, working_set
 from aenv_nodelet.runtimes.firecracker.api import VmmGone
 from aenv_nodelet.runtimes.firecracker.balloon import Balloon
-from aenv_nodelet.runtimes.firecracker.cached_disk import CachedDisk
-from aenv_nodelet.runtimes.firecracker.installed import Installed
+from aenv_nodelet.runtimes.firecracker.installed import Installed, Version
 from aenv_nodelet.runtimes.firecracker.jail import Jail, uid_of
-from aenv_nodelet.runtimes.firecracker.versions import Version
 from aenv_nodelet.runtimes.interface import Cell, Ending, Hardware
 
 log = structlog.get_logger()
@@ -30,6 +30,28 @@ VMM_CPUS = 0.5
 VMM_THREADS = 16
 VMM_MIB = 128
 JAILER_SECONDS = 20
+
+
+class CachedDisk:
+    """The host's cache of a guest's disk. Firecracker cannot open a drive with O_DIRECT."""
+
+    def __init__(self, link: Path) -> None:
+        """`link` leads to the disk, for a later nodelet too."""
+        self.link = link
+        self._lock = threading.Lock()
+        self._failure: OSError | None = None
+
+    def write_back(self, *, drop: bool) -> OSError | None:
+        """Returns the error, if the disk has ever lost a write. The kernel tells of that only once."""
+        with self._lock, open(self.link, "rb", buffering=0) as file:
+            try:
+                os.fsync(file.fileno())
+            except OSError as error:
+                self._failure = error
+            if drop:
+                # The guest caches what it needs, and the host the layers: the device's copy is a third.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            return self._failure
 
 
 @dataclass(frozen=True)
