@@ -50,8 +50,10 @@ def holdings(cluster):
         find {folder}/cache/layers {folder}/cache/states -maxdepth 1 -name '*-*' -printf 'parts %f\\n'
         find {folder}/sandboxes {folder}/cache/drafts {run} -xdev -printf 'files %f\\n' 2>/dev/null || true
     """
+    lines = cluster.host.sh(script).splitlines()
+    assert {f"parts {layer}" for layer in layers} <= set(lines)
     held = Counter(mounts=len(leaks.mount_points(cluster)))
-    for kind, _, value in (line.partition(" ") for line in cluster.host.sh(script).splitlines()):
+    for kind, _, value in (line.partition(" ") for line in lines):
         if value.rpartition("/")[2] not in layers:
             held[kind] += int(value) if kind == "memory_kib" else 1
     return held
@@ -68,7 +70,7 @@ def test_cycles_of_pause_and_resume_hold_flat_memory_descriptors_mounts_and_disk
 
     cycle(5)
     before = holdings(cluster)
-    assert len(before) == 6, before
+    assert before.keys() >= {"descriptors", "memory_kib", "children", "files", "mounts"}
     cycle(CYCLES)
 
     # Each is far below one a cycle. The node keeps each merge's result for a while, and its merger.
