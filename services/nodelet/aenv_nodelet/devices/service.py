@@ -170,10 +170,8 @@ class BlockService:
             self._supervisors.spawn(supervise("a block server", replace, server.helper))
 
     async def _replace(self, server: ServerLink) -> Helper:
-        for name in server.names:
-            del self._owners[name]
-        lost = [name for name in server.names if self._paths.pop(name, None)]
-        server.names.clear()
+        names = [name for name, owner in self._owners.items() if owner is server]
+        lost = [name for name in names if self._disown(name) and self._paths.pop(name, None)]
         log.error("a block server died", devices=len(lost), cause=server.last_words())
         try:
             await server.stop()
