@@ -67,7 +67,7 @@ async def measure(home, rounds):
 
     settings = load_settings().model_copy(update={"home": home})
     async with Node.running(settings, None) as node:
-        node.tools, host = node.assets.tools.path, node.runtime._host
+        node.tools, deps = node.assets.tools.path, node.runtime._deps
         first = await node.boot(memory_mib=512)
         await Envd(first.cell.network).init(Identity("", "", "token"), Recipe(), restored=False)
         capture = await first.pause()
@@ -75,7 +75,7 @@ async def measure(home, rounds):
             guest = await prepared(node, capture)
             async with timed("restore"):
                 await restore(guest, capture)
-            dumpers = [host.dumper() for _ in range(3)]
+            dumpers = [deps.dumper() for _ in range(3)]
             async with timed("dump"):
                 await dump(guest, node.new_folder(), dumpers[0], stop=False)
             children = [await prepared(node, capture) for _ in range(16)]
