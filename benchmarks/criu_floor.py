@@ -49,7 +49,7 @@ async def dump(guest, state, criu, *, stop):
     criu.dump(machine._init.pid, state, guest.cell.folder, points, 10)
     await criu.run_until("post-dump" if stop else None)
     if stop:
-        machine._kill_all()
+        guest.cell.cgroup.kill()
         await criu.close()
         await machine._init.wait()
 
