@@ -1,6 +1,7 @@
 """Work that outlives the call that began it, but not the service."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Generic, TypeVar
 
@@ -78,6 +79,13 @@ class SingleFlight(Generic[K, T]):
     async def cancel(self) -> None:
         await self._tasks.cancel()
         self._calls.clear()  # a call that was cancelled before its first step has not removed itself
+
+
+async def set_or_timeout(event: asyncio.Event, seconds: float | None) -> None:
+    """Returns once the event is set or the time is up. None waits without limit."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 def _log_failure(task: asyncio.Task[Any]) -> None:

@@ -1,7 +1,6 @@
 """Which sandbox is where: reading entries, changing them, and waiting for them to change."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,6 +9,7 @@ from weakref import WeakValueDictionary
 from sqlalchemy import Connection
 
 from aenv_core.errors import TimedOut
+from aenv_core.tasks import set_or_timeout
 from aenv_core.v1.sandbox_pb2 import Sandbox
 from aenv_scheduler.db.database import Database
 from aenv_scheduler.db.transaction import Transaction, find
@@ -80,9 +80,7 @@ class Directory:
                 return entry
             if time.monotonic() >= deadline:
                 return None
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await change.wait()
+            await set_or_timeout(change, pause)
             pause = min(2 * pause, _LAST_POLL_SECONDS)
 
     async def addressed(self, sandbox: Sandbox) -> Sandbox:

@@ -14,6 +14,7 @@ import structlog
 
 from aenv_core import metrics
 from aenv_core.ids import new_id
+from aenv_core.tasks import set_or_timeout
 from aenv_nodelet.linux import mounts
 from aenv_nodelet.linux.cgroups import Cgroup
 from aenv_nodelet.linux.processes import cores
@@ -162,9 +163,7 @@ class CellPool:
                 log.exception("cannot prepare a cell")
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(REMEMBER_SECONDS if size > self._least else None):
-                    await self._short.wait()
+            await set_or_timeout(self._short, REMEMBER_SECONDS if size > self._least else None)
 
     async def close(self) -> None:
         await self._shrink(0)

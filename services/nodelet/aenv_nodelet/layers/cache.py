@@ -5,7 +5,6 @@ takes what no lease holds. Leases are rebuilt from the records after a crash, so
 """
 
 import asyncio
-import contextlib
 import re
 import shutil
 import time
@@ -19,6 +18,7 @@ import structlog
 
 from aenv_core.errors import Corrupt
 from aenv_core.manifests import layers_of
+from aenv_core.tasks import set_or_timeout
 from aenv_core.v1.store_pb2 import Blob, Manifest
 from aenv_nodelet.layers.remote import LAYER_ID
 
@@ -150,9 +150,7 @@ class Cache:
                 log.error("cannot sweep the cache", error=str(error))
                 self._spare.clear()
                 self._spare_bytes = self._next_listing = 0  # the next sweep starts from a listing
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(LISTING_SECONDS):
-                    await self._changed.wait()
+            await set_or_timeout(self._changed, LISTING_SECONDS)
             await asyncio.sleep(SWEEP_DELAY_SECONDS)
 
     async def sweep(self) -> None:

@@ -3,11 +3,11 @@
 A tick costs what has changed since the last one. Only while memory is lacking does it rank all that run.
 """
 
-import asyncio
 import contextlib
 import time
 
 from aenv_core.config import Settings
+from aenv_core.tasks import set_or_timeout
 from aenv_nodelet.pressure.admission import Admission
 from aenv_nodelet.pressure.decide import Load, Policy, decide, lacking_mib
 from aenv_nodelet.pressure.hibernation import Hibernation
@@ -36,9 +36,7 @@ class ControlLoop:
             while True:
                 self._admission.changed.clear()
                 seconds = self.tick()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(seconds):
-                        await self._admission.changed.wait()
+                await set_or_timeout(self._admission.changed, seconds)
         finally:
             self._admission.close()
 

@@ -5,7 +5,6 @@ the user left running would see a gap that differs from start to start.
 """
 
 import asyncio
-import contextlib
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ import structlog
 
 from aenv_core import metrics
 from aenv_core.errors import AenvError
+from aenv_core.tasks import set_or_timeout
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.envd.control import Identity
@@ -107,9 +107,7 @@ class WarmPool:
                     short.restoring += 1
                     refills.create_task(self._add(short))
                     continue
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(CHECK_SECONDS if self._templates else None):
-                        await self._changed.wait()
+                await set_or_timeout(self._changed, CHECK_SECONDS if self._templates else None)
 
     async def close(self) -> None:
         self.distrust()
