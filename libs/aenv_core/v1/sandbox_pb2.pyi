@@ -364,6 +364,7 @@ class SandboxStatus(_message.Message):
     END_DETAIL_FIELD_NUMBER: _builtins.int
     FROZEN_BECAUSE_FIELD_NUMBER: _builtins.int
     MEMORY_LOST_BECAUSE_FIELD_NUMBER: _builtins.int
+    NOTICES_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     epoch: _builtins.int
     """Starts at 1. The scheduler raises it before every resume; nothing from an older epoch is accepted."""
@@ -399,6 +400,10 @@ class SandboxStatus(_message.Message):
 
     @_builtins.property
     def runtime(self) -> Global___RuntimeInfo: ...
+    @_builtins.property
+    def notices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Notice]:
+        """The latest of each kind."""
+
     def __init__(
         self,
         *,
@@ -416,14 +421,71 @@ class SandboxStatus(_message.Message):
         end_detail: _builtins.str = ...,
         frozen_because: _builtins.str = ...,
         memory_lost_because: _builtins.str = ...,
+        notices: _abc.Iterable[Global___Notice] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "runtime", b"runtime", "started_at", b"started_at", "stopped_at", b"stopped_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "disk_only", b"disk_only", "durable_manifest", b"durable_manifest", "end_detail", b"end_detail", "end_reason", b"end_reason", "epoch", b"epoch", "frozen_because", b"frozen_because", "memory_lost_because", b"memory_lost_because", "revision", b"revision", "runtime", b"runtime", "sandbox_id", b"sandbox_id", "started_at", b"started_at", "state", b"state", "stopped_at", b"stopped_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "disk_only", b"disk_only", "durable_manifest", b"durable_manifest", "end_detail", b"end_detail", "end_reason", b"end_reason", "epoch", b"epoch", "frozen_because", b"frozen_because", "memory_lost_because", b"memory_lost_because", "notices", b"notices", "revision", b"revision", "runtime", b"runtime", "sandbox_id", b"sandbox_id", "started_at", b"started_at", "state", b"state", "stopped_at", b"stopped_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SandboxStatus: _TypeAlias = SandboxStatus  # noqa: Y015
+
+@_typing.final
+class Notice(_message.Message):
+    """Something that befell a running sandbox without ending it. The scheduler makes an event of each."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Kind:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Notice._Kind.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        KIND_UNSPECIFIED: Notice._Kind.ValueType  # 0
+        KIND_DELAYED: Notice._Kind.ValueType  # 1
+        """Its node was short of memory or disk, and made it wait."""
+        KIND_STARVED: Notice._Kind.ValueType  # 2
+        """A request that the node had delayed timed out or was given up. This is the platform's fault."""
+        KIND_OOM_KILL: Notice._Kind.ValueType  # 3
+        """The kernel killed one of its processes at the sandbox's own memory limit."""
+        KIND_THRASHING: Notice._Kind.ValueType  # 4
+        """It is at its own memory limit, and spends its time reading back what it had to drop."""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    KIND_UNSPECIFIED: Notice.Kind.ValueType  # 0
+    KIND_DELAYED: Notice.Kind.ValueType  # 1
+    """Its node was short of memory or disk, and made it wait."""
+    KIND_STARVED: Notice.Kind.ValueType  # 2
+    """A request that the node had delayed timed out or was given up. This is the platform's fault."""
+    KIND_OOM_KILL: Notice.Kind.ValueType  # 3
+    """The kernel killed one of its processes at the sandbox's own memory limit."""
+    KIND_THRASHING: Notice.Kind.ValueType  # 4
+    """It is at its own memory limit, and spends its time reading back what it had to drop."""
+
+    KIND_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    kind: Global___Notice.Kind.ValueType
+    detail: _builtins.str
+    """In a sentence."""
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        kind: Global___Notice.Kind.ValueType = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
+        detail: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "kind", b"kind", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Notice: _TypeAlias = Notice  # noqa: Y015
 
 @_typing.final
 class Sandbox(_message.Message):
@@ -526,6 +588,8 @@ class Metric(_message.Message):
     MEMORY_CACHE_BYTES_FIELD_NUMBER: _builtins.int
     DISK_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
     DISK_USED_BYTES_FIELD_NUMBER: _builtins.int
+    OOM_KILLS_FIELD_NUMBER: _builtins.int
+    THRASHING_FIELD_NUMBER: _builtins.int
     cpu_count: _builtins.int
     cpu_used_percent: _builtins.float
     memory_total_bytes: _builtins.int
@@ -533,6 +597,9 @@ class Metric(_message.Message):
     memory_cache_bytes: _builtins.int
     disk_total_bytes: _builtins.int
     disk_used_bytes: _builtins.int
+    oom_kills: _builtins.int
+    """How many of its processes the kernel has killed at the sandbox's memory limit, since it last started."""
+    thrashing: _builtins.bool
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -546,10 +613,12 @@ class Metric(_message.Message):
         memory_cache_bytes: _builtins.int = ...,
         disk_total_bytes: _builtins.int = ...,
         disk_used_bytes: _builtins.int = ...,
+        oom_kills: _builtins.int = ...,
+        thrashing: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_count", b"cpu_count", "cpu_used_percent", b"cpu_used_percent", "disk_total_bytes", b"disk_total_bytes", "disk_used_bytes", b"disk_used_bytes", "memory_cache_bytes", b"memory_cache_bytes", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_count", b"cpu_count", "cpu_used_percent", b"cpu_used_percent", "disk_total_bytes", b"disk_total_bytes", "disk_used_bytes", b"disk_used_bytes", "memory_cache_bytes", b"memory_cache_bytes", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "oom_kills", b"oom_kills", "thrashing", b"thrashing", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,6 +15,7 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import quote
 from weakref import WeakValueDictionary
 
 import uvloop
@@ -117,7 +118,9 @@ class BlockServer:
             if writable or device.writable or (device.layer_ids, device.disk.size) != (stack, size):
                 raise AlreadyExists("a device of that name is open")
             return str(path)
-        disk = Disk(self._stacks.open(stack), WritableLayer(self._tops / secrets.token_hex(8), size))
+        # The brake tells by this name whose top it is. An earlier top of the device may still be there.
+        top = WritableLayer(self._tops / f"{quote(name, safe='')[:64]}.{secrets.token_hex(8)}", size)
+        disk = Disk(self._stacks.open(stack), top)
         device = Device(name, disk, stack, writable, self._report)
         path = await self._transports[transport].show(device)
         self._devices[name] = device, self._transports[transport], path

@@ -8,7 +8,14 @@ from google.protobuf.message import DecodeError
 from aenv_core.errors import AenvError, Uncapturable, Unsupported
 from aenv_core.files import write_atomically
 from aenv_core.v1.record_pb2 import SandboxRecord
-from aenv_core.v1.sandbox_pb2 import SANDBOX_STATE_STARTING, EndReason, RuntimeInfo, Sandbox, SandboxStatus
+from aenv_core.v1.sandbox_pb2 import (
+    SANDBOX_STATE_STARTING,
+    EndReason,
+    Notice,
+    RuntimeInfo,
+    Sandbox,
+    SandboxStatus,
+)
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.guests.guest import now_ms
 
@@ -99,6 +106,13 @@ def mark_ended(record: SandboxRecord, reason: EndReason.ValueType, detail: str) 
     record.ClearField("paused")
     record.cell_id = status.frozen_because = ""
     status.end_reason, status.end_detail = reason, detail
+
+
+def mark_notice(record: SandboxRecord, kind: Notice.Kind.ValueType, detail: str) -> None:
+    notices = record.sandbox.status.notices
+    notice = next((it for it in notices if it.kind == kind), None) or notices.add(kind=kind)
+    notice.time.GetCurrentTime()
+    notice.detail = detail
 
 
 def paused_ref(sandbox_id: str, epoch: int) -> str:

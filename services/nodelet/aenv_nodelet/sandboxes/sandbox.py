@@ -260,6 +260,16 @@ class Sandbox:
 
         self.owner.later(end)
 
+    def notify(self, kind: pb.Notice.Kind.ValueType, detail: str) -> None:
+        """Adds to its events. This takes no turn, so the status has the notice when the call returns."""
+        if self.state in (RUNNING, HIBERNATING):
+            self.journal.note(detail, "warn")
+            records.mark_notice(self.record, kind, detail)
+            self.status.revision += 1
+            with contextlib.suppress(OSError):  # the scheduler hears of it all the same
+                self._deps.records.save(self.record)
+            self._index.report(self)
+
     async def set_deadline(self, timeout_seconds: int, extend_only: bool) -> None:
         deadline = time.time_ns() + timeout_seconds * 10**9
         if not extend_only or deadline > self.status.deadline.ToNanoseconds():
