@@ -220,7 +220,9 @@ class NodeSettings(Table):
     max_sandboxes: int = Field(1000, ge=1, le=8000)
     cpu_overcommit: float = Field(256, gt=0)
     memory_overcommit: float = Field(16, gt=0)
-    # What all sandboxes together may hold. 0: whatever the host has. See docs/reference/training.md.
+    # The kernel holds all sandboxes together to this. 0: what the host can spare.
+    max_memory: Size = ByteSize(0)
+    # Idle sandboxes hibernate to keep all within this. 0: no such limit. See docs/reference/training.md.
     memory_limit: Size = ByteSize(0)
     # 0 turns either off.
     hibernate_below_percent: float = Field(15, ge=0, le=100)

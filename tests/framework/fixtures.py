@@ -32,17 +32,22 @@ def pytest_runtest_makereport(item, call):
 
 
 @contextlib.contextmanager
-def running_cluster(**options):
-    """While it runs, the report of a failed test has its problems."""
-    from tests.framework.cluster import Cluster
-
-    cluster = Cluster(**options)
+def watched(cluster):
+    """Until it is destroyed at the block's end, the report of a failed test has its problems."""
     _clusters.append(cluster)
     try:
-        cluster.up()
         yield cluster
     finally:
         cluster.destroy()
+
+
+@contextlib.contextmanager
+def running_cluster(**options):
+    from tests.framework.cluster import Cluster
+
+    with watched(Cluster(**options)) as cluster:
+        cluster.up()
+        yield cluster
 
 
 @pytest.fixture(scope="session")

@@ -39,6 +39,7 @@ from aenv_nodelet.folders import Folders
 from aenv_nodelet.guests.cells import Cells
 from aenv_nodelet.guests.guest import GuestDeps
 from aenv_nodelet.guests.lifecycle import Guests
+from aenv_nodelet.guests.throttling import Throttling
 from aenv_nodelet.images.service import Images
 from aenv_nodelet.layers.cache import Cache
 from aenv_nodelet.layers.loader.link import LoaderLink
@@ -47,6 +48,7 @@ from aenv_nodelet.layers.packers import Packers
 from aenv_nodelet.layers.repository import Repository
 from aenv_nodelet.network.node import Network
 from aenv_nodelet.pressure.admission import Admission
+from aenv_nodelet.pressure.limits import Limits
 from aenv_nodelet.pressure.loop import ControlLoop
 from aenv_nodelet.runtimes.choice import open_runtime
 from aenv_nodelet.sandboxes import upkeep
@@ -97,14 +99,17 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         stack.push_async_callback(lambda: asyncio.sleep(0) if keep else cells.close())
 
         merger, memory = Merger(packers, cache), MemoryFiles(blocks, cache)
-        guest_deps = GuestDeps(blocks, packers, cache, merger, memory, folders.run / "guests", scale)
+        records = Records(folders.data / "sandboxes")
+        admission = Admission(settings, cells.cgroup, records.folder)
+        throttling = Throttling(cells, cache.layers / "tops", scale)
+        guest_deps = GuestDeps(
+            blocks, packers, cache, merger, memory, admission, throttling, folders.run / "guests", scale
+        )
         guests = Guests(guest_deps, cells, runtime, repository, settings.node)
         warm_pool = WarmPool(guests, settings.node.warm_pool_size)
         warm = WarmSnapshots(guests, warm_pool, repository, cache, _boot_recipe(settings, assets, version))
         images = Images(settings, blocks, packers, cache, repository)
         stack.push_async_callback(images.close)
-        records = Records(folders.data / "sandboxes")
-        admission = Admission(settings.node, cells.cgroup, records.folder)
         sandboxes = Sandboxes(
             SandboxDeps(guests, warm_pool, warm, cache, repository, records, admission, scale)
         )
@@ -151,8 +156,11 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         gc.freeze()
         gc.enable()
         log.info("nodelet ready", node=info.id, address=info.address, runtime=runtime.info.name)
+        limits = Limits(cells.cgroup, throttling)
         work = [
-            ControlLoop(sandboxes, admission, settings).run_forever(),
+            ControlLoop(sandboxes, admission, limits, settings).run_forever(),
+            limits.enforce_forever(),
+            throttling.run_forever(),
             report_forever(scheduler.stub(NodeRegistryStub), sandboxes, admission, info),
             renew_lease_forever(store.stub(CollectionStub), sandboxes, guest_deps.records, settings),
             guests.pool.fill_forever(),

@@ -33,40 +33,45 @@ MAX_REMEMBERED = 1000
 
 class Cells:
     def __init__(self, run: Path, network: Network) -> None:
-        self._folder = run / "cells"
-        self._folder.mkdir(exist_ok=True)
-        self._folder.chmod(0o711)
+        self.folder = run / "cells"
+        self.folder.mkdir(exist_ok=True)
+        self.folder.chmod(0o711)
         self._network = network
         self.cgroup = Cgroup.subtree(f"aenv-{run.name}")
         self.cgroup.create()
 
     def ids(self) -> set[str]:
         """Every cell of which any part exists."""
-        folders = {path.name for path in self._folder.iterdir()}
+        folders = {path.name for path in self.folder.iterdir()}
         return folders | set(self.cgroup.children()) | set(self._network.slot_ids())
 
     async def make(self) -> Cell:
         cell_id = new_id()
-        folder, cgroup = self._folder / cell_id, self.cgroup.child(cell_id)
         try:
-            folder.mkdir()
-            folder.chmod(0o711)
-            await asyncio.to_thread(cgroup.create)
-            return Cell(cell_id, folder, cgroup, await self._network.acquire(cell_id))
+            await self.furnish(cell_id)
+            slot = await self._network.acquire(cell_id)
+            return Cell(cell_id, self.folder / cell_id, self.cgroup.child(cell_id), slot)
         except BaseException:
             await self.remove(cell_id)
             raise
 
+    async def furnish(self, cell_id: str) -> None:
+        """Makes a cell's folder and cgroup."""
+        (self.folder / cell_id).mkdir()
+        (self.folder / cell_id).chmod(0o711)
+        await asyncio.to_thread(self.cgroup.child(cell_id).create)
+
     async def adopt(self, cell_id: str) -> Cell | None:
-        folder = self._folder / cell_id
+        folder = self.folder / cell_id
         slot = await self._network.adopt(cell_id) if folder.exists() else None
         return Cell(cell_id, folder, self.cgroup.child(cell_id), slot) if slot else None
 
-    async def remove(self, cell_id: str) -> None:
+    async def remove(self, cell_id: str, *, keep_slot: bool = False) -> None:
         """Removes whatever there is of a cell, and ends the processes in it."""
         await self.cgroup.child(cell_id).remove()
-        await self._network.release(cell_id)
-        await asyncio.to_thread(_remove_folder, self._folder / cell_id)
+        if not keep_slot:
+            await self._network.release(cell_id)
+        await asyncio.to_thread(_remove_folder, self.folder / cell_id)
 
     async def close(self) -> None:
         for cell_id in self.ids():

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +20,9 @@ from aenv_core.v1.store_pb2 import Layer, LayerStack, Manifest
 from aenv_nodelet.devices.memory import MemoryFiles, memory_name
 from aenv_nodelet.devices.service import BlockService
 from aenv_nodelet.envd.control import Envd, Identity
+from aenv_nodelet.guests.delays import Delay
+from aenv_nodelet.guests.room import CLAIM_SECONDS, Claim, Purpose, Room
+from aenv_nodelet.guests.throttling import Throttling
 from aenv_nodelet.layers.cache import Cache, Lease, new_part_id
 from aenv_nodelet.layers.merging import Merger
 from aenv_nodelet.layers.packers import Packers
@@ -33,6 +36,8 @@ START_SECONDS = 45
 CAPTURE_SECONDS = 120
 ENVD_SECONDS = 5
 SYNC_SECONDS = 45
+# What CRIU takes while it copies a guest's memory to the disk.
+CAPTURER_MIB = 16
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class GuestDeps:
     cache: Cache
     merger: Merger
     memory: MemoryFiles
+    room: Room
+    throttling: Throttling
     # Holds a GuestRecord for each cell.
     records: Path
     deadline_scale: float
@@ -80,6 +87,14 @@ class Guest:
         self.stopped = False
         # How long ago it had been captured when it was restored.
         self.away_ms = 0
+        self.started_at = time.monotonic()
+        self.delay = Delay()
+        self._evicted_because = ""
+
+    @property
+    def held_back(self) -> bool:
+        """Whether the node has throttled or preempted it."""
+        return not self.delay.over.is_set()
 
     @property
     def disks(self) -> dict[str, LayerStack]:
@@ -90,6 +105,11 @@ class Guest:
         """Why one of its disks has given an I/O error, if one has. Writes may have been lost since."""
         failures = self._deps.blocks.failures
         return next((f"its disk failed: {failures[name]}" for name in self.disks if name in failures), "")
+
+    def renew(self, machine: Machine, record: GuestRecord) -> None:
+        """Takes a new machine in the same cell, to be loaded with the capture of the last."""
+        self.machine, self.record, self._to_boot = machine, record, None
+        self.lease = self._deps.cache.lease(record.below)
 
     async def load(self, state_id: str, *, reusable: bool) -> None:
         """Opens its disks, and restores the saved state if there is one. Nothing of the guest runs yet."""
@@ -130,15 +150,55 @@ class Guest:
                 await self._greet(identity, restored=not self._to_boot)
             if self.disk_failure:
                 raise AenvError(self.disk_failure)
+        self.started_at = time.monotonic()
+        self._deps.throttling.watch(self)
         self.note_traffic()
 
+    async def proceed(self, egress: EgressPolicy) -> None:
+        """Lets what was loaded after a preemption run. It has kept its identity and its connections."""
+        network = self.cell.network
+        async with self._starting():
+            await network.set_policy(egress)
+            self._save()
+            network.let_through()
+            await self.machine.release()
+        network.keeps_connections, self.started_at = False, time.monotonic()
+        await self._catch_up()
+
     async def capture(
-        self, *, disk_only: bool, commit: Callable[[Manifest], None] | None = None
+        self,
+        *,
+        disk_only: bool,
+        commit: Callable[[Manifest], None] | None = None,
+        patience: float = CLAIM_SECONDS,
     ) -> tuple[Manifest, Lease]:
         """Returns what the guest is now, and a lease on it. After any error the guest runs on, whole.
 
         With `commit`, which is the last step that may fail, the guest is left frozen for the caller to stop.
+        It waits `patience` seconds for the memory and disk that it needs.
         """
+        claim = Claim(Purpose.CAPTURE, 0) if disk_only else self._capture_claim()
+        async with self._deps.room.claim(claim, patience):
+            return await self._capture(disk_only, commit)
+
+    async def evict(self, cause: str) -> None:
+        """Kills a guest that is no sandbox's. Whoever uses it gets the cause as an error."""
+        self._evicted_because = cause
+        self._deps.throttling.exempt(self)
+        await self.machine.kill()
+
+    def _capture_claim(self) -> Claim:
+        size, cgroup = self.record.below.resources.memory_mib, self.cell.cgroup
+        with contextlib.suppress(OSError):  # it has gone, as the capture will say
+            if self.machine.memory_diff is None:
+                return Claim(Purpose.CAPTURE, CAPTURER_MIB, cgroup.memory_held() >> 20)
+            # The diff is written to memory, and has the pages that the guest has freed again too.
+            size = min(cgroup.memory_peak() >> 20, size)
+        return Claim(Purpose.CAPTURE, size, size)
+
+    async def _capture(
+        self, disk_only: bool, commit: Callable[[Manifest], None] | None
+    ) -> tuple[Manifest, Lease]:
         cache = self._deps.cache
         state_id = "" if disk_only else new_part_id()
         lease = cache.lease()
@@ -149,11 +209,13 @@ class Guest:
             if state:
                 state.mkdir()
             else:
-                async with self.deadline(SYNC_SECONDS, "the guest did not flush its disk"):
+                self._deps.throttling.exempt(self)
+                async with self._within(SYNC_SECONDS, "the guest did not flush its disk"):
                     await self.envd.sync()
-            async with self.deadline(CAPTURE_SECONDS, "the guest was not saved"):
+            async with self._within(CAPTURE_SECONDS, "the guest was not saved"):
                 with metrics.stage("flush"):
                     await self.machine.flush()
+                self._deps.throttling.exempt(self)
                 frozen = True
                 with metrics.stage("freeze"):
                     await self.machine.freeze(state)
@@ -179,14 +241,17 @@ class Guest:
             lease.release()
             if frozen:
                 await self._thaw()
+            elif disk_only:
+                self._deps.throttling.watch(self)
             if isinstance(error, OSError):
                 raise AenvError(error.strerror or str(error)) from None
             raise
 
     async def freeze_in_place(self, commit: Callable[[], None]) -> None:
         """Stops it until `run_on`, and cuts its connections. After any error it runs on."""
+        self._deps.throttling.exempt(self)
         try:
-            async with self.deadline(CAPTURE_SECONDS, "the guest did not stop"):
+            async with self._within(CAPTURE_SECONDS, "the guest did not stop"):
                 await self.machine.freeze(None)
             commit()
         except BaseException:
@@ -207,6 +272,7 @@ class Guest:
         """Raises OSError if nothing listens on the port, and NotFound if the guest is stopped meanwhile."""
 
         async def dial() -> socket.socket:
+            await self.delay.over.wait()
             try:
                 return await self.cell.network.connect(port)
             except ConnectionRefusedError:
@@ -230,7 +296,7 @@ class Guest:
         try:
             await asyncio.wait([working, ending], return_when=asyncio.FIRST_COMPLETED)
             if ending.done():
-                raise AenvError(f"{problem}: {ending.result().detail}")
+                raise AenvError(f"{problem}: {self._evicted_because or ending.result().detail}")
             return working.result()
         finally:
             working.cancel()
@@ -248,11 +314,23 @@ class Guest:
         await self._dialling.cancel()
 
     @contextlib.asynccontextmanager
-    async def deadline(self, seconds: float, problem: str) -> AsyncIterator[asyncio.Timeout]:
+    async def deadline(self, seconds: float, problem: str) -> AsyncIterator[None]:
+        """For the guest's own work, so the time for which the node holds it back does not count."""
+        with self._naming_timeout(seconds, problem) as scaled:
+            async with self.delay.timeout(scaled):
+                yield
+
+    @contextlib.asynccontextmanager
+    async def _within(self, seconds: float, problem: str) -> AsyncIterator[asyncio.Timeout]:
+        with self._naming_timeout(seconds, problem) as scaled:
+            async with asyncio.timeout(scaled) as timeout:
+                yield timeout
+
+    @contextlib.contextmanager
+    def _naming_timeout(self, seconds: float, problem: str) -> Iterator[float]:
         seconds *= self._deps.deadline_scale
         try:
-            async with asyncio.timeout(seconds) as timeout:
-                yield timeout
+            yield seconds
         except TimeoutError:
             raise TimedOut(f"{problem} within {seconds:g} s") from None
 
@@ -267,7 +345,7 @@ class Guest:
             if not timeout.expired():
                 timeout.reschedule(0)
 
-        async with self.deadline(ENVD_SECONDS, "envd did not answer") as timeout:
+        async with self._within(ENVD_SECONDS, "envd did not answer") as timeout:
             self.connections.add(cut)
             if self.stopped:
                 cut()
@@ -280,7 +358,7 @@ class Guest:
     @contextlib.asynccontextmanager
     async def _starting(self) -> AsyncIterator[None]:
         try:
-            async with self.deadline(START_SECONDS, "the guest did not answer"):
+            async with self._within(START_SECONDS, "the guest did not answer"):
                 yield
         except InvalidArgument:
             raise
@@ -296,16 +374,20 @@ class Guest:
 
     async def _thaw(self) -> None:
         try:
-            async with self.deadline(START_SECONDS, "the guest did not run on"):
+            async with self._within(START_SECONDS, "the guest did not run on"):
                 await self.machine.thaw()
         except Exception:
             # Neither running nor paused. Once stopped, it is reported ended.
             await self.machine.stop()
             raise
+        await self._catch_up()
+
+    async def _catch_up(self) -> None:
+        self._deps.throttling.watch(self)
         if self.machine.memory_diff is not None:
             # A microVM's clock may have stood still. One that is too busy to answer is no less whole.
             with contextlib.suppress(AenvError):
-                async with self.deadline(ENVD_SECONDS, "envd did not answer"):
+                async with self._within(ENVD_SECONDS, "envd did not answer"):
                     await self.envd.set_clock()
 
     async def _seal_disks(self) -> None:

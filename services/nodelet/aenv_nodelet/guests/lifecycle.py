@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import AsyncIterator, Collection
 from pathlib import Path
 
 import structlog
+from cachetools import LRUCache
 from google.protobuf.message import DecodeError
 
 from aenv_core import metrics
@@ -19,6 +21,8 @@ from aenv_core.v1.store_pb2 import Layer, Manifest
 from aenv_nodelet.envd.control import Identity
 from aenv_nodelet.guests.cells import CellPool, Cells
 from aenv_nodelet.guests.guest import RECORD_VERSION, START_SECONDS, Guest, GuestDeps, disks_by_device
+from aenv_nodelet.guests.room import CLAIM_SECONDS, Claim, Purpose
+from aenv_nodelet.layers.cache import size_of
 from aenv_nodelet.layers.repository import Repository
 from aenv_nodelet.layers.states import descend
 from aenv_nodelet.linux.processes import cores
@@ -30,6 +34,10 @@ STUCK_SECONDS = 0.5
 ADOPTIONS_AT_ONCE = 16
 # The reply to whoever stopped a guest gets the CPU first.
 REPLY_SECONDS = 0.01
+# What a start takes beyond the saved state, and what a boot does. Growth after that is the throttler's care.
+START_MIB = 24
+BOOT_MIB = 96
+MAX_REMEMBERED = 1024
 
 
 class Guests:
@@ -49,6 +57,12 @@ class Guests:
         # More starts at once would only make each slower, and a burst would miss its deadlines.
         self._start_turns = asyncio.Semaphore(2 * cores())
         self._clearing = Tasks()
+        self.throttling = deps.throttling
+        # By cell: the guests that have been started, and have a machine.
+        self.running: dict[str, Guest] = {}
+        # How many of them are microVMs of each size.
+        self._microvms: Counter[int] = Counter()
+        self._state_mib: LRUCache[str, int] = LRUCache(MAX_REMEMBERED)
         deps.records.mkdir(exist_ok=True, mode=0o700)
 
     @property
@@ -59,6 +73,11 @@ class Guests:
     def applies_lag(self) -> bool:
         return self._runtime.applies_lag
 
+    @property
+    def largest_capture_mib(self) -> int:
+        """The most memory that capturing one of the guests could take."""
+        return max(+self._microvms, default=0)
+
     async def start(
         self,
         source: Manifest,
@@ -67,25 +86,60 @@ class Guests:
         egress: EgressPolicy,
         *,
         reusable: bool = False,
+        claimed: bool = False,
     ) -> Guest:
-        """Restores the manifest's machine, or boots its disk at this size. `reusable`: others will too."""
-        with self.pool.starting():
-            async with self._loaded(source, resources, reusable=reusable) as guest:
-                await guest.start(identity, egress)
-            return guest
+        """Restores the manifest's machine, or boots its disk at this size.
+
+        `reusable`: others will too. `claimed`: the caller holds a claim on the memory that it takes.
+        """
+        async with (
+            self._fetched(source, resources) as record,
+            contextlib.nullcontext() if claimed else self._claim(source, CLAIM_SECONDS),
+        ):
+            with self.pool.starting():
+                async with self._loaded(source, record, reusable=reusable) as guest:
+                    await guest.start(identity, egress)
+        return self._add(guest)
 
     async def restore_ahead(self, source: Manifest) -> Guest:
         """The guest is held before its first instruction, until `start_held` or `stop`."""
         with self.pool.starting(ahead=True):
-            async with self._loaded(source, source.resources, reusable=True) as guest:
-                async with guest.deadline(START_SECONDS, "its disk was not read"):
-                    await guest.machine.read_ahead()
+            async with (
+                self._fetched(source, source.resources) as record,
+                self._claim(source, 0),
+                self._loaded(source, record, reusable=True) as guest,
+                guest.deadline(START_SECONDS, "its disk was not read"),
+            ):
+                await guest.machine.read_ahead()
                 return guest
 
     async def start_held(self, guest: Guest, identity: Identity, egress: EgressPolicy) -> None:
         with self.pool.starting():
             async with self._stopped_on_failure(guest):
                 await guest.start(identity, egress)
+        self._add(guest)
+
+    async def suspend(self, guest: Guest) -> None:
+        """Gives back all of a frozen guest but its network slot and connections, for `proceed` or `stop`."""
+        self._remove(guest)
+        try:
+            await guest.cell.network.unplug()
+        finally:
+            await guest.machine.stop()
+            await self._clear(guest.cell.id, guest.disks, guest, keep_slot=True)
+
+    async def proceed(self, guest: Guest, source: Manifest, egress: EgressPolicy) -> None:
+        """Restores a suspended guest from its capture. After an error it is suspended again."""
+        async with self._fetched(source, source.resources) as record, self._start_turns:
+            try:
+                await self._cells.furnish(guest.cell.id)
+                guest.renew(await self._runtime.prepare(guest.cell), record)
+                await guest.load(source.machine.id, reusable=False)
+                await guest.proceed(egress)
+            except BaseException:
+                await self.suspend(guest)
+                raise
+        self._add(guest)
 
     async def stop(self, guest: Guest) -> None:
         """Returns once the guest's processes are gone. The rest is given back a moment later."""
@@ -103,6 +157,7 @@ class Guests:
                 await self._clear(guest.cell.id, guest.disks, guest)
 
         try:
+            self._remove(guest)
             await guest.disconnect()
             with metrics.stage("stop"):
                 await guest.machine.kill()
@@ -118,7 +173,9 @@ class Guests:
         async def work() -> None:
             for cell_id in cell_ids:
                 if guest := await self._adopt(cell_id, devices, cell_id in wanted, cell_id in frozen):
-                    guests[cell_id] = guest
+                    guests[cell_id] = self._add(guest)
+                    if cell_id not in frozen:
+                        self.throttling.watch(guest)
 
         with first_error():
             async with asyncio.TaskGroup() as group:
@@ -146,10 +203,8 @@ class Guests:
         await self._clearing.drain()
 
     @contextlib.asynccontextmanager
-    async def _loaded(
-        self, source: Manifest, resources: Resources, *, reusable: bool
-    ) -> AsyncIterator[Guest]:
-        """The guest is stopped if the block fails, and is the caller's if not."""
+    async def _fetched(self, source: Manifest, resources: Resources) -> AsyncIterator[GuestRecord]:
+        """The record of a guest that starts from `source`, whose parts are on the node during the block."""
         for origin in {layer.blob.origin for layer in layers_of(source)} - {""}:
             self._runtime.check_origin(origin)
         record = GuestRecord(format_version=RECORD_VERSION, below=source)
@@ -168,11 +223,33 @@ class Guests:
         with self._deps.cache.lease(below):
             await self._repository.fetch(below)
             descend(below.machine, source.machine.id)
-            async with self._start_turns:
-                guest = Guest(self._deps, *await self.pool.take(), record)
-                async with self._stopped_on_failure(guest):
-                    await guest.load(source.machine.id, reusable=reusable)
-                    yield guest
+            yield record
+
+    def _claim(self, source: Manifest, seconds: float) -> contextlib.AbstractAsyncContextManager[None]:
+        """A container's state holds its memory. A microVM's is small, and its memory is loaded on demand."""
+        if (state_id := source.machine.id) and state_id not in self._state_mib:
+            self._state_mib[state_id] = size_of(self._deps.cache.state(state_id)) >> 20
+        mib = self._state_mib[state_id] + START_MIB if state_id else BOOT_MIB
+        return self._deps.room.claim(Claim(Purpose.START, mib), seconds)
+
+    @contextlib.asynccontextmanager
+    async def _loaded(self, source: Manifest, record: GuestRecord, *, reusable: bool) -> AsyncIterator[Guest]:
+        """The guest is stopped if the block fails, and is the caller's if not."""
+        async with self._start_turns:
+            guest = Guest(self._deps, *await self.pool.take(), record)
+            async with self._stopped_on_failure(guest):
+                await guest.load(source.machine.id, reusable=reusable)
+                yield guest
+
+    def _add(self, guest: Guest) -> Guest:
+        self.running[guest.cell.id] = guest
+        self._microvms[guest.record.below.resources.memory_mib] += guest.machine.memory_diff is not None
+        return guest
+
+    def _remove(self, guest: Guest) -> None:
+        self.throttling.exempt(guest)
+        if self.running.pop(guest.cell.id, None):
+            self._microvms[guest.record.below.resources.memory_mib] -= guest.machine.memory_diff is not None
 
     @contextlib.asynccontextmanager
     async def _stopped_on_failure(self, guest: Guest) -> AsyncIterator[None]:
@@ -224,8 +301,10 @@ class Guests:
         for name in disks:
             await self._deps.blocks.abandon(name)
 
-    async def _clear(self, cell_id: str, disks: Collection[str], guest: Guest | None) -> None:
-        await self._cells.remove(cell_id)
+    async def _clear(
+        self, cell_id: str, disks: Collection[str], guest: Guest | None, *, keep_slot: bool = False
+    ) -> None:
+        await self._cells.remove(cell_id, keep_slot=keep_slot)
         for name in disks:
             await self._deps.blocks.close(name)
         await self._deps.memory.release(cell_id)

@@ -20,13 +20,13 @@ from aenv_core.errors import Corrupt
 from aenv_core.manifests import layers_of
 from aenv_core.tasks import set_or_timeout
 from aenv_core.v1.store_pb2 import Blob, Manifest
+from aenv_nodelet.layers.disk_space import DiskMargins
 from aenv_nodelet.layers.remote import LAYER_ID
 
 log = structlog.get_logger()
 
 SWEEP_DELAY_SECONDS = 1
 LISTING_SECONDS = 300
-FREE_BYTES = 1 << 30
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
@@ -141,6 +141,10 @@ class Cache:
             self._unsettled[part] = None
             self._changed.set()
 
+    def make_room(self) -> None:
+        """Has a sweep look at the disk, though no lease has changed."""
+        self._changed.set()
+
     async def sweep_forever(self) -> None:
         while True:
             self._changed.clear()
@@ -174,7 +178,7 @@ class Cache:
                 doomed.append(self._discard(part))
         # What the repository has gives way before the disk is full.
         disk = shutil.disk_usage(self.layers)
-        room = min(self.limit, self._spare_bytes + disk.free - min(FREE_BYTES, disk.total // 20))
+        room = min(self.limit, self._spare_bytes + disk.free - DiskMargins.of(disk.total).evict)
         while self._spare and self._spare_bytes > room:
             part, size = self._spare.popitem(last=False)
             self._spare_bytes -= size

@@ -15,6 +15,8 @@ from aenv_nodelet.linux import mounts
 ROOT = Path("/sys/fs/cgroup")
 CONTROLLERS = ("cpu", "memory", "pids")
 CPU_PERIOD_US = 100_000
+# The least quota, in the longest period, that the kernel takes: a thousandth of a core.
+THROTTLED_US = 1000, 1_000_000
 
 
 class MemoryUse(NamedTuple):
@@ -94,18 +96,35 @@ class Cgroup:
         return ["/bin/sh", "-c", script, "sh", *files, "--", *command]
 
     def limit(self, cpus: float, memory_bytes: int, processes: int) -> None:
-        quota = int(cpus * CPU_PERIOD_US)
+        self.set_cpu_quota(int(cpus * CPU_PERIOD_US))
+        self.limit_memory(memory_bytes)
         if self.unified:
-            (self.cpu / "cpu.max").write_text(f"{quota} {CPU_PERIOD_US}")
-            (self.memory / "memory.max").write_text(str(memory_bytes))
             swap, allowed = self.memory / "memory.swap.max", 0
         else:
-            (self.cpu / "cpu.cfs_quota_us").write_text(str(quota))
-            (self.memory / "memory.limit_in_bytes").write_text(str(memory_bytes))
             swap, allowed = self.memory / "memory.memsw.limit_in_bytes", memory_bytes
         if swap.exists():
             swap.write_text(str(allowed))
         (self.pids / "pids.max").write_text(str(processes))
+
+    def limit_memory(self, size: int) -> None:
+        (self.memory / ("memory.max" if self.unified else "memory.limit_in_bytes")).write_text(str(size))
+
+    def cpu_quota(self) -> int:
+        """In microseconds for each period."""
+        return int((self.cpu / ("cpu.max" if self.unified else "cpu.cfs_quota_us")).read_text().split()[0])
+
+    def set_cpu_quota(self, quota: int, period: int = CPU_PERIOD_US) -> None:
+        if self.unified:
+            (self.cpu / "cpu.max").write_text(f"{quota} {period}")
+            return
+        # Writing either takes a lock of the whole machine's, so a period that is right is left alone.
+        if int((self.cpu / "cpu.cfs_period_us").read_text()) != period:
+            (self.cpu / "cpu.cfs_period_us").write_text(str(period))
+        (self.cpu / "cpu.cfs_quota_us").write_text(str(quota))
+
+    def throttle(self) -> None:
+        """Until the next `set_cpu_quota`."""
+        self.set_cpu_quota(*THROTTLED_US)
 
     def tighten(self, cpu_count: int, memory_bytes: int, processes: int) -> None:
         """Lowers the limits without killing anything. A group that holds more keeps just that."""
@@ -137,6 +156,12 @@ class Cgroup:
     def memory_held(self) -> int:
         """In bytes, less the page cache, which the kernel takes back by itself."""
         return self.memory_use().held
+
+    def memory_peak(self) -> int:
+        """The most that it has been charged at once, in bytes."""
+        return int(
+            (self.memory / ("memory.peak" if self.unified else "memory.max_usage_in_bytes")).read_text()
+        )
 
     def ceilings(self, below: int) -> list[tuple[int, int]]:
         """For each group above this one that has such a limit on its memory: the limit, and what it holds."""

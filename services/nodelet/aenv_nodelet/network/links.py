@@ -31,7 +31,7 @@ IFA_LOCAL = 2
 # family, prefix lengths of destination and source, TOS, table, protocol, scope, type, flags
 RTMSG = struct.Struct("=BBBBBBBBI")
 RTA_DST, RTA_OIF, RTA_GATEWAY = 1, 4, 5
-RT_TABLE_MAIN, RTPROT_STATIC, RTN_UNICAST, RTNH_F_ONLINK = 254, 4, 1, 4
+RT_TABLE_MAIN, RTPROT_STATIC, RTN_UNICAST, RTN_BLACKHOLE, RTNH_F_ONLINK = 254, 4, 1, 6, 4
 RT_SCOPE_UNIVERSE, RT_SCOPE_LINK = 0, 253
 
 # family, index, state, flags, type
@@ -119,6 +119,21 @@ class Links(netlink.Netlink):
 
     def route_by_default(self, link: int, gateway: str) -> None:
         self._route(link, 0, RT_SCOPE_UNIVERSE, RTNH_F_ONLINK, _ip(RTA_GATEWAY, gateway))
+
+    def discard_unrouted(self, network: str, prefix_length: int) -> None:
+        """Silently drops packets to the network, unless a longer prefix has a route."""
+        head = RTMSG.pack(
+            socket.AF_INET,
+            prefix_length,
+            0,
+            0,
+            RT_TABLE_MAIN,
+            RTPROT_STATIC,
+            RT_SCOPE_UNIVERSE,
+            RTN_BLACKHOLE,
+            0,
+        )
+        self.request("add a route", RTM_NEWROUTE, head + _ip(RTA_DST, network), NLM_F_CREATE | NLM_F_REPLACE)
 
     def _route(self, link: int, prefix_length: int, scope: int, flags: int, target: bytes) -> None:
         head = RTMSG.pack(

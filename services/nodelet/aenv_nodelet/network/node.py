@@ -39,15 +39,21 @@ class Slot:
         self.address = address
         self._firewall = firewall
         self._workers = workers
+        # Set while the guest's connections must outlive its machine. A new link is then held from the start.
+        self.keeps_connections = False
 
     async def attach_tap(self, uid: int) -> str:
         """Makes a tap in `namespace` for `uid` to open, and returns its name: the same in every slot."""
-        await self._workers.run(plumbing.attach_tap, self.namespace, uid)
+        await self._workers.run(plumbing.attach_tap, self.namespace, uid, self.keeps_connections)
         return rules.DOWNLINK
 
     async def attach_container(self, pid: int) -> None:
         """Gives that process's own, empty network namespace its links, address and route."""
-        await self._workers.run(plumbing.attach_container, self.namespace, pid)
+        await self._workers.run(plumbing.attach_container, self.namespace, pid, self.keeps_connections)
+
+    async def unplug(self) -> None:
+        """Takes the guest's link away. Packets to the guest are dropped, and no sender is told."""
+        await self._workers.run(plumbing.unplug, self.namespace)
 
     async def set_policy(self, policy: EgressPolicy, admissions: Iterable[str] = ()) -> None:
         """Replaces the policy in one step. Until the first call a new slot lets nothing out.

@@ -32,6 +32,8 @@ _UPLINK_MAC = "02:ae:00:00:00:02"
 _NOBODYS_MAC = "02:ae:00:00:00:ff"
 # Nothing has this address. It only gives the default route a neighbour entry that leads to the host's end.
 _GATEWAY = "169.254.0.1"
+# Holds the guest's network, and not the gateway.
+_AROUND_GUEST = "169.254.0.16", 28
 
 _SLOT_SYSCTLS = {
     "ipv4/ip_forward": 1,
@@ -113,13 +115,13 @@ def apply_rules(pin: Path, nftables: Nftables, script: str) -> None:
         nftables.apply(script)
 
 
-def attach_tap(pin: Path, uid: int) -> None:
+def attach_tap(pin: Path, uid: int, held: bool) -> None:
     with inside(pin), Links() as slot:
         add_tap(DOWNLINK, uid)
-        _raise_downlink(slot)
+        _raise_downlink(slot, held)
 
 
-def attach_container(pin: Path, pid: int) -> None:
+def attach_container(pin: Path, pid: int, held: bool) -> None:
     with (
         _links_of(pin) as slot,
         _opened(f"/proc/{pid}/ns/net") as namespace,
@@ -140,7 +142,7 @@ def attach_container(pin: Path, pid: int) -> None:
         container.add_address(eth0, guest.ADDRESS, guest.PREFIX_LENGTH)
         container.set_neighbour(eth0, guest.ROUTER_ADDRESS, guest.ROUTER_MAC)
         container.route_by_default(eth0, guest.ROUTER_ADDRESS)
-        _raise_downlink(slot)
+        _raise_downlink(slot, held)
         # The end that came up first drops what it is given until a kernel worker has seen its carrier,
         # and a lost SYN-ACK would cost the first connection a second.
         for _ in range(20_000):
@@ -150,11 +152,19 @@ def attach_container(pin: Path, pid: int) -> None:
         raise TimedOut("cannot attach a container: its link did not come up")
 
 
-def _raise_downlink(slot: Links) -> None:
+def _raise_downlink(slot: Links, held: bool) -> None:
     slot.bring_up(DOWNLINK, guest.ROUTER_MAC)
     downlink = slot.number(DOWNLINK)
+    # Before the address, which brings the route.
+    slot.set_neighbour(downlink, guest.ADDRESS, _NOBODYS_MAC if held else guest.MAC)
     slot.add_address(downlink, guest.ROUTER_ADDRESS, guest.PREFIX_LENGTH)
-    slot.set_neighbour(downlink, guest.ADDRESS, guest.MAC)
+
+
+def unplug(pin: Path) -> None:
+    with _links_of(pin) as slot:
+        slot.discard_unrouted(*_AROUND_GUEST)
+        with _unless_gone():
+            slot.delete(DOWNLINK)
 
 
 def count_packets(namespace: Path) -> int:

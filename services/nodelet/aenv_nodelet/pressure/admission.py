@@ -1,4 +1,4 @@
-"""The node's room: what is really free, what is reserved, and the line of sandboxes that wait to wake."""
+"""The node's room: what is really free, what is promised, and the line of those that wait for some."""
 
 import asyncio
 import contextlib
@@ -9,54 +9,74 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from aenv_core.config import Settings
 from aenv_core.errors import NoCapacity
 from aenv_core.ids import new_id
-from aenv_core.tables import NodeSettings
 from aenv_core.v1.nodelet_pb2 import Capacity
 from aenv_core.v1.sandbox_pb2 import Resources
+from aenv_nodelet.guests.room import CLAIM_SECONDS, Claim, Purpose
 from aenv_nodelet.linux.cgroups import Cgroup
 from aenv_nodelet.linux.processes import cores
-from aenv_nodelet.pressure.decide import Measurement, Supply, Wake, refusal
+from aenv_nodelet.pressure.decide import Load, Waiting, refusal, shortfall
+from aenv_nodelet.pressure.measurement import Measurement, Supply
 
 
 @dataclass(eq=False)
 class _Waiter:
-    mib: int
+    claim: Claim
     arrived: float
-    # "" to go ahead, or why not.
-    answer: asyncio.Future[str]
+    # False if no room will come.
+    granted: asyncio.Future[bool]
 
 
 class Admission:
-    def __init__(self, settings: NodeSettings, cgroup: Cgroup, data: Path) -> None:
+    def __init__(self, settings: Settings, cgroup: Cgroup, data: Path) -> None:
         """`cgroup` holds the guests, and `data` is on the node's disk."""
-        self._settings = settings
+        self._settings = settings.node
+        self._scale = settings.deadline_scale
         self._cgroup = cgroup
         self._data = data
-        self.measure()
+        # Claims that are being used, and those that ended after the last measurement.
+        self._granted: list[Claim] = []
+        self._spent: list[Claim] = []
+        self.measure(capture_mib=0)
         self.capacity = Capacity(
-            cpu_count=min(int(cores() * settings.cpu_overcommit), (1 << 32) - 1),
-            memory_mib=int(self.measured.enforced[0].total_mib * settings.memory_overcommit),
-            sandboxes=settings.max_sandboxes,
+            cpu_count=min(int(cores() * self._settings.cpu_overcommit), (1 << 32) - 1),
+            memory_mib=int(self.measured.enforced[0].total_mib * self._settings.memory_overcommit),
+            sandboxes=self._settings.max_sandboxes,
         )
         self.reserved = Capacity()
         self._reservations: dict[str, tuple[int, int]] = {}
         self._line: list[_Waiter] = []
-        self.granted_mib = 0
         self._room_found_at = 0.0
         self._closed = False
+        # Whether guests are throttled for memory, and so come before all but captures.
+        self.contended = False
         # Set when the control loop should not wait for its next tick.
         self.changed = asyncio.Event()
 
-    def measure(self) -> None:
+    @property
+    def shortage(self) -> str:
+        """Why a start would have to wait, or ""."""
+        if self.measured.disk_budget.spare_mib < 0:
+            return "its disk is nearly full"
+        waited = any(time.monotonic() - waiter.arrived > 1 for waiter in self._line[:1])
+        return "its memory is in use" if self.contended or waited else ""
+
+    def measure(self, capture_mib: int) -> None:
         info = dict(re.findall(r"(MemTotal|MemAvailable): *(\d+)", Path("/proc/meminfo").read_text()))
         host = Supply(int(info["MemAvailable"]) >> 10, int(info["MemTotal"]) >> 10)
-        limit, disk = self._settings.memory_limit, os.statvfs(self._data)
+        limit, disk, held = self._settings.memory_limit, os.statvfs(self._data), self._cgroup.memory_held()
         self.measured = Measurement(
             enforced=[host, *(_left(*above) for above in self._cgroup.ceilings(below=host.total_mib << 20))],
-            configured=[_left(limit, self._cgroup.memory_held())] if limit else [],
+            configured=[_left(limit, held)] if limit else [],
             disk=Supply(disk.f_bavail * disk.f_frsize >> 20, disk.f_blocks * disk.f_frsize >> 20),
+            held_mib=held >> 20,
+            capture_mib=capture_mib,
+            max_mib=self._settings.max_memory >> 20,
+            stalled_percent=_stalled_percent(),
         )
+        self._spent.clear()
 
     def admit(self, holder: str, wanted: Resources) -> None:
         self.changed.set()
@@ -79,41 +99,80 @@ class Admission:
         self._count(-cpus, -memory_mib)
 
     @contextlib.asynccontextmanager
-    async def memory_to_wake(self, mib: int, action: str) -> AsyncIterator[None]:
-        # A sandbox that is larger than the limit wakes once it has most of the limit to itself.
-        mib = min(mib, self.measured.memory.total_mib * 3 // 4)
-        waiter = _Waiter(mib, time.monotonic(), asyncio.get_running_loop().create_future())
+    async def claim(self, claim: Claim, seconds: float | None = CLAIM_SECONDS) -> AsyncIterator[None]:
+        """As `Room.claim`."""
+        if claim.purpose is Purpose.WAKE:
+            # A guest that was larger than the node can spare wakes once it has most of that to itself.
+            node = self.measured
+            most = min([node.limit_mib - node.memory_budget.headroom_mib, node.memory.total_mib])
+            claim = claim._replace(memory_mib=max(min(claim.memory_mib, most * 3 // 4), 1))
+        ahead = claim.purpose is not Purpose.CAPTURE and (self._line or self.contended)
+        if ahead or shortfall(self.measured, self._taken(), claim):
+            await self._queue(claim, seconds)
+        else:
+            self._granted.append(claim)
+        try:
+            yield
+        finally:
+            self._give_back(claim)
+
+    def load(self) -> Load:
+        now = time.monotonic()
+        self._line.sort(key=lambda waiter: waiter.claim.purpose)
+        line = [
+            Waiting(waiter.claim, now - waiter.arrived, now - max(waiter.arrived, self._room_found_at))
+            for waiter in self._line
+        ]
+        return self._taken()._replace(line=line)
+
+    def grant(self, places: Sequence[int]) -> None:
+        """Of the line that `load` gave."""
+        for place in reversed(places):
+            waiter = self._line.pop(place)
+            if waiter.claim.purpose is Purpose.WAKE and not shortfall(self.measured, Load(), waiter.claim):
+                self._room_found_at = time.monotonic()
+            self._granted.append(waiter.claim)
+            waiter.granted.set_result(True)
+
+    def close(self) -> None:
+        """The control loop has ended, so no more room will be made."""
+        self._closed = True
+        while self._line:
+            self._line.pop().granted.set_result(False)
+
+    async def _queue(self, claim: Claim, seconds: float | None) -> None:
+        waiter = _Waiter(claim, time.monotonic(), asyncio.get_running_loop().create_future())
         self._line.append(waiter)
         self.changed.set()
         if self._closed:
             self.close()
         try:
-            if problem := await asyncio.shield(waiter.answer):
-                raise NoCapacity(f"cannot {action}: {problem}")
-            yield
+            await asyncio.wait([waiter.granted], timeout=seconds and seconds * self._scale)
+        except BaseException:
+            if waiter.granted.done() and waiter.granted.result():
+                self._give_back(claim)
+            raise
         finally:
-            if not waiter.answer.done():
+            if not waiter.granted.done():
                 self._line.remove(waiter)
-            elif not waiter.answer.result():
-                self.granted_mib -= mib
+        if not waiter.granted.done():
+            lack = shortfall(self.measured, self._taken(), claim)
+            raise NoCapacity(lack or "others on its node are waiting for memory")
+        if not waiter.granted.result():
+            raise NoCapacity("its node is stopping")
 
-    def wakes(self) -> list[Wake]:
-        now = time.monotonic()
-        return [Wake(waiter.mib, now - max(waiter.arrived, self._room_found_at)) for waiter in self._line]
+    def _give_back(self, claim: Claim) -> None:
+        self._granted.remove(claim)
+        self._spent.append(claim)
+        if self._line:
+            self.changed.set()
 
-    def answer(self, answers: Sequence[str], *, found_room: bool) -> None:
-        """Answers the first in line."""
-        for waiter, problem in zip(self._line, answers, strict=False):
-            waiter.answer.set_result(problem)
-            self.granted_mib += 0 if problem else waiter.mib
-        del self._line[: len(answers)]
-        if found_room:
-            self._room_found_at = time.monotonic()
-
-    def close(self) -> None:
-        """The control loop has ended, so no more room will be made."""
-        self._closed = True
-        self.answer(["its node is stopping"] * len(self._line), found_room=False)
+    def _taken(self) -> Load:
+        claims = [*self._granted, *self._spent]
+        return Load(
+            granted_mib=sum(it.memory_mib for it in claims),
+            granted_disk_mib=sum(it.disk_mib for it in claims),
+        )
 
     def _count(self, cpus: int, memory_mib: int) -> None:
         self.reserved.cpu_count += cpus
@@ -123,3 +182,10 @@ class Admission:
 
 def _left(limit: int, held: int) -> Supply:
     return Supply(max(limit - held, 0) >> 20, limit >> 20)
+
+
+def _stalled_percent() -> float:
+    """0 where the kernel was built or started without pressure stall information."""
+    with contextlib.suppress(OSError):
+        return float(Path("/proc/pressure/memory").read_text().split()[1].removeprefix("avg10="))
+    return 0

@@ -1,44 +1,19 @@
-"""What a node does about its load, as pure functions of what it has measured."""
+"""Who gets a node's room, as pure functions of what it has measured. `turns` decides about busy guests."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from aenv_core.v1.nodelet_pb2 import Capacity
 from aenv_core.v1.sandbox_pb2 import Resources
+from aenv_nodelet.guests.room import Claim, Purpose
+from aenv_nodelet.pressure.measurement import STALLING_PERCENT, Measurement
 
-# A node starts nothing while less than this is free: the smaller of the two.
-FLOOR_MIB = 512
-FLOOR_SHARE = 0.03
+# A node starts nothing while less than this share of `node.memory_limit` is free.
+EXHAUSTED_SHARE = 0.03
 # With more than this share of memory free, some may go to starts that nobody has asked for yet.
 AMPLE_SHARE = 0.4
 # In one decision, so that a lowered limit does not hold up other work.
 MAX_FORGOTTEN = 256
-
-
-class Supply(NamedTuple):
-    free_mib: int = 0
-    total_mib: int = 0
-
-    @property
-    def used_percent(self) -> int:
-        return (self.total_mib - self.free_mib) * 20 // max(self.total_mib, 1) * 5
-
-    @property
-    def exhausted(self) -> bool:
-        return self.free_mib < min(FLOOR_MIB, self.total_mib * FLOOR_SHARE)
-
-
-class Measurement(NamedTuple):
-    # The limits on memory that the kernel enforces: the host's first, then those of enclosing cgroups.
-    enforced: Sequence[Supply]
-    # Of `node.memory_limit`, if that is set.
-    configured: Sequence[Supply]
-    disk: Supply
-
-    @property
-    def memory(self) -> Supply:
-        """The limit with the least left."""
-        return min([*self.enforced, *self.configured])
 
 
 class Policy(NamedTuple):
@@ -49,12 +24,11 @@ class Policy(NamedTuple):
     max_stored: int
 
 
-class Wake(NamedTuple):
-    """A hibernating sandbox that waits for memory."""
-
-    mib: int
-    # Since it came, or since a wake last found room, whichever is later.
-    waited: float
+class Waiting(NamedTuple):
+    claim: Claim
+    # In seconds: since it came, and since it came or a claim last found room, whichever is later.
+    age: float = 0
+    stalled: float = 0
 
 
 class Candidate(NamedTuple):
@@ -67,10 +41,14 @@ class Candidate(NamedTuple):
 
 
 class Load(NamedTuple):
-    wakes: Sequence[Wake] = ()
-    # Given to wakes under way, which the measurement does not show yet.
+    # By purpose, and then oldest first.
+    line: Sequence[Waiting] = ()
+    # Given to claims under way, which the measurement does not show yet.
     granted_mib: int = 0
-    # What the looks under way would free.
+    granted_disk_mib: int = 0
+    # What the first of the guests that are throttled for memory wants. It comes before wakes and starts.
+    wanted_mib: int = 0
+    # What the looks and captures under way would free.
     freeing_mib: int = 0
     # Longest idle first.
     candidates: Sequence[Candidate] = ()
@@ -79,10 +57,8 @@ class Load(NamedTuple):
 
 
 class Decision(NamedTuple):
-    # For the first wakes in line: "" to go ahead, or why not. The others wait on.
-    wakes: list[str]
-    # Whether one of them found room, as opposed to being let through after a stall.
-    found_room: bool
+    # The places in the line of the claims that go ahead.
+    grants: list[int]
     # The candidates to look at, and whether each is wanted for its memory.
     looks: dict[str, bool]
     # How many stored sandboxes to drop from the node.
@@ -91,20 +67,7 @@ class Decision(NamedTuple):
 
 
 def decide(node: Measurement, load: Load, policy: Policy) -> Decision:
-    answers, found_room, granted = [], False, load.granted_mib
-    for wake in load.wakes:
-        if node.memory.free_mib - granted >= wake.mib:
-            found_room = True
-        elif found_room or wake.waited <= policy.stalled_seconds:
-            break
-        # After a stall only the kernel's limits count.
-        elif (free := min(node.enforced).free_mib - granted) < wake.mib:
-            answers.append(f"it needs {wake.mib} MiB, and {free} MiB are free")
-            continue
-        answers.append("")
-        granted += wake.mib
-
-    lacking = lacking_mib(node, load._replace(wakes=load.wakes[len(answers) :], granted_mib=granted), policy)
+    lacking = lacking_mib(node, load, policy)
     looks, left = {}, lacking - load.freeing_mib
     for candidate in load.candidates:
         if left > 0 or candidate.due:
@@ -113,20 +76,57 @@ def decide(node: Measurement, load: Load, policy: Policy) -> Decision:
 
     forget = min(max(load.stored - policy.max_stored, 0), MAX_FORGOTTEN)
     ample = node.memory.free_mib > node.memory.total_mib * AMPLE_SHARE and lacking <= 0
-    return Decision(answers, found_room, looks, forget, ample)
+    return Decision(grants(node, load, policy), looks, forget, ample and node.disk_budget.spare_mib > 0)
+
+
+def grants(node: Measurement, load: Load, policy: Policy) -> list[int]:
+    """Wakes and starts keep their order, or a large one would never come. Any capture that fits may pass."""
+    granted, blocked = [], load.wanted_mib > 0
+    for place, waiting in enumerate(load.line):
+        claim = waiting.claim
+        if claim.purpose is not Purpose.CAPTURE and blocked:
+            break
+        if shortfall(node, load, claim, past_configured=waiting.stalled > policy.stalled_seconds):
+            # A capture that waits for the disk would gain nothing from the memory that it kept from others.
+            blocked = blocked or claim.purpose is not Purpose.CAPTURE
+            continue
+        granted.append(place)
+        load = load._replace(
+            granted_mib=load.granted_mib + claim.memory_mib,
+            granted_disk_mib=load.granted_disk_mib + claim.disk_mib,
+        )
+    return granted
+
+
+def shortfall(node: Measurement, load: Load, claim: Claim, *, past_configured: bool = False) -> str:
+    """What the claim lacks, or "" if it fits."""
+    memory, disk = node.memory_budget, node.disk_budget
+    if claim.purpose is Purpose.CAPTURE:
+        memory_mib, disk_mib = memory.last_mib, disk.last_mib
+    else:
+        limits = [] if past_configured else [limit.free_mib for limit in node.configured]
+        memory_mib = min([memory.spare_mib, *limits])
+        disk_mib = disk.spare_mib if claim.purpose is Purpose.START else disk.free_mib
+    if claim.memory_mib > (memory_mib := max(memory_mib - load.granted_mib, 0)):
+        return f"it needs {claim.memory_mib} MiB of memory, and its node can spare {memory_mib}"
+    if claim.disk_mib > (disk_mib := max(disk_mib - load.granted_disk_mib, 0)):
+        return f"it needs {claim.disk_mib} MiB of disk, and its node can spare {disk_mib}"
+    return ""
 
 
 def lacking_mib(node: Measurement, load: Load, policy: Policy) -> int:
-    """How much should be freed, to have the reserve and let all in line wake."""
+    """How much should be freed, to have the reserve and serve all that wait."""
     if not policy.reserve_percent:
         return 0
-    limits = (*node.enforced, *node.configured)
-    short = max(int(it.total_mib * policy.reserve_percent / 100) - it.free_mib for it in limits)
-    return short + load.granted_mib + sum(wake.mib for wake in load.wakes)
+    # The page cache counts as free, unless tasks are waiting for what was dropped from it.
+    share = policy.reserve_percent / 100 * (1.5 if node.stalled_percent > STALLING_PERCENT else 1)
+    short = max(int(it.total_mib * share) - it.free_mib for it in (*node.enforced, *node.configured))
+    asked = sum(waiting.claim.memory_mib for waiting in load.line)
+    return max(short, -node.memory_budget.spare_mib) + load.granted_mib + load.wanted_mib + asked
 
 
 def refusal(node: Measurement, capacity: Capacity, reserved: Capacity, wanted: Resources) -> str:
-    """The limit that one more sandbox would pass, or "" if it fits."""
+    """The limit that one more sandbox would pass, or "" if it may get in line."""
     if reserved.sandboxes >= capacity.sandboxes:
         return f"it runs {reserved.sandboxes} sandboxes (node.max_sandboxes)"
     if reserved.cpu_count + wanted.cpu_count > capacity.cpu_count:
@@ -135,8 +135,8 @@ def refusal(node: Measurement, capacity: Capacity, reserved: Capacity, wanted: R
         return f"{reserved.memory_mib} of its {capacity.memory_mib} MiB are promised (node.memory_overcommit)"
     if wanted.memory_mib > (host_mib := node.enforced[0].total_mib):
         return f"it has only {host_mib} MiB of memory"
-    if node.memory.exhausted:
-        return f"only {node.memory.free_mib} MiB of its memory are free"
-    if node.disk.exhausted:
+    if any(limit.free_mib < limit.total_mib * EXHAUSTED_SHARE for limit in node.configured):
+        return f"only {node.memory.free_mib} MiB of its memory are free (node.memory_limit)"
+    if node.disk_budget.spare_mib < 0:
         return f"only {node.disk.free_mib} MiB of its disk are free"
     return ""

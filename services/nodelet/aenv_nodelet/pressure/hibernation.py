@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 
 from aenv_core.config import Settings
-from aenv_core.errors import AenvError
+from aenv_core.errors import AenvError, NoCapacity
 from aenv_core.guest import HIBERNATE_KEY
 from aenv_nodelet.linux.processes import cores
 from aenv_nodelet.pressure.admission import Admission
@@ -52,7 +52,8 @@ class _Watch:
     def ready_under_pressure(self, now: float) -> bool:
         if self.idleness.guest.last_traffic > self.idleness.looked_at:
             self.backoff = 0
-        return not self.sandbox.visitors and self.ready_at(self.backoff) <= now
+        at_work = self.sandbox.visitors or self.idleness.guest.held_back
+        return not at_work and self.ready_at(self.backoff) <= now
 
 
 class Hibernation:
@@ -69,10 +70,16 @@ class Hibernation:
         self._due: dict[str, _Watch] = {}
         # The MiB that each look under way would free.
         self._looks: dict[str, int] = {}
+        # The same, for those that have found their sandbox idle.
+        self._leaving: dict[str, int] = {}
 
     @property
     def freeing_mib(self) -> int:
         return sum(self._looks.values())
+
+    @property
+    def leaving_mib(self) -> int:
+        return sum(self._leaving.values())
 
     @property
     def behind(self) -> bool:
@@ -157,10 +164,9 @@ class Hibernation:
                 and await idleness.look() >= seconds
             ):
                 due = idleness.next_timer(applies_lag=applies_lag, scale=scale)
-                disk = self._admission.measured.disk
-                has_room = not disk._replace(free_mib=disk.free_mib - self.freeing_mib).exhausted
-                if has_room and due >= time.monotonic() + MIN_SLEEP_SECONDS * scale:
-                    await sandbox.hibernate(mib, wake_at)
+                if due >= time.monotonic() + MIN_SLEEP_SECONDS * scale:
+                    self._leaving[sandbox.id] = mib
+                    await sandbox.sleep.hibernate(mib, wake_at)
 
         try:
             left = seconds - await idleness.look()
@@ -170,9 +176,12 @@ class Hibernation:
             watch.backoff = min(2 * watch.backoff + self._glance, MAX_BACKOFF_SECONDS)
         except _TimerDue:
             watch.not_before = time.monotonic() + MAX_BACKOFF_SECONDS
+        except NoCapacity:
+            watch.not_before = time.monotonic() + self._glance
         except AenvError as error:
             sandbox.journal.note(f"cannot hibernate, and runs on: {error}", "warn")
             watch.not_before = time.monotonic() + AFTER_FAILURE_SECONDS
         finally:
             del self._looks[sandbox.id]
+            self._leaving.pop(sandbox.id, None)
             self._set_timer(watch)

@@ -1,12 +1,12 @@
 """What all sandboxes of a node share, and what they need of the floors above them."""
 
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from aenv_core.tasks import Tasks
 from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_nodelet.guests.lifecycle import Guests
+from aenv_nodelet.guests.room import Room
 from aenv_nodelet.layers.cache import Cache
 from aenv_nodelet.layers.repository import Repository
 from aenv_nodelet.sandboxes.records import Records
@@ -14,7 +14,7 @@ from aenv_nodelet.warm.pool import WarmPool
 from aenv_nodelet.warm.snapshots import WarmSnapshots
 
 
-class Room(Protocol):
+class Admission(Room, Protocol):
     """The node's capacity, as `pressure` hands it out."""
 
     def admit(self, holder: str, wanted: Resources) -> None:
@@ -24,9 +24,6 @@ class Room(Protocol):
         """Reserves them whether or not they fit, for a guest that runs already."""
 
     def release(self, holder: str) -> None: ...
-
-    def memory_to_wake(self, mib: int, action: str) -> AbstractAsyncContextManager[None]:
-        """Waits until that much is free, and counts it as taken while the block runs."""
 
 
 class Tunnel(Protocol):
@@ -49,7 +46,7 @@ class SandboxDeps:
     cache: Cache
     repository: Repository
     records: Records
-    room: Room
+    room: Admission
     deadline_scale: float
     # An exiting nodelet waits for the operations, and cancels the watchers.
     operations: Tasks = field(default_factory=Tasks)

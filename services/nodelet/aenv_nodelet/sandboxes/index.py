@@ -200,7 +200,7 @@ class Sandboxes:
             await sandbox.start(source, request.timeout_seconds, reusable=reusable)
         except (AenvError, OSError) as error:
             # Only these kinds tell the caller something about its request.
-            kind = type(error) if isinstance(error, Unsupported | InvalidArgument) else AenvError
+            kind = type(error) if isinstance(error, Unsupported | InvalidArgument | NoCapacity) else AenvError
             verb = "resume" if request.paused_epoch else "start"
             raise kind(f"cannot {verb} sandbox {sandbox.id}: {error}") from None
 

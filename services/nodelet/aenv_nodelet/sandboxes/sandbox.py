@@ -11,19 +11,21 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, Protocol
 
-from aenv_core import metrics
-from aenv_core.errors import AenvError, NoCapacity, NotFound, StaleEpoch, Unavailable, Uncapturable
+from aenv_core.errors import AenvError, NoCapacity, StaleEpoch, Uncapturable
 from aenv_core.v1 import sandbox_pb2 as pb
 from aenv_core.v1.record_pb2 import SandboxRecord
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.envd.control import Identity
-from aenv_nodelet.guests.guest import Guest, now_ms
+from aenv_nodelet.guests.guest import Guest
+from aenv_nodelet.guests.room import CLAIM_SECONDS
 from aenv_nodelet.guests.startup import start_up
 from aenv_nodelet.layers.cache import Lease
 from aenv_nodelet.sandboxes import records
+from aenv_nodelet.sandboxes.delays import DelayAccount
 from aenv_nodelet.sandboxes.deps import SandboxDeps, Tunnel
 from aenv_nodelet.sandboxes.journal import Journal
 from aenv_nodelet.sandboxes.owner import Owner, Timer
+from aenv_nodelet.sandboxes.sleep import Sleep
 from aenv_nodelet.sandboxes.states import (
     CAPTURED,
     ENDED,
@@ -38,7 +40,6 @@ from aenv_nodelet.sandboxes.states import (
     state_of,
 )
 
-WAKE_ATTEMPTS = 3
 # A sandbox that is resumed within this time is spared the upload.
 PUBLISH_AFTER_SECONDS = 1
 
@@ -66,10 +67,11 @@ class Sandbox:
         self._lease: Lease | None = None
         # The background work that belongs to the present state.
         self._watchers: list[asyncio.Task[None]] = []
-        # For its deadline, and for a wake from hibernation or another try at its capture.
+        # For its deadline, and for another try at its capture.
         self._expiry, self._alarm = Timer(self.owner), Timer(self.owner)
-        # Of the guest that it last hibernated from.
-        self._last_traffic = time.monotonic()
+        self.sleep = Sleep(self, deps)
+        self.delays = DelayAccount(self.notify, deps.deadline_scale)
+        self.delay = self.delays.delay
 
     @property
     def status(self) -> pb.SandboxStatus:
@@ -81,10 +83,11 @@ class Sandbox:
 
         async def connect() -> Guest:
             self.check(Verb.CONNECT)
-            return await self._awake()
+            return await self.sleep.awake()
 
         self.visitors += 1
         try:
+            await self.sleep.await_turn()
             yield await self.owner.run(connect)
         finally:
             self.visitors -= 1
@@ -108,25 +111,26 @@ class Sandbox:
             for tunnel in list(self.tunnels):
                 tunnel.close_if_parked()
         if guest:
+            guest.delay = self.delay
             self._watch(self._await_ending(guest))
         elif self.record.HasField("paused"):
             self._lease = self._deps.cache.lease(self.record.paused)
 
         if self.state is RUNNING and guest:
             self._watch(self.journal.sample_forever(guest, self._deps.deadline_scale))
-        elif self.state is HIBERNATING and self.record.wake_at_ms:
-            self._alarm.set((self.record.wake_at_ms - now_ms()) / 1000, self._wake_for_timer)
         elif self.state is FROZEN and self.record.retry_capture:
             self._alarm.set(1, self._retry_capture)
         elif self.state is CAPTURED:
             self._watch(self._publish(self.record))
-        elif self.state is STORED and self._lease:
+        elif self._lease and (self.state is STORED or self.record.paused.machine.state.digest):
             self._lease.spare()
+        self.sleep.carry_on()
 
     def detach(self) -> None:
         """Undoes `carry_on`."""
         self._expiry.cancel()
         self._alarm.cancel()
+        self.sleep.detach()
         for watcher in self._watchers:
             watcher.cancel()
         if self._lease:
@@ -135,7 +139,7 @@ class Sandbox:
 
     def enter_epoch(self, sandbox: pb.Sandbox) -> None:
         """Takes the scheduler's newer description."""
-        with self._moving(Verb.ENTER_EPOCH, report=False) as record:
+        with self.moving(Verb.ENTER_EPOCH, report=False) as record:
             records.mark_epoch(record, sandbox)
         self.carry_on(self.guest)
 
@@ -147,12 +151,12 @@ class Sandbox:
         frozen, guest = self.guest, None
         try:
             if not frozen:
-                guest = await self._start_guest(source, reusable=reusable)
+                guest = await self.start_guest(source, reusable=reusable)
                 if not source.HasField("machine"):
                     await self._start_up(guest, identity.access_token)
             running = frozen or guest
             assert running
-            with self._moving(Verb.START) as record:
+            with self.moving(Verb.START) as record:
                 records.mark_started(record, running.cell.id, timeout_seconds, guests.runtime)
         except BaseException:
             if guest:
@@ -161,6 +165,7 @@ class Sandbox:
                 self.carry_on(frozen)
                 self._index.report(self)
             raise
+        self.delays.settle()
         self.carry_on(running)
         if frozen:
             await frozen.run_on(identity)
@@ -192,29 +197,8 @@ class Sandbox:
             await guest.freeze_in_place(lambda: None)
             raise
 
-    async def hibernate(self, held_mib: int, wake_at: Callable[[], float]) -> None:
-        """For a guest that was found idle just now. Does nothing if a client has come since.
-
-        `wake_at` gives a time of `time.monotonic` once the guest is captured, or raises to let it run on.
-        """
-
-        def commit(manifest: Manifest) -> None:
-            seconds = wake_at() - time.monotonic()
-            with self._moving(Verb.HIBERNATE, report=False) as record:
-                record.paused.CopyFrom(manifest)
-                record.cell_id, record.held_mib = "", held_mib
-                record.wake_at_ms = now_ms() + int(seconds * 1000) if math.isfinite(seconds) else 0
-
-        if self.guest and not self.visitors and all(tunnel.can_park for tunnel in self.tunnels):
-            for tunnel in self.tunnels:
-                tunnel.park()
-            self._last_traffic = self.guest.last_traffic
-            with metrics.stage("hibernate"):
-                await self._capture_and_stop(self.guest, commit, disk_only=False)
-            self.journal.note("hibernated")
-
     async def capture(self, *, disk_only: bool) -> tuple[Manifest, Lease]:
-        guest = await self._awake()
+        guest = await self.sleep.awake()
         with self._naming_failure(Verb.CAPTURE):
             return await guest.capture(disk_only=disk_only)
 
@@ -222,14 +206,14 @@ class Sandbox:
         """The record names one guest or the other, and a crash clears the guest that it does not name."""
         old = self.guest
         with self._naming_failure(Verb.ROLL_BACK):
-            await self._move_into(await self._start_guest(source, reusable=True), Verb.ROLL_BACK)
+            await self.move_into(await self.start_guest(source, reusable=True), Verb.ROLL_BACK)
         if old:
             await self._deps.guests.stop(old)
         self.journal.note("rolled back")
 
     async def end(self, reason: pb.EndReason.ValueType, detail: str) -> None:
         try:
-            with self._moving(Verb.END, report=False) as record:
+            with self.moving(Verb.END, report=False) as record:
                 records.mark_ended(record, reason, detail)
         except OSError:
             # Ending sandboxes is how a full disk gets emptied.
@@ -273,15 +257,16 @@ class Sandbox:
     async def set_deadline(self, timeout_seconds: int, extend_only: bool) -> None:
         deadline = time.time_ns() + timeout_seconds * 10**9
         if not extend_only or deadline > self.status.deadline.ToNanoseconds():
-            with self._moving(Verb.ADJUST) as record:
+            with self.moving(Verb.ADJUST) as record:
                 record.sandbox.status.deadline.FromNanoseconds(deadline)
+            self.delays.settle()
             self._expiry.set(timeout_seconds, self.expire)
 
     async def set_egress(self, egress: pb.EgressPolicy) -> None:
         if self.guest:
             await self.guest.cell.network.set_policy(egress)
         try:
-            with self._moving(Verb.ADJUST) as record:
+            with self.moving(Verb.ADJUST) as record:
                 record.sandbox.spec.egress.CopyFrom(egress)
         except OSError:
             if self.guest:
@@ -294,6 +279,9 @@ class Sandbox:
         # An extension may have come after the timer fired.
         if (left := self._seconds_left()) > 0:
             self._expiry.set(left, self.expire)
+        elif owed := self.delays.owed():
+            with self._naming_failure(Verb.ADJUST):
+                await self.set_deadline(math.ceil(owed), extend_only=True)
         elif (expiry := self.record.sandbox.spec.on_expiry) == pb.EXPIRY_KILL:
             await self.end(pb.END_REASON_EXPIRED, "its timeout passed")
         else:
@@ -308,23 +296,23 @@ class Sandbox:
 
     async def _pause(self, *, disk_only: bool, loss: str = "") -> None:
         def commit(manifest: Manifest) -> None:
-            with self._moving(Verb.SAVE if self.state is FROZEN else Verb.PAUSE, report=False) as record:
+            with self.moving(Verb.SAVE if self.state is FROZEN else Verb.PAUSE, report=False) as record:
                 records.mark_captured(record, manifest, disk_only, loss)
 
         if self.state is HIBERNATING and not disk_only:
             with self._naming_failure(Verb.PAUSE):
-                commit(records.hibernated_until_now(self.record))
+                commit(self.sleep.capture)
             self.carry_on(None)
         else:
-            guest = await self._awake()
+            guest = await self.sleep.awake()
             with self._naming_failure(Verb.PAUSE):
-                await self._capture_and_stop(guest, commit, disk_only=disk_only)
+                await self.capture_and_stop(guest, commit, disk_only=disk_only)
         self._index.report(self)
         self.journal.note("paused")
 
     async def _freeze(self, cause: AenvError, *, disk_only: bool = False) -> None:
         def commit() -> None:
-            with self._moving(Verb.FREEZE) as record:
+            with self.moving(Verb.FREEZE) as record:
                 records.mark_frozen(record, cause, disk_only)
 
         assert self.guest
@@ -339,51 +327,28 @@ class Sandbox:
                 async with self._deps.repository.backlog.room(f"pause sandbox {self.id}"):
                     await self.capture_frozen(disk_only=self.status.disk_only)
 
-    async def _wake_for_timer(self) -> None:
-        if self.state is HIBERNATING:
-            (await self._awake()).last_traffic = self._last_traffic
-
-    async def _capture_and_stop(
-        self, guest: Guest, commit: Callable[[Manifest], None], *, disk_only: bool
+    async def capture_and_stop(
+        self,
+        guest: Guest,
+        commit: Callable[[Manifest], None],
+        *,
+        disk_only: bool,
+        patience: float = CLAIM_SECONDS,
     ) -> None:
-        _, lease = await guest.capture(disk_only=disk_only, commit=commit)
+        _, lease = await guest.capture(disk_only=disk_only, commit=commit, patience=patience)
         with lease:
             self.carry_on(None)
         await self._deps.guests.stop(guest)
 
-    async def _awake(self) -> Guest:
-        """The caller has checked the state. A sandbox that cannot be woken, now or later, is ended."""
-        if self.guest:
-            return self.guest
-        action = f"wake sandbox {self.id}"
-        with metrics.stage("wake"):
-            async with self._deps.room.memory_to_wake(self.record.held_mib, action):
-                for _ in range(WAKE_ATTEMPTS):
-                    try:
-                        guest = await self._start_guest(records.hibernated_until_now(self.record))
-                        await self._move_into(guest, Verb.WAKE)
-                    except (Unavailable, OSError) as error:
-                        raise NoCapacity(f"cannot {action} yet: {error}") from None
-                    except AenvError as error:
-                        problem = f"it did not wake from hibernation: {error}"
-                    else:
-                        self.journal.note("woke")
-                        return guest
-        try:
-            # Its disk may lie on layers that only the store has, and an outage will pass.
-            await self._deps.repository.check_reach(self.record.paused)
-        except AenvError as error:
-            raise NoCapacity(f"cannot {action} yet: {error}") from None
-        await self.end(pb.END_REASON_NODE_FAULT, problem)
-        raise NotFound(f"sandbox {self.id} has ended: {problem}")
-
-    async def _start_guest(self, source: Manifest, *, reusable: bool = False) -> Guest:
+    async def start_guest(self, source: Manifest, *, reusable: bool = False, claimed: bool = False) -> Guest:
         spec, pool = self.record.sandbox.spec, self._deps.warm_pool
-        return await pool.start(source, spec.resources, self._identity(), spec.egress, reusable=reusable)
+        return await pool.start(
+            source, spec.resources, self._identity(), spec.egress, reusable=reusable, claimed=claimed
+        )
 
-    async def _move_into(self, guest: Guest, verb: Verb) -> None:
+    async def move_into(self, guest: Guest, verb: Verb) -> None:
         try:
-            with self._moving(verb, report=verb is not Verb.WAKE) as record:
+            with self.moving(verb, report=verb is not Verb.WAKE) as record:
                 record.cell_id = guest.cell.id
                 record.ClearField("paused")
         except OSError:
@@ -408,7 +373,7 @@ class Sandbox:
 
         async def note(digest: str) -> None:
             if self.record is captured and self.state is CAPTURED:
-                with self._moving(Verb.PUBLISH) as record:
+                with self.moving(Verb.PUBLISH) as record:
                     record.paused.CopyFrom(manifest)
                     record.sandbox.status.durable_manifest = digest
                 self.carry_on(None)
@@ -427,7 +392,7 @@ class Sandbox:
         return self.status.deadline.ToNanoseconds() / 1e9 - time.time()
 
     @contextlib.contextmanager
-    def _moving(self, verb: Verb, *, report: bool = True) -> Iterator[SandboxRecord]:
+    def moving(self, verb: Verb, *, report: bool = True) -> Iterator[SandboxRecord]:
         """Saves the next record, which the block fills in. It is a copy, so a failed save changes nothing."""
         state, record = after(self.state, verb, self.id), SandboxRecord()
         record.CopyFrom(self.record)
@@ -456,4 +421,6 @@ class Sandbox:
         except (AenvError, OSError) as error:
             message = f"cannot {verb.value} sandbox {self.id}: {getattr(error, 'strerror', None) or error}"
             self.journal.note(message, "error")
-            raise (Uncapturable if isinstance(error, Uncapturable) else AenvError)(message) from None
+            raise (type(error) if isinstance(error, Uncapturable | NoCapacity) else AenvError)(
+                message
+            ) from None

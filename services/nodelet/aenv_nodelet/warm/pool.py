@@ -73,7 +73,14 @@ class WarmPool:
             self._changed.set()
 
     async def start(
-        self, source: Manifest, size: Resources, identity: Identity, egress: EgressPolicy, *, reusable: bool
+        self,
+        source: Manifest,
+        size: Resources,
+        identity: Identity,
+        egress: EgressPolicy,
+        *,
+        reusable: bool,
+        claimed: bool,
     ) -> Guest:
         """As `Guests.start`, but with a guest from the pool if there is one."""
         template = self._templates.get(source.machine.id)
@@ -85,7 +92,7 @@ class WarmPool:
                 return guest
             except AenvError as error:
                 log.warning("a guest from the warm pool did not start", error=str(error))
-        return await self._guests.start(source, size, identity, egress, reusable=reusable)
+        return await self._guests.start(source, size, identity, egress, reusable=reusable, claimed=claimed)
 
     def distrust(self) -> None:
         """Drops every held guest, because a device that they may use has died."""

@@ -1,0 +1,63 @@
+"""The time for which a node that is short of room has made a guest wait."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+
+
+class Delay:
+    def __init__(self) -> None:
+        self._waits = 0
+        self._since = 0.0
+        self._earlier = 0.0
+        # The deadlines that do not count this time, and how long each had left when the wait began.
+        self._deadlines: dict[asyncio.Timeout, float] = {}
+        self.over = asyncio.Event()
+        self.over.set()
+        # Given each wait's length as it ends, and whether the guest's clocks ran meanwhile.
+        self.on_wait: Callable[[float, bool], None] = lambda *_: None
+
+    @property
+    def seconds(self) -> float:
+        """In all, with the wait that is under way."""
+        return self._earlier + (time.monotonic() - self._since if self._waits else 0)
+
+    @contextlib.contextmanager
+    def waiting(self, *, clocks_run: bool) -> Iterator[None]:
+        """Waits may overlap, and then count once."""
+        began = time.monotonic()
+        self._waits += 1
+        if self._waits == 1:
+            self._since = began
+            self.over.clear()
+            for timeout in self._deadlines:
+                self._stop(timeout)
+        try:
+            yield
+        finally:
+            if self._waits == 1:
+                self._earlier = self.seconds
+                self.over.set()
+                for timeout, left in self._deadlines.items():
+                    if not timeout.expired():
+                        timeout.reschedule(asyncio.get_running_loop().time() + left)
+            self._waits -= 1
+            self.on_wait(time.monotonic() - began, clocks_run)
+
+    @contextlib.asynccontextmanager
+    async def timeout(self, seconds: float) -> AsyncIterator[None]:
+        """As `asyncio.timeout`, with a clock that stands still during waits."""
+        async with asyncio.timeout(seconds) as timeout:
+            self._deadlines[timeout] = seconds
+            if self._waits:
+                self._stop(timeout)
+            try:
+                yield
+            finally:
+                del self._deadlines[timeout]
+
+    def _stop(self, timeout: asyncio.Timeout) -> None:
+        if not timeout.expired() and (when := timeout.when()) is not None:
+            self._deadlines[timeout] = when - asyncio.get_running_loop().time()
+            timeout.reschedule(None)

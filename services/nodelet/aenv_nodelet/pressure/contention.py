@@ -1,0 +1,124 @@
+"""Carrying out what `turns` decides about busy guests: releasing, preempting and evicting them."""
+
+import contextlib
+import time
+
+from aenv_core.config import Settings
+from aenv_core.errors import AenvError, NoCapacity
+from aenv_core.guest import HIBERNATE_KEY
+from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT
+from aenv_nodelet.guests.guest import Guest
+from aenv_nodelet.guests.throttler import MEMORY
+from aenv_nodelet.layers.cache import size_of
+from aenv_nodelet.pressure.decide import Load
+from aenv_nodelet.pressure.measurement import Measurement
+from aenv_nodelet.pressure.turns import PATIENCE, TURN, Favour, Runner, Turns, take_turns
+from aenv_nodelet.sandboxes.index import Sandboxes
+from aenv_nodelet.sandboxes.sandbox import Sandbox
+from aenv_nodelet.sandboxes.states import RUNNING
+
+# A guest that could not be captured is left alone for this long.
+AFTER_FAILURE_SECONDS = 15
+# What a released guest was promised is kept from others for this long, by when it has taken it.
+PROMISE_SECONDS = 0.25
+
+
+class Contention:
+    def __init__(self, sandboxes: Sandboxes, settings: Settings) -> None:
+        self._sandboxes = sandboxes
+        self._guests = sandboxes.deps.guests
+        self._scale = settings.deadline_scale
+        self._may_preempt = settings.node.hibernate_below_percent > 0
+        # By cell: the MiB that each preemption under way will free, and when a capture may be tried again.
+        self._preempting: dict[str, int] = {}
+        self._not_before: dict[str, float] = {}
+        # By resource: the last guest that was favoured or evicted, and when.
+        self._favours: dict[str, tuple[str, float]] = {}
+        self._promised_mib, self._promised_until = 0, 0.0
+
+    @property
+    def freeing_mib(self) -> int:
+        return sum(self._preempting.values())
+
+    def settle(self, node: Measurement, load: Load) -> Load:
+        """Returns the load with what busy guests want. It visits them only while some wait."""
+        now, throttling = time.monotonic(), self._guests.throttling
+        if now < self._promised_until:
+            load = load._replace(granted_mib=load.granted_mib + self._promised_mib)
+        if not throttling.throttled and not any(it.age > TURN * self._scale for it in load.line):
+            return load
+        self._not_before = {cell_id: when for cell_id, when in self._not_before.items() if when > now}
+        owners = {it.guest.cell.id: it for it in self._sandboxes.by_id.values() if it.guest}
+        runners = self._runners(node, owners, now)
+        favours = {resource: Favour(name, now - when) for resource, (name, when) in self._favours.items()}
+
+        turns = take_turns(node, load, list(runners.values()), favours, self._scale)
+
+        self._act(turns, runners, owners, now)
+        return load._replace(wanted_mib=turns.wanted_mib, granted_mib=load.granted_mib + turns.promised_mib)
+
+    def _runners(self, node: Measurement, owners: dict[str, Sandbox], now: float) -> dict[str, Runner]:
+        throttling, runners = self._guests.throttling, {}
+        tops = throttling.written() if node.disk_budget.spare_mib < 0 else None
+        for cell_id, guest in self._guests.running.items():
+            if cell_id in self._preempting:
+                continue
+            with contextlib.suppress(OSError):  # it is going
+                held_mib = guest.cell.cgroup.memory_held() >> 20
+                sandbox, throttled = owners.get(cell_id), throttling.throttled.get(cell_id)
+                runners[cell_id] = Runner(
+                    cell_id,
+                    guest.record.below.resources.memory_mib,
+                    held_mib,
+                    0 if tops is None else tops.get(cell_id, 0) + self._sealed_bytes(guest) >> 20,
+                    now - guest.started_at,
+                    self._is_preemptible(sandbox, cell_id) and held_mib < node.disk_budget.last_mib,
+                    throttled.resource if throttled else "",
+                    now - throttled.since if throttled else 0,
+                )
+        return runners
+
+    def _sealed_bytes(self, guest: Guest) -> int:
+        return sum(map(size_of, self._sandboxes.deps.repository.unpublished(guest.record.below)))
+
+    def _is_preemptible(self, sandbox: Sandbox | None, cell_id: str) -> bool:
+        return (
+            self._may_preempt
+            and not self._sandboxes.stopping
+            and cell_id not in self._not_before
+            and sandbox is not None
+            and sandbox.state is RUNNING
+            and sandbox.record.sandbox.spec.metadata.get(HIBERNATE_KEY) != "false"
+        )
+
+    def _act(self, turns: Turns, runners: dict[str, Runner], owners: dict[str, Sandbox], now: float) -> None:
+        running = self._guests.running
+        for cell_id, mib in turns.release.items():
+            self._guests.throttling.watch(running[cell_id], {runners[cell_id].throttled: mib << 20})
+        if turns.promised_mib:
+            self._promised_mib, self._promised_until = turns.promised_mib, now + PROMISE_SECONDS * self._scale
+        for cell_id in turns.preempt:
+            self._preempting[cell_id] = runners[cell_id].held_mib
+            self._sandboxes.deps.watchers.spawn(self._preempt(owners[cell_id], runners[cell_id]))
+        for resource, cell_id in turns.evict.items():
+            used = (
+                f"{'held' if resource == MEMORY else 'had written'} {runners[cell_id].use_mib(resource)} MiB"
+            )
+            cause = f"its node ran out of {resource}, and it {used}"
+            if sandbox := owners.get(cell_id):
+                sandbox.lose(running[cell_id], END_REASON_NODE_FAULT, cause)
+            else:
+                self._sandboxes.deps.watchers.spawn(running[cell_id].evict(cause))
+        for resource, cell_id in (turns.favoured | turns.evict).items():
+            self._favours[resource] = cell_id, now
+
+    async def _preempt(self, sandbox: Sandbox, runner: Runner) -> None:
+        mib = runner.held_mib + (runner.want_mib if runner.throttled == MEMORY else 0)
+        try:
+            await sandbox.owner.run(lambda: sandbox.sleep.preempt(runner.id, mib, PATIENCE))
+        except AenvError as error:
+            sandbox.journal.note(f"cannot be preempted, and runs on: {error}", "warn")
+            seconds = TURN if isinstance(error, NoCapacity) else AFTER_FAILURE_SECONDS
+            self._not_before[runner.id] = time.monotonic() + seconds * self._scale
+        finally:
+            del self._preempting[runner.id]
