@@ -3,10 +3,22 @@
 `structlog.contextvars` carries `request_id` and `sandbox_id`, so each line that a request causes has them.
 """
 
+import contextlib
 import logging
+import os
 import sys
 
 import structlog
+
+
+class _Stderr:
+    """Loses the line if it cannot be written: a full disk must not fail whatever was being logged."""
+
+    def msg(self, line: str) -> None:
+        with contextlib.suppress(OSError):
+            os.write(sys.stderr.fileno(), f"{line}\n".encode())
+
+    debug = info = warning = error = critical = exception = msg
 
 
 def configure(service: str, level: str = "info") -> None:
@@ -25,7 +37,7 @@ def configure(service: str, level: str = "info") -> None:
     structlog.configure(
         processors=[*shared, render],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
         cache_logger_on_first_use=True,
     )
     # Libraries log through the standard module.

@@ -4,12 +4,9 @@ import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from e2b import RateLimitException
 
 from tests.framework import leaks
-from tests.framework.internet import ECHO_PORT, EXAMPLE, Internet
-from tests.framework.memory import remember, start_rememberer
-from tests.framework.sandboxes import PATIENCE, create, resume, sh
+from tests.framework.sandboxes import PATIENCE, create, sh
 from tests.framework.small import count_in_log, events, is_masked, service_pids, small_cluster
 from tests.framework.waiting import SCALE, until
 
@@ -18,7 +15,7 @@ OPTED_OUT = {"aenv.hibernate": "false"}
 
 @pytest.fixture(scope="module")
 def shared_small_cluster():
-    with small_cluster(memory=True, disk=True) as cluster:
+    with small_cluster() as cluster:
         yield cluster
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import subprocess
 from pathlib import Path
 
 from aenv_core.v1.record_pb2 import GuestRecord
@@ -60,3 +61,8 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def here(script):
+    """Runs a script beside the control plane, which is not always where the nodes are."""
+    return subprocess.run(["sh", "-ec", script], capture_output=True, text=True, check=True).stdout

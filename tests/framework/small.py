@@ -19,20 +19,19 @@ DISK_MIB = 3072
 
 
 @contextlib.contextmanager
-def small_cluster(*, memory=False, disk=False, **variables):
-    """With `memory`, the whole cluster is in one capped cgroup. With `disk`, its home is on a small disk.
+def small_cluster(*, disk_mib=DISK_MIB, **variables):
+    """The whole cluster is in one capped cgroup, and its node's home is on a small disk.
 
     Under cgroup v2 a node keeps its guests outside its own cgroup, so there a setting caps them.
     """
     cluster, own = Cluster(**variables), Cgroup.subtree("cap")
     with contextlib.ExitStack() as stack:
         stack.enter_context(watched(cluster))
-        if disk:
-            stack.enter_context(_small_disk(cluster))
+        stack.enter_context(_small_disk(cluster, disk_mib))
         cluster.cap = None
-        if memory and isinstance(cluster.host, NativeHost) and not own.unified:
+        if isinstance(cluster.host, NativeHost) and not own.unified:
             cluster.cap = stack.enter_context(_capped_group(own.memory.with_name(cluster.home.name)))
-        elif memory:
+        else:
             cluster.variables["AENV_NODE_MAX_MEMORY"] = f"{GUESTS_MIB}MiB"
         stack.callback(_stop, cluster)
         with _inside(cluster.cap):
@@ -55,11 +54,11 @@ def _stop(cluster):
 
 
 @contextlib.contextmanager
-def _small_disk(cluster):
+def _small_disk(cluster, mib):
     home = cluster.host.node_folder(cluster).parents[1]
     cluster.host.sh(f"""
         mkdir -p {home}
-        truncate -s {DISK_MIB}M {home}.img
+        truncate -s {mib}M {home}.img
         mke2fs -qt ext4 -m 0 -E lazy_itable_init=1,lazy_journal_init=1,nodiscard {home}.img
         mount -o noinit_itable,nobarrier "$(losetup --find --show --direct-io=on {home}.img)" {home}
         losetup --detach "$(findmnt -no SOURCE {home})"

@@ -17,7 +17,7 @@ import structlog
 
 from aenv_cli import forwarding
 from aenv_cli.cluster.state import Process, Service, State
-from aenv_core import credentials, logs, rpc
+from aenv_core import credentials, logs, rpc, services_cgroup
 from aenv_core.config import Settings, load_settings
 from aenv_core.errors import AenvError, Unavailable
 from aenv_core.folders import node_folders
@@ -159,7 +159,8 @@ def main() -> None:
     logs.configure("supervisor", settings.log_level)
     rpc.secure(settings.tls)
     if state := State.load(settings.home):
-        asyncio.run(supervise(settings, state))
+        with services_cgroup.joined(settings.home):
+            asyncio.run(supervise(settings, state))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import grpc
 import structlog
 from grpc_reflection.v1alpha import reflection
 
-from aenv_core import credentials, rpc
+from aenv_core import credentials, rpc, services_cgroup
 from aenv_core.assets import Assets
 from aenv_core.config import Settings
 from aenv_core.errors import AenvError
@@ -46,6 +46,7 @@ from aenv_nodelet.layers.loader.link import LoaderLink
 from aenv_nodelet.layers.merging import Merger
 from aenv_nodelet.layers.packers import Packers
 from aenv_nodelet.layers.repository import Repository
+from aenv_nodelet.linux.cgroups import Cgroup
 from aenv_nodelet.network.node import Network
 from aenv_nodelet.pressure.admission import Admission
 from aenv_nodelet.pressure.limits import Limits
@@ -75,6 +76,8 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
     token, version = credentials.cluster_token(settings), importlib.metadata.version("aenv")
 
     async with contextlib.AsyncExitStack() as stack:
+        joined = stack.enter_context(services_cgroup.joined(settings.home))
+        services = Cgroup.of_memory(joined) if joined else None
         files_are_whole = stack.enter_context(folders.claim())
         store = await stack.enter_async_context(rpc.Connection("the store", settings.store_address, token))
         # Half is for whole parts, and half for the blocks of those that are loaded on demand.
@@ -100,7 +103,7 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
 
         merger, memory = Merger(packers, cache), MemoryFiles(blocks, cache)
         records = Records(folders.data / "sandboxes")
-        admission = Admission(settings, cells.cgroup, records.folder)
+        admission = Admission(settings, cells.cgroup, records.folder, services)
         throttling = Throttling(cells, cache.layers / "tops", scale)
         guest_deps = GuestDeps(
             blocks, packers, cache, merger, memory, admission, throttling, folders.run / "guests", scale
@@ -156,7 +159,7 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         gc.freeze()
         gc.enable()
         log.info("nodelet ready", node=info.id, address=info.address, runtime=runtime.info.name)
-        limits = Limits(cells.cgroup, throttling)
+        limits = Limits(cells.cgroup, services, throttling)
         work = [
             ControlLoop(sandboxes, admission, limits, settings).run_forever(),
             limits.enforce_forever(),

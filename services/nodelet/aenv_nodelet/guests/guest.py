@@ -36,8 +36,6 @@ START_SECONDS = 45
 CAPTURE_SECONDS = 120
 ENVD_SECONDS = 5
 SYNC_SECONDS = 45
-# What CRIU takes while it copies a guest's memory to the disk.
-CAPTURER_MIB = 16
 
 
 @dataclass(frozen=True)
@@ -191,7 +189,7 @@ class Guest:
         size, cgroup = self.record.below.resources.memory_mib, self.cell.cgroup
         with contextlib.suppress(OSError):  # it has gone, as the capture will say
             if self.machine.memory_diff is None:
-                return Claim(Purpose.CAPTURE, CAPTURER_MIB, cgroup.memory_held() >> 20)
+                return Claim(Purpose.CAPTURE, 0, cgroup.memory_held() >> 20)
             # The diff is written to memory, and has the pages that the guest has freed again too.
             size = min(cgroup.memory_peak() >> 20, size)
         return Claim(Purpose.CAPTURE, size, size)

@@ -79,11 +79,12 @@ class Throttler:
 
     def _check(self, resource: str) -> float:
         """Returns how long the next check may wait."""
+        use = self._cgroup.memory_use()
         if resource == MEMORY:
-            free = max(self._limit - self._cgroup.memory_held(), 0)
+            free = max(self._limit - use.held, 0)
         else:
             status = os.statvfs(self._tops.parent)
-            free = status.f_bavail * status.f_frsize
+            free = max(status.f_bavail * status.f_frsize - use.dirty, 0)
         if free >= self._headroom[resource]:
             if self._scanned_at.pop(resource, None) is not None:
                 for watch in self._watches.values():
@@ -97,9 +98,9 @@ class Throttler:
     def _scan(self, resource: str, share: int) -> None:
         written = sizes_of_tops(self._tops) if resource == DISK else {}
         for cell_id, watch in list(self._watches.items()):
-            cgroup = self._cgroup.child(cell_id)
             with contextlib.suppress(OSError):  # its guest is going
-                used = cgroup.memory_held() if resource == MEMORY else written.get(cell_id, 0)
+                use = self._cgroup.child(cell_id).memory_use()
+                used = use.held if resource == MEMORY else written.get(cell_id, 0) + use.dirty
                 least = watch.least[resource] = min(watch.least.get(resource, used), used)
                 if used - least > max(share, watch.allowance.get(resource, 0)):
                     self._throttle(cell_id, resource)

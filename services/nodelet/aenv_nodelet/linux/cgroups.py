@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from aenv_core import services_cgroup
 from aenv_core.errors import AenvError
 from aenv_nodelet.linux import mounts
 
@@ -62,9 +63,15 @@ class Cgroup:
 
         def folder(controller: str) -> Path:
             top = shown.get((ROOT / controller).resolve(), "/")
-            return ROOT / controller / Path(own[controller]).relative_to(top) / name
+            parent = ROOT / controller / Path(own[controller]).relative_to(top)
+            return (parent.parent if parent.name.startswith(services_cgroup.PREFIX) else parent) / name
 
         return cls(*map(folder, (*CONTROLLERS, "freezer")))
+
+    @classmethod
+    def of_memory(cls, folder: Path) -> "Cgroup":
+        """A v1 group that is only in the memory hierarchy."""
+        return cls(Path(), folder, Path(), Path())
 
     @property
     def unified(self) -> bool:
@@ -176,8 +183,9 @@ class Cgroup:
     def _memory_use(self, folder: Path) -> MemoryUse:
         charged = int((folder / ("memory.current" if self.unified else "memory.usage_in_bytes")).read_text())
         counters = _counters(folder / "memory.stat")
-        prefix, dirty = ("", "file_dirty") if self.unified else ("total_", "dirty")
-        names = ("active_file", "inactive_file", "active_anon", "inactive_anon", "shmem", dirty)
+        prefix, of_files = ("", "file_") if self.unified else ("total_", "total_")
+        counters[f"{prefix}unwritten"] = counters[f"{of_files}dirty"] + counters[f"{of_files}writeback"]
+        names = ("active_file", "inactive_file", "active_anon", "inactive_anon", "shmem", "unwritten")
         return MemoryUse(charged, *(counters[prefix + name] for name in names))
 
     @property

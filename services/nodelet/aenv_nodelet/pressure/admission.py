@@ -17,8 +17,11 @@ from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_nodelet.guests.room import CLAIM_SECONDS, Claim, Purpose
 from aenv_nodelet.linux.cgroups import Cgroup
 from aenv_nodelet.linux.processes import cores
-from aenv_nodelet.pressure.decide import Load, Waiting, refusal, shortfall
+from aenv_nodelet.pressure.decide import Load, Waiting, disk_refusal, refusal, shortfall
+from aenv_nodelet.pressure.forecast import DiskForecast
 from aenv_nodelet.pressure.measurement import Measurement, Supply
+
+CAPTURES_PER_CORE = 4
 
 
 @dataclass(eq=False)
@@ -30,8 +33,11 @@ class _Waiter:
 
 
 class Admission:
-    def __init__(self, settings: Settings, cgroup: Cgroup, data: Path) -> None:
-        """`cgroup` holds the guests, and `data` is on the node's disk."""
+    def __init__(
+        self, settings: Settings, cgroup: Cgroup, data: Path, services: Cgroup | None = None
+    ) -> None:
+        """`cgroup` holds the guests, and `data` is on the node's disk. The services may have a cgroup too."""
+        self._services = services
         self._settings = settings.node
         self._scale = settings.deadline_scale
         self._cgroup = cgroup
@@ -46,6 +52,7 @@ class Admission:
             sandboxes=self._settings.max_sandboxes,
         )
         self.reserved = Capacity()
+        self.forecast = DiskForecast(settings.deadline_scale)
         self._reservations: dict[str, tuple[int, int]] = {}
         self._line: list[_Waiter] = []
         self._room_found_at = 0.0
@@ -58,7 +65,7 @@ class Admission:
     @property
     def shortage(self) -> str:
         """Why a start would have to wait, or ""."""
-        if self.measured.disk_budget.spare_mib < 0:
+        if disk_refusal(self.measured, self.forecast.coming_mib):
             return "its disk is nearly full"
         waited = any(time.monotonic() - waiter.arrived > 1 for waiter in self._line[:1])
         return "its memory is in use" if self.contended or waited else ""
@@ -66,23 +73,32 @@ class Admission:
     def measure(self, capture_mib: int) -> None:
         info = dict(re.findall(r"(MemTotal|MemAvailable): *(\d+)", Path("/proc/meminfo").read_text()))
         host = Supply(int(info["MemAvailable"]) >> 10, int(info["MemTotal"]) >> 10)
-        limit, disk, held = self._settings.memory_limit, os.statvfs(self._data), self._cgroup.memory_held()
+        limit, disk, use = self._settings.memory_limit, os.statvfs(self._data), self._cgroup.memory_use()
+        held = use.held
+        # What guests have written and the host has yet to pass on will take its place on the disk.
+        disk_free = max(disk.f_bavail * disk.f_frsize - use.dirty, 0)
         self.measured = Measurement(
             enforced=[host, *(_left(*above) for above in self._cgroup.ceilings(below=host.total_mib << 20))],
             configured=[_left(limit, held)] if limit else [],
-            disk=Supply(disk.f_bavail * disk.f_frsize >> 20, disk.f_blocks * disk.f_frsize >> 20),
+            disk=Supply(disk_free >> 20, disk.f_blocks * disk.f_frsize >> 20),
             held_mib=held >> 20,
             capture_mib=capture_mib,
+            services_mib=self._services.memory_held() >> 20 if self._services else None,
             max_mib=self._settings.max_memory >> 20,
             stalled_percent=_stalled_percent(),
         )
         self._spent.clear()
 
-    def admit(self, holder: str, wanted: Resources) -> None:
+    def admit(self, holder: str, wanted: Resources, *, is_new: bool = True) -> None:
+        """One that is not new may hold the very disk that is short, so it goes on while there is any."""
         self.changed.set()
-        if limit := refusal(self.measured, self.capacity, self.reserved, wanted):
+        node, forecast = self.measured, self.forecast
+        limit = refusal(node, self.capacity, self.reserved, wanted)
+        if limit := limit or disk_refusal(node, forecast.coming_mib if is_new else None):
             raise NoCapacity(f"node {self._settings.id} has no room for sandbox {holder}: {limit}")
         self.reserve(holder, wanted)
+        if is_new:
+            forecast.add(holder)
 
     def admit_build(self, wanted: Resources) -> Callable[[], None]:
         """Returns what releases the reservation."""
@@ -95,6 +111,7 @@ class Admission:
         self._count(*self._reservations[holder])
 
     def release(self, holder: str) -> None:
+        self.forecast.remove(holder)
         cpus, memory_mib = self._reservations.pop(holder, (0, 0))
         self._count(-cpus, -memory_mib)
 
@@ -172,6 +189,8 @@ class Admission:
         return Load(
             granted_mib=sum(it.memory_mib for it in claims),
             granted_disk_mib=sum(it.disk_mib for it in claims),
+            captures_left=CAPTURES_PER_CORE * cores()
+            - sum(it.purpose is Purpose.CAPTURE for it in self._granted),
         )
 
     def _count(self, cpus: int, memory_mib: int) -> None:

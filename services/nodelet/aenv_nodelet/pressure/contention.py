@@ -1,21 +1,23 @@
 """Carrying out what `turns` decides about busy guests: releasing, preempting and evicting them."""
 
 import contextlib
+import functools
 import time
 
 from aenv_core.config import Settings
 from aenv_core.errors import AenvError, NoCapacity
 from aenv_core.guest import HIBERNATE_KEY
 from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT
-from aenv_nodelet.guests.guest import Guest
-from aenv_nodelet.guests.throttler import MEMORY
+from aenv_core.v1.store_pb2 import Manifest
+from aenv_nodelet.guests.throttler import DISK, MEMORY
 from aenv_nodelet.layers.cache import size_of
 from aenv_nodelet.pressure.decide import Load
+from aenv_nodelet.pressure.forecast import DiskForecast
 from aenv_nodelet.pressure.measurement import Measurement
 from aenv_nodelet.pressure.turns import PATIENCE, TURN, Favour, Runner, Turns, take_turns
 from aenv_nodelet.sandboxes.index import Sandboxes
 from aenv_nodelet.sandboxes.sandbox import Sandbox
-from aenv_nodelet.sandboxes.states import RUNNING
+from aenv_nodelet.sandboxes.states import RUNNING, STARTING
 
 # A guest that could not be captured is left alone for this long.
 AFTER_FAILURE_SECONDS = 15
@@ -57,9 +59,22 @@ class Contention:
         self._act(turns, runners, owners, now)
         return load._replace(wanted_mib=turns.wanted_mib, granted_mib=load.granted_mib + turns.promised_mib)
 
+    def survey(self, forecast: DiskForecast) -> None:
+        by_id, tops = self._sandboxes.by_id, functools.cache(self._guests.throttling.written)
+
+        def footprint_mib(holder: str) -> int:
+            if not (sandbox := by_id.get(holder)):
+                return 0  # a build
+            if guest := sandbox.guest:
+                return self._footprint_mib(guest.record.below, tops().get(guest.cell.id, 0))
+            return self._footprint_mib(sandbox.record.paused, 0)
+
+        forecast.survey(lambda name: name not in by_id or by_id[name].state is not STARTING, footprint_mib)
+
     def _runners(self, node: Measurement, owners: dict[str, Sandbox], now: float) -> dict[str, Runner]:
         throttling, runners = self._guests.throttling, {}
-        tops = throttling.written() if node.disk_budget.spare_mib < 0 else None
+        writers = any(it.resource == DISK for it in throttling.throttled.values())
+        tops = throttling.written() if writers else None
         for cell_id, guest in self._guests.running.items():
             if cell_id in self._preempting:
                 continue
@@ -70,7 +85,7 @@ class Contention:
                     cell_id,
                     guest.record.below.resources.memory_mib,
                     held_mib,
-                    0 if tops is None else tops.get(cell_id, 0) + self._sealed_bytes(guest) >> 20,
+                    0 if tops is None else self._footprint_mib(guest.record.below, tops.get(cell_id, 0)),
                     now - guest.started_at,
                     self._is_preemptible(sandbox, cell_id) and held_mib < node.disk_budget.last_mib,
                     throttled.resource if throttled else "",
@@ -78,8 +93,8 @@ class Contention:
                 )
         return runners
 
-    def _sealed_bytes(self, guest: Guest) -> int:
-        return sum(map(size_of, self._sandboxes.deps.repository.unpublished(guest.record.below)))
+    def _footprint_mib(self, below: Manifest, top: int) -> int:
+        return top + sum(map(size_of, self._sandboxes.deps.repository.unpublished(below))) >> 20
 
     def _is_preemptible(self, sandbox: Sandbox | None, cell_id: str) -> bool:
         return (
@@ -118,7 +133,7 @@ class Contention:
             await sandbox.owner.run(lambda: sandbox.sleep.preempt(runner.id, mib, PATIENCE))
         except AenvError as error:
             sandbox.journal.note(f"cannot be preempted, and runs on: {error}", "warn")
-            seconds = TURN if isinstance(error, NoCapacity) else AFTER_FAILURE_SECONDS
+            seconds = PATIENCE if isinstance(error, NoCapacity) else AFTER_FAILURE_SECONDS
             self._not_before[runner.id] = time.monotonic() + seconds * self._scale
         finally:
             del self._preempting[runner.id]

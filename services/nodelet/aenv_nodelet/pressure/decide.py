@@ -46,6 +46,8 @@ class Load(NamedTuple):
     # Given to claims under way, which the measurement does not show yet.
     granted_mib: int = 0
     granted_disk_mib: int = 0
+    # How many more captures may run. Each also takes some of the services' memory.
+    captures_left: int = 1 << 30
     # What the first of the guests that are throttled for memory wants. It comes before wakes and starts.
     wanted_mib: int = 0
     # What the looks and captures under way would free.
@@ -94,6 +96,7 @@ def grants(node: Measurement, load: Load, policy: Policy) -> list[int]:
         load = load._replace(
             granted_mib=load.granted_mib + claim.memory_mib,
             granted_disk_mib=load.granted_disk_mib + claim.disk_mib,
+            captures_left=load.captures_left - (claim.purpose is Purpose.CAPTURE),
         )
     return granted
 
@@ -102,14 +105,15 @@ def shortfall(node: Measurement, load: Load, claim: Claim, *, past_configured: b
     """What the claim lacks, or "" if it fits."""
     memory, disk = node.memory_budget, node.disk_budget
     if claim.purpose is Purpose.CAPTURE:
-        memory_mib, disk_mib = memory.last_mib, disk.last_mib
+        if load.captures_left <= 0:
+            return "its node is busy with other captures"
+        memory_mib = memory.last_mib
     else:
         limits = [] if past_configured else [limit.free_mib for limit in node.configured]
         memory_mib = min([memory.spare_mib, *limits])
-        disk_mib = disk.spare_mib if claim.purpose is Purpose.START else disk.free_mib
     if claim.memory_mib > (memory_mib := max(memory_mib - load.granted_mib, 0)):
         return f"it needs {claim.memory_mib} MiB of memory, and its node can spare {memory_mib}"
-    if claim.disk_mib > (disk_mib := max(disk_mib - load.granted_disk_mib, 0)):
+    if claim.disk_mib > (disk_mib := max(disk.last_mib - load.granted_disk_mib, 0)):
         return f"it needs {claim.disk_mib} MiB of disk, and its node can spare {disk_mib}"
     return ""
 
@@ -137,6 +141,16 @@ def refusal(node: Measurement, capacity: Capacity, reserved: Capacity, wanted: R
         return f"it has only {host_mib} MiB of memory"
     if any(limit.free_mib < limit.total_mib * EXHAUSTED_SHARE for limit in node.configured):
         return f"only {node.memory.free_mib} MiB of its memory are free (node.memory_limit)"
-    if node.disk_budget.spare_mib < 0:
-        return f"only {node.disk.free_mib} MiB of its disk are free"
+    return ""
+
+
+def disk_refusal(node: Measurement, coming_mib: int | None) -> str:
+    """Why the disk takes no sandbox, or "". For a new one, `coming_mib` is what others are yet to write."""
+    disk = node.disk_budget
+    if (disk.last_mib if coming_mib is None else disk.spare_mib) < 0:
+        return f"only {disk.free_mib} MiB of its disk are free"
+    if disk.spare_mib < (coming_mib or 0) > 0:
+        return (
+            f"only {disk.free_mib} MiB of its disk are free, and its newest sandboxes may take {coming_mib}"
+        )
     return ""

@@ -73,6 +73,7 @@ class ControlLoop:
                 hibernation.look(candidate, pressed=decision.looks[candidate.id])
         sandboxes.evict(decision.forget)
         sandboxes.deps.warm_pool.has_room = decision.may_prewarm
+        self._contention.survey(admission.forecast)
         if node.disk_is_filling:
             self._offloading.make_room()
         if lacking > 0 or load.line or guests.throttling.throttled or decision.forget or hibernation.behind:

@@ -7,7 +7,7 @@ from aenv_nodelet.layers.disk_space import DiskMargins
 
 # Shares of what guests could have, and their bounds. The first is left to the services and the host. The
 # second is kept free below the guests' limit, for the page cache and for the time that it takes to act.
-SERVICES_SHARE, SERVICES_MIB = 0.1, (128, 2048)
+SERVICES_SHARE, SERVICES_MIB = 0.1, (160, 2048)
 HEADROOM_SHARE, HEADROOM_MIB = 0.15, (128, 16384)
 # Limits move in such steps, so that they seldom do.
 STEP_MIB = 16
@@ -52,6 +52,8 @@ class Measurement(NamedTuple):
     held_mib: int = 0
     # The most that the capture of one guest could take.
     capture_mib: int = 0
+    # By the services, if they have a cgroup of their own.
+    services_mib: int | None = None
     # Of `node.max_memory`, if that is set.
     max_mib: int = 0
     # The kernel's pressure stall information on memory.

@@ -17,7 +17,7 @@ from aenv_nodelet.warm.snapshots import WarmSnapshots
 class Admission(Room, Protocol):
     """The node's capacity, as `pressure` hands it out."""
 
-    def admit(self, holder: str, wanted: Resources) -> None:
+    def admit(self, holder: str, wanted: Resources, *, is_new: bool = True) -> None:
         """Reserves the resources, or raises NoCapacity."""
 
     def reserve(self, holder: str, resources: Resources) -> None:

@@ -181,7 +181,7 @@ class Sandboxes:
         if sandbox.state is FROZEN and request.reboot:
             await sandbox.capture_frozen(disk_only=True)
         if not sandbox.state.holds_room:
-            self.deps.room.admit(sandbox.id, request.sandbox.spec.resources)
+            self.deps.room.admit(sandbox.id, request.sandbox.spec.resources, is_new=not request.paused_epoch)
         reusable = source is None and not request.paused_epoch and sandbox.state is STARTING
         try:
             if sandbox.state is not STARTING:
