@@ -58,6 +58,13 @@ class FakeScheduler(scheduler_pb2_grpc.SchedulerServicer):
     async def GetSandbox(self, request, context):
         return await self._enter("get", request.sandbox_id)
 
+    async def GetMetrics(self, request, context):
+        return sandbox_pb2.GetMetricsResponse(metrics=[{"oom_kills": 2, "thrashing": True}])
+
+    async def GetEvents(self, request, context):
+        event = {"type": scheduler_pb2.EVENT_TYPE_STARVED, "platform_fault": True, "detail": "it waited"}
+        return scheduler_pb2.GetEventsResponse(events=[event])
+
     async def ForkSandbox(self, request, context):
         await self._enter("fork", request.sandbox_id)
         full = sandbox_pb2.Failure(code=8, message="the node is full")

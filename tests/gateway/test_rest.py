@@ -184,3 +184,11 @@ async def test_a_request_id_reaches_the_reply_the_log_and_the_scheduler(client, 
     assert response.headers["x-request-id"] == scheduler.request_ids[-1] != "rollout-7"
     assert KEY not in gateway.log.read_text()
     assert sandbox.access_token not in gateway.log.read_text()
+
+
+async def test_notices_and_memory_trouble_reach_rest(client, scheduler):
+    path = f"/sandboxes/{scheduler.add().id}"
+    (metric,) = (await client.get(f"{path}/metrics")).json()
+    assert (metric["oomKills"], metric["thrashing"]) == (2, True)
+    (event,) = (await client.get(f"{path}/events")).json()
+    assert (event["type"], event["platformFault"], event["detail"]) == ("starved", True, "it waited")

@@ -108,6 +108,14 @@ class FakeNodelet(NodeletServicer):
     def end(self, sandbox_id, reason):
         return self._change(sandbox_id, stopped=True, state=ENDED, end_reason=reason, end_detail="it ended")
 
+    def notify(self, sandbox_id, kind):
+        notices = self.copies[sandbox_id].status.notices
+        notice = next((one for one in notices if one.kind == kind), None) or notices.add(kind=kind)
+        notice.time.GetCurrentTime()
+        notice.detail = "something befell it"
+        self._change(sandbox_id)
+        return notice
+
     async def publish(self, sandbox_id):
         status = self.copies[sandbox_id].status
         epoch, digest = status.epoch, await self._manifest(self.copies[sandbox_id], status.disk_only)
@@ -198,6 +206,7 @@ class FakeNodelet(NodeletServicer):
                 self._change(sandbox_id, durable_manifest="")
             raise self.before["restore"].pop(0)
         status = SandboxStatus(sandbox_id=sandbox_id, epoch=epoch, state=RUNNING, runtime=self.info.runtime)
+        status.notices.extend(copy.status.notices if copy else [])
         status.started_at.GetCurrentTime()
         status.deadline.FromNanoseconds(status.started_at.ToNanoseconds() + request.timeout_seconds * 10**9)
         self.copies[sandbox_id] = Copy(request.sandbox.spec, status, copy.data if copy else data)

@@ -97,6 +97,13 @@ class Replica:
     async def events(self, sandbox):
         return (await self.api.GetEvents(pb.SandboxId(sandbox_id=sandbox.id))).events
 
+    async def story(self, sandbox):
+        """The types of its events, with "!" after each platform fault."""
+        return " ".join(
+            pb.EventType.Name(event.type).removeprefix("EVENT_TYPE_").lower() + "!" * event.platform_fault
+            for event in await self.events(sandbox)
+        )
+
     async def nodes(self):
         return {node.info.id: node for node in (await self.api.ListNodes(Empty())).nodes}
 

@@ -48,6 +48,11 @@ class _EventTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventType.V
     EVENT_TYPE_ROLLED_BACK: _EventType.ValueType  # 5
     EVENT_TYPE_MEMORY_LOST: _EventType.ValueType  # 6
     """Its node was stopped and could not capture it, so only its disk was kept."""
+    EVENT_TYPE_DELAYED: _EventType.ValueType  # 7
+    """One for each `Notice.Kind`. Only EVENT_TYPE_STARVED is the platform's fault."""
+    EVENT_TYPE_STARVED: _EventType.ValueType  # 8
+    EVENT_TYPE_OOM_KILL: _EventType.ValueType  # 9
+    EVENT_TYPE_THRASHING: _EventType.ValueType  # 10
 
 class EventType(_EventType, metaclass=_EventTypeEnumTypeWrapper): ...
 
@@ -61,6 +66,11 @@ EVENT_TYPE_ENDED: EventType.ValueType  # 4
 EVENT_TYPE_ROLLED_BACK: EventType.ValueType  # 5
 EVENT_TYPE_MEMORY_LOST: EventType.ValueType  # 6
 """Its node was stopped and could not capture it, so only its disk was kept."""
+EVENT_TYPE_DELAYED: EventType.ValueType  # 7
+"""One for each `Notice.Kind`. Only EVENT_TYPE_STARVED is the platform's fault."""
+EVENT_TYPE_STARVED: EventType.ValueType  # 8
+EVENT_TYPE_OOM_KILL: EventType.ValueType  # 9
+EVENT_TYPE_THRASHING: EventType.ValueType  # 10
 Global___EventType: _TypeAlias = EventType  # noqa: Y015
 
 @_typing.final
@@ -483,9 +493,9 @@ class Event(_message.Message):
     reason: _sandbox_pb2.EndReason.ValueType
     """Only for EVENT_TYPE_ENDED."""
     platform_fault: _builtins.bool
-    """The platform ended it or lost its memory: mask the sample, do not score it."""
+    """The platform ended it, starved it or lost its memory: mask the sample, do not score it."""
     detail: _builtins.str
-    """The ending or the loss in a sentence, or the id of the snapshot that it was rolled back to."""
+    """What happened in a sentence, or the id of the snapshot that it was rolled back to."""
     node_id: _builtins.str
     position: _builtins.int
     """Only in WatchEvents: its place in the stream, counted from 1."""
@@ -518,7 +528,7 @@ class GetEventsResponse(_message.Message):
     EVENTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
-        """The latest 1,000, oldest first."""
+        """At most 1,000, oldest first. Older ones give way to later ones, but platform faults give way last."""
 
     def __init__(
         self,

@@ -23,6 +23,12 @@ PAUSED, ENDED = pb.SANDBOX_STATE_PAUSED, pb.SANDBOX_STATE_ENDED
 PLATFORM_FAULTS = (pb.END_REASON_NODE_LOST, pb.END_REASON_NODE_FAULT, pb.END_REASON_START_FAILED)
 KEPT_AFTER_END_SECONDS = 86400
 EVERY_EPOCH = 1 << 62
+_NOTICE_EVENTS = {
+    pb.Notice.KIND_DELAYED: scheduler_pb2.EVENT_TYPE_DELAYED,
+    pb.Notice.KIND_STARVED: scheduler_pb2.EVENT_TYPE_STARVED,
+    pb.Notice.KIND_OOM_KILL: scheduler_pb2.EVENT_TYPE_OOM_KILL,
+    pb.Notice.KIND_THRASHING: scheduler_pb2.EVENT_TYPE_THRASHING,
+}
 
 
 class Notice(NamedTuple):
@@ -191,6 +197,7 @@ class Entry:
 
     def _restate_pause(self, status: pb.SandboxStatus) -> None:
         """The same paused state, now captured, durable, or under the epoch of a resume that failed."""
+        self._note_notices(status)
         if not self.status.memory_lost_because:
             self._note_loss(status)
         self.status.frozen_because, self.status.disk_only = status.frozen_because, status.disk_only
@@ -217,6 +224,7 @@ class Entry:
             self.claim = ""
         self.holder, self.seen, self.pending = node_id, (status.epoch, status.revision), False
         self.epoch = max(self.epoch, status.epoch)
+        self._note_notices(status)
         self.status.CopyFrom(status)
         self.set_retention(self.sandbox.spec.retention_seconds)
         self.manifest = ""
@@ -227,6 +235,15 @@ class Entry:
             self._note_loss(status)
         elif status.state == ENDED:
             self._close()
+
+    def _note_notices(self, status: pb.SandboxStatus) -> None:
+        """Every status repeats the latest notices, so only those that the last one lacked are events."""
+        for notice in sorted(status.notices, key=lambda notice: notice.time.ToNanoseconds()):
+            if notice.kind in _NOTICE_EVENTS and notice not in self.status.notices:
+                event = self._note(_NOTICE_EVENTS[notice.kind], notice.time)
+                event.platform_fault, event.detail = notice.kind == pb.Notice.KIND_STARVED, notice.detail
+        del self.status.notices[:]
+        self.status.notices.extend(status.notices)
 
     def _note_loss(self, status: pb.SandboxStatus) -> None:
         if status.memory_lost_because:

@@ -33,7 +33,7 @@ async def logs(call: Call, query: requests.LogFilter) -> replies.Logs:
 
 @api.route("GET", "/sandboxes/{sandboxID}/events", 200)
 async def events(call: Call) -> list[replies.Event]:
-    """A sandbox's creation, pauses, resumes and end, oldest first. Works until a day after its end."""
+    """What has happened to a sandbox, oldest first. Works until a day after its end."""
     response = await call.scheduler.GetEvents(
         scheduler_pb2.SandboxId(sandbox_id=call.sandbox_id), timeout=call.seconds
     )

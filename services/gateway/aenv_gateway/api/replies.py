@@ -208,6 +208,8 @@ class Metric(Model):
     mem_cache: int
     disk_used: int
     disk_total: int
+    oom_kills: int = Field(description="Processes killed at its memory limit, since it last started.")
+    thrashing: bool = Field(description="It is at its memory limit, and mostly reads back what it dropped.")
 
     @classmethod
     def of(cls, metric: sandbox_pb2.Metric) -> Self:
@@ -221,6 +223,8 @@ class Metric(Model):
             mem_cache=metric.memory_cache_bytes,
             disk_used=metric.disk_used_bytes,
             disk_total=metric.disk_total_bytes,
+            oom_kills=metric.oom_kills,
+            thrashing=metric.thrashing,
         )
 
 
@@ -258,7 +262,10 @@ class Logs(Model):
 
 class Event(Model):
     time: datetime
-    type: str = Field(description="`created`, `paused`, `resumed`, `rolled_back`, `memory_lost` or `ended`.")
+    type: str = Field(
+        description="`created`, `paused`, `resumed`, `rolled_back`, `memory_lost`, `delayed`, `starved`, "
+        "`oom_kill`, `thrashing` or `ended`."
+    )
     node_id: str
     reason: Omitted[str] = Field(description="Why it ended, such as `killed` or `node_lost`.")
     platform_fault: bool = Field(description="The platform broke it: mask the sample, do not score it.")

@@ -5,14 +5,16 @@ one that appears later. Taking a lock to number them would make all transactions
 an event is written with no position, and is given one afterwards, by whichever replica comes first.
 """
 
+import heapq
 from collections.abc import Sequence
 
 from sqlalchemy import Connection, bindparam, insert, select, update
 
-from aenv_core.v1.scheduler_pb2 import Event
+from aenv_core.v1.scheduler_pb2 import EVENT_TYPE_ENDED, Event
 from aenv_scheduler.db.schema import events, stream
 
 BATCH = 1000
+KEPT = 1000
 
 _ADD = insert(events)
 _UNPLACED = select(events.c.id).where(events.c.position == 0).order_by(events.c.id).limit(BATCH)
@@ -28,9 +30,13 @@ def add(connection: Connection, new: Sequence[Event]) -> None:
 
 
 def of_sandbox(connection: Connection, sandbox_id: str) -> list[Event]:
-    query = select(events.c.event).where(events.c.sandbox_id == sandbox_id)
-    newest = connection.scalars(query.order_by(events.c.id.desc()).limit(BATCH)).all()
-    return [Event.FromString(data) for data in reversed(newest)]
+    """A guest can cause any number of events, so those give way before a platform fault does."""
+    query = select(events.c.id, events.c.event).where(events.c.sandbox_id == sandbox_id)
+    found = ((number, Event.FromString(data)) for number, data in connection.execute(query))
+    kept = heapq.nlargest(
+        KEPT, found, key=lambda one: (one[1].platform_fault or one[1].type == EVENT_TYPE_ENDED, one[0])
+    )
+    return [event for _, event in sorted(kept)]
 
 
 def unplaced(connection: Connection) -> bool:
