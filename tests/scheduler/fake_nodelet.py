@@ -26,9 +26,19 @@ RUNTIME = RuntimeInfo(name="fake", version="1.0", cpu="x")
 
 @dataclass
 class Copy:
-    spec: sandbox_pb2.SandboxSpec
+    sandbox: sandbox_pb2.Sandbox
     status: SandboxStatus
     data: str = ""
+
+    @property
+    def spec(self):
+        return self.sandbox.spec
+
+    def describe(self):
+        described = sandbox_pb2.Sandbox()
+        described.CopyFrom(self.sandbox)
+        described.status.CopyFrom(self.status)
+        return described
 
 
 @dataclass
@@ -132,6 +142,12 @@ class FakeNodelet(NodeletServicer):
                 data = manifest.recipe.env.get("data", "")
             return self._start(request, data)
 
+    async def Describe(self, request, context):
+        await _misbehave(self.before["Describe"])
+        if request.sandbox_id not in self.copies:
+            raise NotFound("it is not on this node")
+        return self.copies[request.sandbox_id].describe()
+
     async def Pause(self, request, context):
         async with self._call("Pause", request):
             self._find(request.target)
@@ -209,7 +225,7 @@ class FakeNodelet(NodeletServicer):
         status.notices.extend(copy.status.notices if copy else [])
         status.started_at.GetCurrentTime()
         status.deadline.FromNanoseconds(status.started_at.ToNanoseconds() + request.timeout_seconds * 10**9)
-        self.copies[sandbox_id] = Copy(request.sandbox.spec, status, copy.data if copy else data)
+        self.copies[sandbox_id] = Copy(request.sandbox, status, copy.data if copy else data)
         return self._change(sandbox_id)
 
     def _change(self, sandbox_id, stopped=False, **fields):

@@ -45,6 +45,11 @@ class NodeletStub:
                 request_serializer=aenv_dot_v1_dot_nodelet__pb2.StartRequest.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_sandbox__pb2.SandboxStatus.FromString,
                 _registered_method=True)
+        self.Describe = channel.unary_unary(
+                '/aenv.v1.Nodelet/Describe',
+                request_serializer=aenv_dot_v1_dot_nodelet__pb2.DescribeRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+                _registered_method=True)
         self.Pause = channel.unary_unary(
                 '/aenv.v1.Nodelet/Pause',
                 request_serializer=aenv_dot_v1_dot_nodelet__pb2.NodePauseRequest.SerializeToString,
@@ -118,6 +123,14 @@ class NodeletServicer:
         """Creates or resumes a sandbox, and returns once envd answers. Repeating a call returns the same
         sandbox. RESOURCE_EXHAUSTED means that the node is full and did nothing. After any other error a new
         sandbox is gone, and one that was paused on this node is paused under the new epoch.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Describe(self, request, context):
+        """A sandbox under whatever epoch, also one that has just ended, with every fault that the node knows of in
+        its status. It does not wait its turn. UNAVAILABLE if a fault cannot be put there within 2 seconds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -215,6 +228,11 @@ def add_NodeletServicer_to_server(servicer, server):
                     request_deserializer=aenv_dot_v1_dot_nodelet__pb2.StartRequest.FromString,
                     response_serializer=aenv_dot_v1_dot_sandbox__pb2.SandboxStatus.SerializeToString,
             ),
+            'Describe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Describe,
+                    request_deserializer=aenv_dot_v1_dot_nodelet__pb2.DescribeRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_sandbox__pb2.Sandbox.SerializeToString,
+            ),
             'Pause': grpc.unary_unary_rpc_method_handler(
                     servicer.Pause,
                     request_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodePauseRequest.FromString,
@@ -307,6 +325,33 @@ class Nodelet:
             '/aenv.v1.Nodelet/Start',
             aenv_dot_v1_dot_nodelet__pb2.StartRequest.SerializeToString,
             aenv_dot_v1_dot_sandbox__pb2.SandboxStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Describe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Nodelet/Describe',
+            aenv_dot_v1_dot_nodelet__pb2.DescribeRequest.SerializeToString,
+            aenv_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,6 +27,10 @@ class NodeletStub:
     sandbox. RESOURCE_EXHAUSTED means that the node is full and did nothing. After any other error a new
     sandbox is gone, and one that was paused on this node is paused under the new epoch.
     """
+    Describe: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.DescribeRequest, _sandbox_pb2.Sandbox]
+    """A sandbox under whatever epoch, also one that has just ended, with every fault that the node knows of in
+    its status. It does not wait its turn. UNAVAILABLE if a fault cannot be put there within 2 seconds.
+    """
     Pause: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.NodePauseRequest, _sandbox_pb2.SandboxStatus]
     Kill: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.Target, _sandbox_pb2.SandboxStatus]
     """Ends a running or paused sandbox, under its epoch or any later one."""
@@ -71,6 +75,16 @@ class NodeletServicer(metaclass=_abc_1.ABCMeta):
         """Creates or resumes a sandbox, and returns once envd answers. Repeating a call returns the same
         sandbox. RESOURCE_EXHAUSTED means that the node is full and did nothing. After any other error a new
         sandbox is gone, and one that was paused on this node is paused under the new epoch.
+        """
+
+    @_abc_1.abstractmethod
+    def Describe(
+        self,
+        request: _nodelet_pb2.DescribeRequest,
+        context: _aio.ServicerContext[_nodelet_pb2.DescribeRequest, _abc.Awaitable[_sandbox_pb2.Sandbox]],
+    ) -> _abc.Awaitable[_sandbox_pb2.Sandbox]:
+        """A sandbox under whatever epoch, also one that has just ended, with every fault that the node knows of in
+        its status. It does not wait its turn. UNAVAILABLE if a fault cannot be put there within 2 seconds.
         """
 
     @_abc_1.abstractmethod

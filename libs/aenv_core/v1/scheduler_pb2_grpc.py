@@ -239,14 +239,16 @@ class SchedulerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetEvents(self, request, context):
-        """What happened to a sandbox. Works until a day after its end.
+        """What happened to a sandbox, up to the moment of the call. Works until a day after its end. If its node
+        cannot be asked, this waits until the node is back or lost, and is UNAVAILABLE after 45 seconds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WatchEvents(self, request, context):
-        """The events of all sandboxes, in order and with no gap, until the caller hangs up.
+        """The events of all sandboxes, in order and with no gap, until the caller hangs up. They may lag
+        behind an error that a client has seen; GetEvents does not.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -50,9 +50,13 @@ class SchedulerStub:
     GetMetrics: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetMetricsRequest, _sandbox_pb2.GetMetricsResponse]
     GetLogs: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetLogsRequest, _sandbox_pb2.GetLogsResponse]
     GetEvents: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SandboxId, _scheduler_pb2.GetEventsResponse]
-    """What happened to a sandbox. Works until a day after its end."""
+    """What happened to a sandbox, up to the moment of the call. Works until a day after its end. If its node
+    cannot be asked, this waits until the node is back or lost, and is UNAVAILABLE after 45 seconds.
+    """
     WatchEvents: _aio.UnaryStreamMultiCallable[_scheduler_pb2.WatchEventsRequest, _scheduler_pb2.Event]
-    """The events of all sandboxes, in order and with no gap, until the caller hangs up."""
+    """The events of all sandboxes, in order and with no gap, until the caller hangs up. They may lag
+    behind an error that a client has seen; GetEvents does not.
+    """
     CreateSnapshot: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.CreateSnapshotRequest, _scheduler_pb2.Snapshot]
     """Returns once the snapshot is whole in the repository. The sandbox keeps running."""
     GetSnapshot: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SnapshotName, _scheduler_pb2.Snapshot]
@@ -177,7 +181,9 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
         request: _scheduler_pb2.SandboxId,
         context: _aio.ServicerContext[_scheduler_pb2.SandboxId, _abc.Awaitable[_scheduler_pb2.GetEventsResponse]],
     ) -> _abc.Awaitable[_scheduler_pb2.GetEventsResponse]:
-        """What happened to a sandbox. Works until a day after its end."""
+        """What happened to a sandbox, up to the moment of the call. Works until a day after its end. If its node
+        cannot be asked, this waits until the node is back or lost, and is UNAVAILABLE after 45 seconds.
+        """
 
     @_abc_1.abstractmethod
     def WatchEvents(
@@ -185,7 +191,9 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
         request: _scheduler_pb2.WatchEventsRequest,
         context: _aio.ServicerContext[_scheduler_pb2.WatchEventsRequest, _abc.AsyncIterator[_scheduler_pb2.Event]],
     ) -> _abc.AsyncIterator[_scheduler_pb2.Event]:
-        """The events of all sandboxes, in order and with no gap, until the caller hangs up."""
+        """The events of all sandboxes, in order and with no gap, until the caller hangs up. They may lag
+        behind an error that a client has seen; GetEvents does not.
+        """
 
     @_abc_1.abstractmethod
     def CreateSnapshot(

@@ -17,8 +17,8 @@ from aenv_core.v1.scheduler_pb2_grpc import SchedulerServicer
 from aenv_scheduler import limits, upkeep
 from aenv_scheduler.db import events, listing
 from aenv_scheduler.dependencies import Dependencies
-from aenv_scheduler.entry import PAUSED, STARTING, Entry, existing
-from aenv_scheduler.operations import draining, resuming, running, snapshots, starting
+from aenv_scheduler.entry import PAUSED, Entry, existing
+from aenv_scheduler.operations import asking, draining, resuming, running, snapshots, starting
 
 T = TypeVar("T")
 
@@ -109,11 +109,7 @@ class Scheduler(SchedulerServicer):
         return sandbox_pb2.GetLogsResponse()
 
     async def GetEvents(self, request: pb.SandboxId, context: object) -> pb.GetEventsResponse:
-        entry = await self._deps.directory.find(request.sandbox_id)
-        if entry is None or entry.state == STARTING:
-            raise NotFound(f"the sandbox {request.sandbox_id[:64]} was not found, or ended over a day ago")
-        found = await self._deps.database.read(lambda connection: events.of_sandbox(connection, entry.id))
-        return pb.GetEventsResponse(events=found)
+        return pb.GetEventsResponse(events=await asking.read_events(self._deps, request.sandbox_id))
 
     async def WatchEvents(
         self, request: pb.WatchEventsRequest, context: grpc.aio.ServicerContext[Any, Any]

@@ -195,6 +195,13 @@ class Entry:
         self.status.stopped_at.FromNanoseconds(int(now * 1e9))
         self._close()
 
+    def kill(self, now: float, unasked: str = "") -> None:
+        """`unasked` is why its node could not be asked. The kill must not hide a fault of that node."""
+        detail = f"it was killed while its node did not answer: {unasked}" if unasked else "it was killed"
+        self.end(pb.END_REASON_KILLED, detail, now)
+        if unasked:
+            self.events[-1].platform_fault = True
+
     def _restate_pause(self, status: pb.SandboxStatus) -> None:
         """The same paused state, now captured, durable, or under the epoch of a resume that failed."""
         self._note_notices(status)

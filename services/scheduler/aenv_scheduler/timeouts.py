@@ -23,5 +23,7 @@ class Timeouts:
         self.lookup = 20 * scale
         self.call = 60 * scale
         self.transfer = 900 * scale
+        # For a node that does not answer to come back or be declared lost. Under the 60 s that clients wait.
+        self.verdict = min(timeout + 10, 45) * scale
         # For the store to take a paused state, in a drain.
         self.upload = 100 * scale

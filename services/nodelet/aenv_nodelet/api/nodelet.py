@@ -7,7 +7,7 @@ from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
 
-from aenv_core.errors import AenvError
+from aenv_core.errors import AenvError, Unavailable
 from aenv_core.rpc import to_failure
 from aenv_core.v1 import nodelet_pb2 as pb
 from aenv_core.v1 import sandbox_pb2
@@ -19,6 +19,8 @@ from aenv_nodelet.sandboxes.index import Sandboxes
 from aenv_nodelet.sandboxes.sandbox import Sandbox
 from aenv_nodelet.sandboxes.states import Verb
 from aenv_nodelet.sandboxes.upkeep import pause_all
+
+SETTLE_SECONDS = 2
 
 
 class NodeletService(NodeletServicer):
@@ -39,6 +41,16 @@ class NodeletService(NodeletServicer):
 
     async def Start(self, request: pb.StartRequest, context: Any) -> SandboxStatus:
         return await self._finish(self._sandboxes.start(request))
+
+    async def Describe(self, request: pb.DescribeRequest, context: Any) -> sandbox_pb2.Sandbox:
+        sandbox = self._sandboxes.find(request.sandbox_id)
+        try:
+            async with asyncio.timeout(SETTLE_SECONDS * self._sandboxes.deps.deadline_scale):
+                await sandbox.settle()
+        except TimeoutError:
+            raise Unavailable(f"the node is still dealing with a fault of sandbox {sandbox.id}") from None
+        # A copy that was dropped meanwhile has a status that is not meant for the scheduler.
+        return self._sandboxes.find(request.sandbox_id).record.sandbox
 
     async def Pause(self, request: pb.NodePauseRequest, context: Any) -> SandboxStatus:
         return await self._move(request.target, Verb.PAUSE, lambda it: it.pause(disk_only=request.disk_only))

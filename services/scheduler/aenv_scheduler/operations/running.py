@@ -18,11 +18,12 @@ from aenv_core.errors import (
 )
 from aenv_core.v1 import nodelet_pb2
 from aenv_core.v1 import scheduler_pb2 as pb
-from aenv_core.v1.sandbox_pb2 import END_REASON_KILLED, SandboxStatus
+from aenv_core.v1.sandbox_pb2 import SandboxStatus
 from aenv_scheduler import limits
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, PAUSED, RUNNING, Entry, existing
 from aenv_scheduler.fleet import runtime_of
+from aenv_scheduler.operations.asking import catch_up
 from aenv_scheduler.templates import ManifestInfo
 
 T = TypeVar("T")
@@ -171,15 +172,16 @@ async def kill(deps: Dependencies, sandbox_id: str) -> None:
         try:
             async with deps.fleet.calling(entry.node_id) as nodelet:
                 status = await nodelet.Kill(entry.target, timeout=deps.timeouts.call)
-        except NotFound:
-            await deps.directory.wait(sandbox_id, lambda now: now.epoch != entry.epoch, deps.timeouts.report)
-        except (StaleEpoch, Unavailable, TimedOut):
+        except (NotFound, StaleEpoch, Unavailable, TimedOut):
             pass
         else:
             await deps.directory.change(sandbox_id, lambda now: _end(now, entry.node_id, status))
             return
 
-    ended = await deps.directory.change(sandbox_id, lambda now: _end(existing(now, sandbox_id)))
+    unasked = await catch_up(deps, entry, deps.timeouts.report)
+    ended = await deps.directory.change(
+        sandbox_id, lambda now: existing(now, sandbox_id).kill(time.time(), unasked)
+    )
     # The node would hear of it at its next report. Asking now frees its disk before the caller goes on.
     node = deps.fleet.nodes.get(ended.node_id)
     if node and not node.unreachable and node.silence < deps.timeouts.late:
@@ -189,7 +191,6 @@ async def kill(deps: Dependencies, sandbox_id: str) -> None:
                 await nodelet.Kill(target, timeout=deps.timeouts.report)
 
 
-def _end(entry: Entry, node_id: str = "", status: SandboxStatus | None = None) -> None:
-    if status:
-        entry.merge(node_id, status)
-    entry.end(END_REASON_KILLED, "it was killed", time.time())
+def _end(entry: Entry, node_id: str, status: SandboxStatus) -> None:
+    entry.merge(node_id, status)
+    entry.kill(time.time())
