@@ -48,6 +48,9 @@ _LIMITS = [
     ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
 ]
 _DRAIN_SECONDS = 10
+# Each end of a connection pings the other this often, and closes it if the answer takes that long.
+_PING_SECONDS = 10
+_PONG_SECONDS = 20
 
 
 class _Tls(NamedTuple):
@@ -57,6 +60,31 @@ class _Tls(NamedTuple):
 
 
 _tls: _Tls | None = None
+_scale = 1.0
+
+
+def scale_deadlines(deadline_scale: float) -> None:
+    """For every later server, connection and transfer of this process."""
+    global _scale
+    _scale = deadline_scale
+
+
+def scaled(seconds: float) -> float:
+    return seconds * _scale
+
+
+def _keep_alive() -> list[tuple[str, int]]:
+    """Without pings, a connection whose other end has vanished holds its calls, and later ones, for ever."""
+    ping_ms, pong_ms = (int(scaled(seconds) * 1000) for seconds in (_PING_SECONDS, _PONG_SECONDS))
+    return [
+        ("grpc.keepalive_time_ms", ping_ms),
+        ("grpc.keepalive_timeout_ms", pong_ms),
+        ("grpc.http2.ping_timeout_ms", pong_ms),
+        ("grpc.keepalive_permit_without_calls", 1),
+        # By default a client stops pinging in a quiet call, and a server hangs up on one that goes on.
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
 
 
 def secure(settings: TlsSettings) -> None:
@@ -117,6 +145,7 @@ class Connection:
         self._authorization = ("authorization", f"Bearer {token}")
         options = [
             *_LIMITS,
+            *_keep_alive(),
             ("grpc.enable_http_proxy", 0),
             ("grpc.use_local_subchannel_pool", 1),
             # A restarted service is found again promptly; the default waits up to two minutes.
@@ -250,7 +279,8 @@ async def serve(
     listen: Address, token: str, register: Callable[[grpc.aio.Server], object]
 ) -> AsyncIterator[Address]:
     """Serves what `register` adds until the block ends, and yields the address that was bound."""
-    server = grpc.aio.server(interceptors=[_Guard(token)], options=[*_LIMITS, ("grpc.so_reuseport", 0)])
+    options = [*_LIMITS, *_keep_alive(), ("grpc.so_reuseport", 0)]
+    server = grpc.aio.server(interceptors=[_Guard(token)], options=options)
     register(server)
     try:
         if not _tls:

@@ -99,6 +99,7 @@ async def serve(channel: socket.socket, listener: socket.socket, layers: Path) -
             orders = json.loads(line)
             logs.configure("loader", orders["log_level"])
             rpc.secure(TlsSettings(**orders["tls"]))
+            rpc.scale_deadlines(orders["deadline_scale"])
             loader = Loader(layers, orders)
             server = await asyncio.start_unix_server(loader.answer, sock=listener, backlog=socket.SOMAXCONN)
             tasks.spawn(server.serve_forever())
