@@ -30,6 +30,7 @@ def run_service(name: str, main: Callable[[Settings, asyncio.Event], Awaitable[N
         settings = load_settings()
         logs.configure(name, settings.log_level)
         rpc.secure(settings.tls)
+        rpc.scale_deadlines(settings.deadline_scale)
         # A full collection would otherwise walk every imported module, in the middle of some request.
         gc.freeze()
         uvloop.run(run(settings))

@@ -10,7 +10,6 @@ import hashlib
 import math
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 from aenv_core import blobs
 from aenv_core.errors import AenvError, NoCapacity, NotFound, Unavailable
@@ -20,7 +19,7 @@ from aenv_core.tasks import Tasks
 from aenv_core.v1.build_pb2 import BuildFailure, BuildStep
 from aenv_core.v1.nodelet_pb2 import BuildOrder, BuildProgress
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources
-from aenv_core.v1.store_pb2 import Blob, BlobPiece, Manifest, ReadBlobRequest, Startup
+from aenv_core.v1.store_pb2 import Blob, Manifest, Startup
 from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_nodelet.builds import steps
 from aenv_nodelet.builds.steps import BuildLog
@@ -229,10 +228,10 @@ class _Build:
         return manifest.archive
 
     async def _read_upload(self, files_hash: str) -> AsyncGenerator[bytes, None]:
-        stream = self._deps.store.ReadBlob(ReadBlobRequest(digest=(await self._upload(files_hash)).digest))
-        async with contextlib.aclosing(cast(AsyncGenerator[BlobPiece, None], stream)) as pieces:
-            async for piece in pieces:
-                yield piece.data
+        digest = (await self._upload(files_hash)).digest
+        async with contextlib.aclosing(blobs.read(self._deps.store, digest)) as pieces:
+            async for data in pieces:
+                yield data
 
 
 def _key(disk: Manifest, stage: Sequence[BuildStep]) -> str:
