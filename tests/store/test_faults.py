@@ -180,3 +180,27 @@ async def test_credentials_come_from_the_usual_chain_if_the_settings_have_none(s
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", bucket.settings["secret_access_key"])
     store = await stores.start(bucket, **unset)
     assert await read(store, await put(store, b"data")) == b"data"
+
+
+async def test_uploads_leave_a_reserve_on_the_disk(stores, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=100m", "tmpfs", disk], check=True)
+    stores.stack.callback(subprocess.run, ["umount", "--lazy", disk], check=True)
+    store, data = await stores.start(folder := Folder(disk)), content(20 * MIB)
+
+    async def beside_another_writer():
+        for number, piece in enumerate(pieces(data)):
+            if number == 3:
+                await eventually(folder.unfinished, "the upload has begun")
+                (disk / "neighbour").write_bytes(bytes(77 * MIB))
+            yield piece
+
+    for upload in (beside_another_writer(), pieces(data)):
+        with pytest.raises(NoCapacity, match="less than 5 MiB free"):
+            await store.PutBlob(upload)
+        assert (folder.unfinished(), await has(store, describe(data))) == ([], False)
+    await put(store, content(16 * MIB))
+    (disk / "another").write_bytes(bytes(4 * MIB))
+    assert await put_ref(store, "small/objects/may/use/the/reserve", await put_manifest(store))
+    (disk / "neighbour").unlink()
+    assert await read(store, await put(store, data)) == data

@@ -9,6 +9,7 @@ import errno
 import itertools
 import os
 import secrets
+import shutil
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from pathlib import Path
@@ -21,6 +22,10 @@ Result = TypeVar("Result")
 
 # Another replica may remove a folder, which it has just emptied, between our making it and using it.
 _PLACING_ATTEMPTS = 100
+# Blobs leave the smaller of these free, as a node and the scheduler may share the disk. Small objects may use
+# the reserve, since collection must write some before it frees anything.
+_RESERVE_SHARE = 0.05
+_RESERVE_BYTES = 1 << 30
 
 
 class PosixFs:
@@ -57,10 +62,15 @@ class PosixFs:
         return await self._run(write)
 
     async def put_stream(self, key: str, size: int, pieces: AsyncIterator[bytes]) -> None:
+        def append(data: bytes) -> None:
+            # At each piece, as others write to the disk meanwhile.
+            self._check_room(size - file.tell())
+            file.write(data)
+
         file = await self._run(self._begin)
         try:
             async for data in pieces:
-                await self._run(file.write, data)
+                await self._run(append, data)
             await self._run(self._commit, file, key, False)
         finally:
             await asyncio.shield(self._run(_discard, file))
@@ -106,6 +116,15 @@ class PosixFs:
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._drafts.mkdir(exist_ok=True)
         return (self._drafts / secrets.token_hex(16)).open("xb")
+
+    def _check_room(self, wanted: int) -> None:
+        disk = shutil.disk_usage(self._drafts)
+        reserve = min(int(disk.total * _RESERVE_SHARE), _RESERVE_BYTES)
+        if disk.total and disk.free - wanted < reserve:  # some file systems give no size
+            raise NoCapacity(
+                f"cannot write to the repository in {self._root}: its disk is full, "
+                f"as {wanted >> 20} MiB more would leave less than {reserve >> 20} MiB free"
+            )
 
     def _commit(self, file: BinaryIO, key: str, if_absent: bool) -> bool:
         file.flush()
