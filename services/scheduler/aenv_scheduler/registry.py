@@ -72,6 +72,8 @@ class Registry(NodeRegistryServicer):
                     f"cannot register node {info.id} at {info.address}: the node at {node.info.address} "
                     "has that id; give each its own node.id"
                 )
+            if node:
+                fleet.hear(node)  # even if the database is full, or the node would be lost once it has room
             if node is None or new or node.row.lost or node.info.stopping != info.stopping:
                 log.info("node registered", node_id=info.id, address=info.address, stopping=info.stopping)
             fleet.update(
