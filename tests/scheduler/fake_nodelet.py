@@ -191,6 +191,10 @@ class FakeNodelet(NodeletServicer):
                     response.children.add(failure=rpc.to_failure(error))
             return response
 
+    async def Rollback(self, request, context):
+        async with self._call("Rollback", request):
+            return self._change(self._find(request.target).status.sandbox_id)
+
     async def GetMetrics(self, request, context):
         return sandbox_pb2.GetMetricsResponse(metrics=[sandbox_pb2.Metric(cpu_count=1)])
 

@@ -1,10 +1,13 @@
 import asyncio
+import math
 from collections import Counter
 
 import pytest
 
+from aenv_core import rpc
 from aenv_core.errors import NoCapacity, Unavailable, WrongState
 from aenv_core.v1.sandbox_pb2 import Resources, RuntimeInfo
+from aenv_core.v1.scheduler_pb2 import RollbackSandboxRequest
 from aenv_scheduler.entry import PAUSED
 from tests.framework.waiting import eventually
 
@@ -110,3 +113,47 @@ async def test_a_node_that_is_really_short_is_passed_over_whatever_it_has_promis
     setattr(strained.info, supply, 90)
     await strained.report()
     assert {(await scheduler.create()).node_id for _ in range(10)} == {other.id}
+
+
+async def test_a_node_that_is_short_comes_last_but_is_tried(plane, scheduler):
+    short, other = await plane.node(), await plane.node(sandboxes=2)
+    short.info.shortage = "its disk is nearly full"
+    await short.report()
+    assert [(await scheduler.create()).node_id for _ in range(3)] == [other.id, other.id, short.id]
+
+
+async def test_a_node_that_has_waited_in_vain_for_memory_leaves_each_sandbox_as_it_was(plane):
+    scheduler = await plane.scheduler(queue_seconds=0)
+    node = await plane.node()
+    running, local = await scheduler.create(), await scheduler.create()
+    await scheduler.pause(local)
+    durable = await plane.durable(scheduler, "work")
+    for method, call in [
+        ("Pause", scheduler.pause(running)),
+        ("Capture", scheduler.snapshot(running)),
+        ("Capture", scheduler.fork(running, 2, spread=True)),
+        ("Fork", scheduler.fork(running, 2)),
+        (
+            "Rollback",
+            scheduler.api.RollbackSandbox(RollbackSandboxRequest(sandbox_id=running.id, snapshot="base")),
+        ),
+        # These fail once the node has entered the new epoch.
+        ("restore", scheduler.resume(local)),
+        ("restore", scheduler.resume(durable)),
+        ("restore", scheduler.create()),
+    ]:
+        node.before[method].append(NoCapacity("no memory came free"))
+        scheduler.deps.fleet.nodes[node.id].refused_at = -math.inf
+        with pytest.raises(NoCapacity, match="no memory came free"):
+            await call
+        assert not node.before[method]
+    node.before["restore"].append(NoCapacity("no memory came free"))
+    refused, born = await scheduler.fork(running, 2)
+    assert isinstance(rpc.from_failure(refused.failure), NoCapacity)
+
+    stories = [await scheduler.story(one) for one in (running, local, durable, born.sandbox)]
+    assert stories == ["created", "created paused", "created paused", "created"]
+    assert (len(await scheduler.listed()), await scheduler.promised()) == (4, 2)
+    await scheduler.kill(running)
+    assert (await scheduler.resume(local)).resumed
+    assert plane.data((await scheduler.resume(durable)).sandbox) == "work"

@@ -93,6 +93,19 @@ async def test_what_cannot_move_goes_on_running_and_the_drain_says_why(plane, sc
     assert (now.node_id, now.status.state, plane.data(now)) == (node.id, RUNNING, sandbox.id)
 
 
+async def test_a_move_that_finds_no_memory_anywhere_waits_for_some(plane):
+    scheduler = await plane.scheduler(queue_seconds=0)
+    node = await plane.node()
+    sandbox, other = await busy(scheduler, node), await plane.node()
+    node.room = other.room = 0
+    draining = drain(scheduler, node)
+    await eventually(lambda: len(node.calls["Start"]) > 1, "its own node has refused it too")
+    other.room = 1
+    await draining
+    now = await scheduler.get(sandbox)
+    assert (now.node_id, now.status.state, plane.data(now)) == (other.id, RUNNING, sandbox.id)
+
+
 async def test_a_move_whose_pause_was_not_answered_is_finished_later(plane, scheduler, node):
     sandbox, other = await busy(scheduler, node), await plane.node()
     node.after["Pause"].append(Unavailable("the connection broke"))

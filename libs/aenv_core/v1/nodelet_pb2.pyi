@@ -494,6 +494,7 @@ class NodeInfo(_message.Message):
     STOPPING_FIELD_NUMBER: _builtins.int
     MEMORY_USED_PERCENT_FIELD_NUMBER: _builtins.int
     DISK_USED_PERCENT_FIELD_NUMBER: _builtins.int
+    SHORTAGE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     instance_id: _builtins.str
     """New with each start of the nodelet's process."""
@@ -508,6 +509,8 @@ class NodeInfo(_message.Message):
     memory_used_percent: _builtins.int
     """Of its host's memory and of its own disk, by anything. In steps of 5, so that they seldom change."""
     disk_used_percent: _builtins.int
+    shortage: _builtins.str
+    """Why it takes no starts now, such as a disk that is nearly full. Any other node is tried before it."""
     @_builtins.property
     def runtime(self) -> _sandbox_pb2.RuntimeInfo: ...
     @_builtins.property
@@ -525,10 +528,11 @@ class NodeInfo(_message.Message):
         stopping: _builtins.bool = ...,
         memory_used_percent: _builtins.int = ...,
         disk_used_percent: _builtins.int = ...,
+        shortage: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "runtime", b"runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "disk_used_percent", b"disk_used_percent", "id", b"id", "instance_id", b"instance_id", "memory_used_percent", b"memory_used_percent", "runtime", b"runtime", "stopping", b"stopping", "traffic_address", b"traffic_address", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "disk_used_percent", b"disk_used_percent", "id", b"id", "instance_id", b"instance_id", "memory_used_percent", b"memory_used_percent", "runtime", b"runtime", "shortage", b"shortage", "stopping", b"stopping", "traffic_address", b"traffic_address", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,6 +32,8 @@ class NodeletStub:
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
     A Capture or Fork of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
+    A call that needs memory may wait for it. RESOURCE_EXHAUSTED then leaves the sandbox as it was, but that a
+    paused one may be under the epoch of its Start.
     """
 
     def __init__(self, channel):
@@ -117,12 +119,14 @@ class NodeletServicer:
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
     A Capture or Fork of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
+    A call that needs memory may wait for it. RESOURCE_EXHAUSTED then leaves the sandbox as it was, but that a
+    paused one may be under the epoch of its Start.
     """
 
     def Start(self, request, context):
         """Creates or resumes a sandbox, and returns once envd answers. Repeating a call returns the same
-        sandbox. RESOURCE_EXHAUSTED means that the node is full and did nothing. After any other error a new
-        sandbox is gone, and one that was paused on this node is paused under the new epoch.
+        sandbox. RESOURCE_EXHAUSTED means that the node is full. After any error a new
+        sandbox is gone, and one that was paused on this node is still paused, perhaps under the new epoch.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -306,6 +310,8 @@ class Nodelet:
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
     A Capture or Fork of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
+    A call that needs memory may wait for it. RESOURCE_EXHAUSTED then leaves the sandbox as it was, but that a
+    paused one may be under the epoch of its Start.
     """
 
     @staticmethod

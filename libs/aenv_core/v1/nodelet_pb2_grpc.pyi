@@ -19,13 +19,15 @@ class NodeletStub:
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
     A Capture or Fork of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
+    A call that needs memory may wait for it. RESOURCE_EXHAUSTED then leaves the sandbox as it was, but that a
+    paused one may be under the epoch of its Start.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Start: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.StartRequest, _sandbox_pb2.SandboxStatus]
     """Creates or resumes a sandbox, and returns once envd answers. Repeating a call returns the same
-    sandbox. RESOURCE_EXHAUSTED means that the node is full and did nothing. After any other error a new
-    sandbox is gone, and one that was paused on this node is paused under the new epoch.
+    sandbox. RESOURCE_EXHAUSTED means that the node is full. After any error a new
+    sandbox is gone, and one that was paused on this node is still paused, perhaps under the new epoch.
     """
     Describe: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.DescribeRequest, _sandbox_pb2.Sandbox]
     """A sandbox under whatever epoch, also one that has just ended, with every fault that the node knows of in
@@ -64,6 +66,8 @@ class NodeletServicer(metaclass=_abc_1.ABCMeta):
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
     A Capture or Fork of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
+    A call that needs memory may wait for it. RESOURCE_EXHAUSTED then leaves the sandbox as it was, but that a
+    paused one may be under the epoch of its Start.
     """
 
     @_abc_1.abstractmethod
@@ -73,8 +77,8 @@ class NodeletServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_nodelet_pb2.StartRequest, _abc.Awaitable[_sandbox_pb2.SandboxStatus]],
     ) -> _abc.Awaitable[_sandbox_pb2.SandboxStatus]:
         """Creates or resumes a sandbox, and returns once envd answers. Repeating a call returns the same
-        sandbox. RESOURCE_EXHAUSTED means that the node is full and did nothing. After any other error a new
-        sandbox is gone, and one that was paused on this node is paused under the new epoch.
+        sandbox. RESOURCE_EXHAUSTED means that the node is full. After any error a new
+        sandbox is gone, and one that was paused on this node is still paused, perhaps under the new epoch.
         """
 
     @_abc_1.abstractmethod

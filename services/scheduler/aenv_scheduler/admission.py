@@ -143,7 +143,7 @@ class Admission:
         holders = self._holders.get(need.template) or deque(maxlen=_SAMPLE)
         few = {need.home, *holders, *self._recently_freed, *random.sample(group, min(len(group), _SAMPLE))}
         choice = placement.choose(need, self._candidates(self._open(few, need), holders))
-        if (choice is None or choice.suspect) and len(group) > _SAMPLE:
+        if (choice is None or choice.suspect or choice.short) and len(group) > _SAMPLE:
             choice = placement.choose(need, self._candidates(self._open(group, need), holders))
         if choice is None:
             return None
@@ -174,6 +174,7 @@ class Admission:
                     suspect=node.unreachable or node.silence > self._timeouts.late,
                     memory_used_percent=node.info.memory_used_percent,
                     disk_used_percent=node.info.disk_used_percent,
+                    short=bool(node.info.shortage),
                 )
             )
         return found

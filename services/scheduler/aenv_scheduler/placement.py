@@ -65,6 +65,8 @@ class Candidate(NamedTuple):
     suspect: bool = False
     memory_used_percent: int = 0
     disk_used_percent: int = 0
+    # The node says that it takes no starts now, so any other node that answers is better.
+    short: bool = False
 
 
 def suits(need: Requirements, node: Candidate) -> bool:
@@ -87,7 +89,7 @@ def exceeded(need: Requirements, node: Candidate) -> str | None:
 
 def choose(need: Requirements, nodes: Iterable[Candidate]) -> Candidate | None:
     fitting = (node for node in nodes if suits(need, node) and not exceeded(need, node))
-    return min(fitting, key=lambda node: (node.suspect, _cost(need, node), node.id), default=None)
+    return min(fitting, key=lambda node: (node.suspect, node.short, _cost(need, node), node.id), default=None)
 
 
 def _cost(need: Requirements, node: Candidate) -> float:

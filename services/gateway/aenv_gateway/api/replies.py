@@ -303,6 +303,7 @@ class Node(Model):
     sandbox_count: int
     sandbox_starting_count: int
     sandbox_paused_count: int
+    shortage: Omitted[str] = Field(description="Why it takes no starts now.")
 
     @classmethod
     def of(cls, node: scheduler_pb2.Node) -> Self:
@@ -324,4 +325,5 @@ class Node(Model):
             sandbox_count=node.running_count,
             sandbox_starting_count=node.starting_count,
             sandbox_paused_count=node.paused_count,
+            shortage=info.shortage or None,
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
 
-from aenv_core.errors import AenvError, Unavailable
+from aenv_core.errors import AenvError, NoCapacity, Unavailable
 from aenv_core.rpc import to_failure
 from aenv_core.v1 import nodelet_pb2 as pb
 from aenv_core.v1 import sandbox_pb2
@@ -77,7 +77,7 @@ class NodeletService(NodeletServicer):
         try:
             source = await self._sandboxes.deps.warm_snapshots.startable(request.manifest, size)
         except AenvError as error:
-            raise AenvError(f"cannot roll back sandbox {request.target.sandbox_id}: {error}") from None
+            raise _failure(f"roll back sandbox {request.target.sandbox_id}", error) from None
         return await self._move(request.target, Verb.ROLL_BACK, lambda it: it.roll_back(source))
 
     async def GetMetrics(
@@ -129,7 +129,7 @@ class NodeletService(NodeletServicer):
             try:
                 digest = await deps.repository.publish(manifest)
             except AenvError as error:
-                raise AenvError(f"cannot store a snapshot of {request.target.sandbox_id}: {error}") from None
+                raise _failure(f"store a snapshot of {request.target.sandbox_id}", error) from None
             deps.cache.keep(lease.parts)
         return pb.CaptureResponse(manifest=digest)
 
@@ -147,3 +147,8 @@ class NodeletService(NodeletServicer):
 
         with lease:
             return pb.NodeForkResponse(children=await asyncio.gather(*map(start, request.children)))
+
+
+def _failure(action: str, error: AenvError) -> AenvError:
+    """The store's errors would be taken for the sandbox's or the node's. Only NoCapacity keeps its kind."""
+    return (NoCapacity if isinstance(error, NoCapacity) else AenvError)(f"cannot {action}: {error}")

@@ -81,6 +81,8 @@ async def report_forever(
         sandboxes.news.clear()
         node.memory_used_percent = admission.measured.memory.used_percent
         node.disk_used_percent = admission.measured.disk.used_percent
+        # The first cause stands while the shortage lasts, as each change costs the scheduler a transaction.
+        node.shortage = admission.shortage and (node.shortage or admission.shortage)
         node.stopping = sandboxes.stopping
         ids = list(sandboxes.by_id if complete else sandboxes.unreported)
         statuses = [sandboxes.by_id[sandbox_id].status for sandbox_id in ids]

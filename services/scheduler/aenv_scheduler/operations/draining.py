@@ -12,7 +12,7 @@ import time
 import structlog
 from sqlalchemy import select
 
-from aenv_core.errors import AenvError, NotFound, TimedOut, Unavailable, WrongState
+from aenv_core.errors import AenvError, NoCapacity, NotFound, TimedOut, Unavailable, WrongState
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.nodelet_pb2 import CaptureRequest, NodePauseRequest
 from aenv_scheduler.admission import QueueTimeout, Reservation
@@ -152,7 +152,7 @@ async def _run_again(deps: Dependencies, sandbox_id: str, reservation: Reservati
     await directory.wait(
         sandbox_id, lambda now: now.state != PAUSED or bool(now.manifest), deps.timeouts.upload
     )
-    deadline = deps.admission.deadline()
+    deadline, give_up = deps.admission.deadline(), time.monotonic() + deps.timeouts.transfer
     while True:
         entry = await directory.peek(sandbox_id)
         if entry.state == RUNNING:
@@ -180,9 +180,12 @@ async def _run_again(deps: Dependencies, sandbox_id: str, reservation: Reservati
                 await resuming.attempt(deps, entry, request, left, deadline, asyncio.Event(), at_home=at_home)
         except AenvError as error:
             if at_home:
-                raise
+                # Its owner did not pause it, so it waits for room here or elsewhere.
+                if not isinstance(error, NoCapacity) or time.monotonic() > give_up:
+                    raise
+                await asyncio.sleep(deps.timeouts.tick)
             log.warning("cannot move a sandbox", id=sandbox_id, cause=str(error))
-            at_home, deadline = True, deps.admission.deadline()
+            at_home, deadline = not at_home, deps.admission.deadline()
 
 
 async def _end_move(deps: Dependencies, sandbox_id: str, claim: str) -> None:
