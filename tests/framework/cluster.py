@@ -7,6 +7,7 @@ import shlex
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import httpx
 
+from aenv_core.ids import new_id
 from aenv_core.rpc import Connection
 from tests.framework.waiting import SCALE, until
 
@@ -139,6 +141,31 @@ class Cluster:
         """Ends a service, and returns once the one that the supervisor started in its place listens."""
         old = self.services()[name]
         os.kill(old["pid"], signal_number)
+        self._await_successor(old)
+
+    def back_up_database(self):
+        """Returns the path of a copy of the scheduler's database, for `lose_database`."""
+        backup = self.home / f"backup-{new_id()}.db"
+        with contextlib.closing(sqlite3.connect(self.home / "scheduler.db")) as database:
+            database.execute("VACUUM INTO ?", [str(backup)])
+        return backup
+
+    def lose_database(self, backup=None):
+        """Kills the scheduler. Returns once the next one listens, with no database or with that backup."""
+        old = self.services()["scheduler"]
+        # Stopped first, so that the supervisor starts no other on the old files.
+        os.kill(old["pid"], signal.SIGSTOP)
+        try:
+            for path in self.home.glob("scheduler.db*"):
+                path.unlink()
+            if backup:
+                shutil.copyfile(backup, self.home / "scheduler.db")
+        finally:
+            os.kill(old["pid"], signal.SIGKILL)
+        self._await_successor(old)
+
+    def _await_successor(self, old):
+        name = old["name"]
         until(lambda: self.services()[name]["pid"] not in (None, old["pid"]), f"{name} is restarted")
         host, _, port = old["address"].rpartition(":")
 

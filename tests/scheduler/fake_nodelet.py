@@ -128,8 +128,9 @@ class FakeNodelet(NodeletServicer):
 
     async def publish(self, sandbox_id):
         status = self.copies[sandbox_id].status
+        described = self.copies[sandbox_id].describe()
         epoch, digest = status.epoch, await self._manifest(self.copies[sandbox_id], status.disk_only)
-        ref = store_pb2.Ref(name=f"paused/{sandbox_id}/{epoch}", manifest=digest)
+        ref = store_pb2.Ref(name=f"paused/{sandbox_id}/{epoch}", manifest=digest, sandbox=described)
         await self.store.PutRef(store_pb2.PutRefRequest(ref=ref))
         if sandbox_id in self.copies and (status.epoch, status.state) == (epoch, PAUSED):
             self._change(sandbox_id, durable_manifest=digest)
@@ -226,7 +227,7 @@ class FakeNodelet(NodeletServicer):
                 self._change(sandbox_id, durable_manifest="")
             raise self.before["restore"].pop(0)
         status = SandboxStatus(sandbox_id=sandbox_id, epoch=epoch, state=RUNNING, runtime=self.info.runtime)
-        status.notices.extend(copy.status.notices if copy else [])
+        status.notices.extend((copy or request.sandbox).status.notices)
         status.started_at.GetCurrentTime()
         status.deadline.FromNanoseconds(status.started_at.ToNanoseconds() + request.timeout_seconds * 10**9)
         self.copies[sandbox_id] = Copy(request.sandbox, status, copy.data if copy else data)

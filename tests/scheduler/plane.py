@@ -18,7 +18,9 @@ from aenv_core.v1.nodelet_pb2_grpc import NodeRegistryStub
 from aenv_core.v1.sandbox_pb2 import Resources, SandboxSpec
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 from aenv_core.v1.store_pb2_grpc import StoreStub
-from aenv_scheduler import server
+from aenv_scheduler import recovery, server, upkeep
+from aenv_scheduler.db import events, schema
+from aenv_scheduler.db.database import Database
 from aenv_store import server as store_server
 from tests.framework.waiting import eventually
 from tests.scheduler.fake_nodelet import FakeNodelet
@@ -192,6 +194,51 @@ class Plane:
         await self.nodes[sandbox.node_id].publish(sandbox.id)
         await replica.until_status(sandbox, lambda status: status.durable_manifest, "it is durable")
         return await replica.get(sandbox)
+
+    async def back_up(self, replica):
+        """For a moment at which no sandbox changes."""
+
+        def dump(connection):
+            return {
+                table: connection.execute(table.select()).mappings().all()
+                for table in schema.metadata.sorted_tables
+            }
+
+        return await replica.deps.database.write(dump)
+
+    async def replace_database(self, replica, backup=None):
+        """Restarts the scheduler on an empty database, or on one from `back_up`."""
+
+        def load(connection):
+            for table, rows in backup.items():
+                connection.execute(table.delete())
+                if rows:
+                    # PostgreSQL would not count on from a serial id that it was given.
+                    serial = table.autoincrement_column
+                    columns = [column.name for column in table.c if column is not serial]
+                    connection.execute(table.insert(), [{key: row[key] for key in columns} for row in rows])
+
+        await replica.stop()
+        database = Database(load_settings(replica.variables))
+        await database.write(schema.metadata.drop_all)
+        await database.write(lambda connection: connection.exec_driver_sql("DROP TABLE alembic_version"))
+        if backup:
+            await database.migrate()
+            await database.write(load)
+        await database.close()
+        await replica.start()
+
+    async def until_marked(self, replica):
+        """Returns the position of the last event, once the repository has noted it."""
+        await upkeep.sequence_events(replica.deps)
+        position = await replica.deps.database.read(events.last_position)
+
+        async def noted():
+            ref = await replica.deps.templates.find(recovery.REF)
+            return ref and int(ref.labels["position"]) >= position
+
+        await eventually(noted, "the repository has the position")
+        return position
 
     def data(self, sandbox):
         return self.nodes[sandbox.node_id].copies[sandbox.id].data

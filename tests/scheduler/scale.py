@@ -24,7 +24,7 @@ from tests.scheduler.plane import Plane
 async def populate(scheduler, nodelet, node_count, sandbox_count):
     """Returns the first sandbox, which alone has the metadata `rare`."""
     nodelet.reporting, nodelet.room = False, 1 << 30
-    registry, infos = Registry(scheduler.deps, None), []
+    registry, infos = Registry(scheduler.deps, None, None), []
     for number in range(node_count):
         infos.append(info := NodeInfo.FromString(nodelet.info.SerializeToString()))
         info.id = f"node-{number + 1}"

@@ -226,8 +226,7 @@ async def test_a_paused_ref_goes_once_it_is_superseded_or_ended(plane, scheduler
     await scheduler.resume(sandbox)
     node.copies[sandbox.id].data = "second"
     await scheduler.pause(sandbox)
-    await upkeep.prune(scheduler.deps)
-    assert await plane.refs("paused/") == [f"paused/{sandbox.id}/1"]
+    await plane.until_refs("paused/", [])
     await node.publish(sandbox.id)
     await plane.until_refs("paused/", [f"paused/{sandbox.id}/2"])
 

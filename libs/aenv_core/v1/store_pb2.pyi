@@ -494,6 +494,7 @@ class Ref(_message.Message):
     MANIFEST_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
+    SANDBOX_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Parts of [A-Za-z0-9._:-], 200 bytes at most each and not starting with a dot, joined by "/", 800 bytes
     at most in all. In use:
@@ -505,6 +506,10 @@ class Ref(_message.Message):
       taken/<sandbox id>/<snapshot id>  the same, by where it was taken
       warm/<manifest's hex digest>/<k>  a template booted for one runtime and size
       paused/<sandbox id>/<epoch>       a durable paused sandbox
+    These name an empty manifest, and hold what the scheduler must know again if it loses its database:
+      paused/<sandbox id>/retention     a retention that was set after the sandbox's start
+      stale/<sandbox id>/<epoch>-<hash> a copy that is void, on a node that could not be told
+      scheduler/progress                how far the database has come
     """
     manifest: _builtins.str
     @_builtins.property
@@ -513,6 +518,10 @@ class Ref(_message.Message):
     def created_at(self) -> _timestamp_pb2.Timestamp:
         """Set by the store."""
 
+    @_builtins.property
+    def sandbox(self) -> _sandbox_pb2.Sandbox:
+        """Of a paused state: its sandbox, as the node had it at the capture. Absent if the node was too old."""
+
     def __init__(
         self,
         *,
@@ -520,10 +529,11 @@ class Ref(_message.Message):
         manifest: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         created_at: _timestamp_pb2.Timestamp | None = ...,
+        sandbox: _sandbox_pb2.Sandbox | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "labels", b"labels", "manifest", b"manifest", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "labels", b"labels", "manifest", b"manifest", "name", b"name", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -82,6 +82,9 @@ class Scheduler(SchedulerServicer):
         given = request.HasField("retention_seconds")
         seconds = request.retention_seconds if given else self._deps.default_retention
         limits.check_retention(seconds)
+        await self._deps.directory.until_trusted()
+        await self._deps.directory.peek(request.sandbox_id)
+        await self._deps.sandbox_refs.set_retention(request.sandbox_id, seconds)
         return await self._changed(
             self._deps.directory.change(
                 request.sandbox_id, lambda entry: existing(entry, request.sandbox_id).set_retention(seconds)

@@ -9,6 +9,7 @@ from aenv_scheduler.directory import Directory
 from aenv_scheduler.fleet import Fleet
 from aenv_scheduler.idempotency import IdempotencyKeys
 from aenv_scheduler.images import Images
+from aenv_scheduler.sandbox_refs import SandboxRefs
 from aenv_scheduler.templates import Templates
 from aenv_scheduler.timeouts import Timeouts
 
@@ -25,4 +26,5 @@ class Dependencies:
         self.claims = Claims(database, self.timeouts)
         self.idempotency_keys = IdempotencyKeys(database, self.claims, self.timeouts)
         self.templates = Templates(store, self.timeouts)
+        self.sandbox_refs = SandboxRefs(store, self.templates, self.timeouts)
         self.images = Images(settings.images, store, self.fleet, self.timeouts)

@@ -8,12 +8,12 @@ from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection
 
-from aenv_core.errors import TimedOut
+from aenv_core.errors import TimedOut, Unavailable
 from aenv_core.tasks import set_or_timeout
 from aenv_core.v1.sandbox_pb2 import Sandbox
 from aenv_scheduler.db.database import Database
 from aenv_scheduler.db.transaction import Transaction, find
-from aenv_scheduler.entry import Entry, existing
+from aenv_scheduler.entry import STARTING, Entry, existing
 from aenv_scheduler.fleet import Fleet
 from aenv_scheduler.timeouts import Timeouts
 
@@ -25,21 +25,40 @@ _LAST_POLL_SECONDS = 0.25
 
 class Directory:
     def __init__(self, database: Database, fleet: Fleet, timeouts: Timeouts) -> None:
-        self._patience = timeouts.transfer
         self._database = database
         self._fleet = fleet
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
+        self._timeouts = timeouts
+        # Whether the database is known to have lost nothing, and since when that has been as it is.
+        self.trusted = False
+        self.since = time.time()
+        # Set when there are refs to delete.
+        self.prunable = asyncio.Event()
+
+    def set_trusted(self, trusted: bool) -> None:
+        self.trusted, self.since = trusted, time.time()
+
+    async def until_trusted(self, sandbox_id: str = "") -> None:
+        """Given a sandbox, returns as soon as that is known."""
+        deadline = time.monotonic() + self._timeouts.verdict
+        while not self.trusted and not _is_born(await self.find(sandbox_id)):
+            if time.monotonic() > deadline:
+                raise Unavailable(
+                    "the scheduler is still checking its database against the nodes and the repository"
+                )
+            await asyncio.sleep(_LAST_POLL_SECONDS)
 
     async def find(self, sandbox_id: str) -> Entry | None:
         return await self._database.read(lambda connection: find(connection, sandbox_id))
 
     async def peek(self, sandbox_id: str) -> Entry:
         """A running or paused sandbox's entry."""
+        await self.until_trusted(sandbox_id)
         return existing(await self.find(sandbox_id), sandbox_id)
 
     async def get(self, sandbox_id: str) -> Entry:
         """As `peek`, but waits while a drain is moving the sandbox."""
-        if entry := await self.wait(sandbox_id, lambda now: not now.mover, self._patience):
+        if entry := await self.wait(sandbox_id, lambda now: not now.mover, self._timeouts.transfer):
             return entry
         raise TimedOut(f"sandbox {sandbox_id} is still being moved to another node")
 
@@ -52,6 +71,8 @@ class Directory:
 
         result, transaction = await self._database.write(run)
         self._fleet.update(transaction.node_rows)
+        if transaction.prunes:
+            self.prunable.set()
         for sandbox_id in transaction.changed:
             if change := self._changes.pop(sandbox_id, None):
                 change.set()
@@ -90,3 +111,7 @@ class Directory:
             sandbox.traffic_address = node.info.traffic_address if node else ""
             sandbox.node_address = node.info.address if node else ""
         return sandbox
+
+
+def _is_born(entry: Entry | None) -> bool:
+    return entry is not None and entry.state != STARTING

@@ -38,6 +38,12 @@ class Notice(NamedTuple):
     epoch: int
 
 
+class Copy(NamedTuple):
+    sandbox_id: str
+    node_id: str
+    epoch: int
+
+
 class Pruning(NamedTuple):
     below: int
     keep: str = ""
@@ -69,6 +75,14 @@ class Entry:
     events: list[Event] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     pruning: Pruning | None = None
+
+    @classmethod
+    def unseen(cls, sandbox: pb.Sandbox) -> "Entry":
+        """For a sandbox that is about to be adopted."""
+        entry = cls(pb.Sandbox(), epoch=0, pending=False)
+        entry.sandbox.CopyFrom(sandbox)
+        entry.status.CopyFrom(pb.SandboxStatus(sandbox_id=sandbox.id, state=STARTING))
+        return entry
 
     @property
     def id(self) -> str:
@@ -105,6 +119,11 @@ class Entry:
         return Usage(paused=int(self.status.state == PAUSED))
 
     @property
+    def void_copies(self) -> list[Copy]:
+        """Those that this transaction tells nodes to drop."""
+        return [Copy(self.id, node_id, epoch) for node_id, epoch in self.notices if epoch]
+
+    @property
     def due(self) -> float | None:
         """When the entry's claim, retention or history next runs out."""
         if self.claim:
@@ -137,6 +156,23 @@ class Entry:
             return False
         self._accept(node_id, status)
         return True
+
+    def adopt(self, node_id: str, sandbox: pb.Sandbox) -> bool:
+        """As `merge`, for a directory that has missed changes, and so may never have given out the epoch."""
+        status = sandbox.status
+        if self.state != ENDED and status.epoch > self.epoch:
+            if self.pending and self.node_id != node_id:
+                self.notices.append(Notice(self.node_id, self.epoch))
+            self.epoch, self.sandbox.node_id = status.epoch, node_id
+            self.unborn = self.pending = False
+            self.claim = self.mover = ""
+            if status.stopped_at != self.status.stopped_at:
+                self.manifest = ""  # it has run since, so that state is no fallback
+        if self.state != ENDED and node_id == self.node_id and (status.epoch, status.revision) >= self.seen:
+            retention = self.sandbox.spec.retention_seconds  # no node hears of a change to it
+            self.sandbox.spec.CopyFrom(sandbox.spec)
+            self.sandbox.spec.retention_seconds = retention
+        return self.merge(node_id, status)
 
     def begin_resume(self, node_id: str) -> None:
         """A Start whose outcome is unknown is repeated as it was, so it cannot make a second copy."""
@@ -234,6 +270,9 @@ class Entry:
         self._note_notices(status)
         self.status.CopyFrom(status)
         self.set_retention(self.sandbox.spec.retention_seconds)
+        if self.manifest:
+            # At once, or a new database would take the old state for the sandbox.
+            self.pruning = Pruning(status.epoch)
         self.manifest = ""
         if status.state == PAUSED:
             self.paused_epoch = status.epoch
@@ -269,7 +308,7 @@ class Entry:
         self.sandbox.spec.ClearField("env")
         self.sandbox.ClearField("expires_at")
         self.sandbox.access_token = self.sandbox.traffic_token = ""
-        if self.paused_epoch or self.status.end_reason == pb.END_REASON_NODE_LOST:
+        if self.paused_epoch or self.epoch > 1 or self.status.end_reason == pb.END_REASON_NODE_LOST:
             self.pruning = Pruning(EVERY_EPOCH)
         event = self._note(scheduler_pb2.EVENT_TYPE_ENDED, self.status.stopped_at)
         event.reason, event.detail = self.status.end_reason, self.status.end_detail

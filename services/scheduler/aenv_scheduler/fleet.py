@@ -137,6 +137,9 @@ class Fleet:
             node.unreachable = True
             raise
 
+    def is_silent(self, node: Node) -> bool:
+        return node.row.lost or node.unreachable or node.silence > self._timeouts.late
+
     def count_nodes(self) -> dict[str, int]:
         counts = {"ready": 0, "draining": 0, "unhealthy": 0}
         for node in self.nodes.values():

@@ -13,12 +13,14 @@ from aenv_core.tasks import Tasks
 from aenv_core.v1.nodelet_pb2 import NodeInfo, NodeReport, NodeReportReply, SetDeadlineRequest, Target
 from aenv_core.v1.nodelet_pb2_grpc import NodeRegistryServicer
 from aenv_core.v1.sandbox_pb2 import SandboxStatus
+from aenv_scheduler import adoption
 from aenv_scheduler.db import nodes
 from aenv_scheduler.db.schema import sandboxes
 from aenv_scheduler.db.transaction import Transaction
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, STARTING, Entry
 from aenv_scheduler.fleet import Node
+from aenv_scheduler.recovery import Recovery
 
 log = structlog.get_logger()
 
@@ -29,26 +31,30 @@ _COMPLETE_EVERY_SECONDS = 300
 
 
 class Registry(NodeRegistryServicer):
-    def __init__(self, deps: Dependencies, tasks: Tasks) -> None:
+    def __init__(self, deps: Dependencies, recovery: Recovery, tasks: Tasks) -> None:
         self._deps = deps
         self._tasks = tasks
-        self._started = time.time()
+        self._recovery = recovery
 
     async def Report(self, request: NodeReport, context: object) -> NodeReportReply:
         return await self._tasks.finish(self._take(request))
 
     async def _take(self, report: NodeReport) -> NodeReportReply:
         """A report that says nothing new costs no transaction."""
-        deps = self._deps
+        deps, began = self._deps, time.time()
         node = await self._register(report.node)
         node_id = report.node.id
         reply = NodeReportReply()
         for start in range(0, len(report.statuses), _BATCH):
-            reply.stale.extend(await self._merge(node_id, report.statuses[start : start + _BATCH]))
+            batch = report.statuses[start : start + _BATCH]
+            reply.stale.extend(await self._merge(node_id, batch, report.complete))
         if report.complete:
-            when = time.time() if await self._settle(report) else 0
+            # A sandbox that is missing here may be on a node that has not reported yet.
+            when = began if not deps.directory.trusted or await self._settle(report) else 0
             deps.fleet.update(await deps.database.write(lambda c: nodes.note_complete(c, node_id, when)))
-        reply.send_complete = node.row.complete_at < max(self._started, time.time() - _COMPLETE_EVERY_SECONDS)
+        reply.send_complete = node.row.complete_at < max(
+            deps.directory.since, time.time() - _COMPLETE_EVERY_SECONDS
+        )
         if node_id in deps.fleet.with_notices:
             deps.fleet.with_notices.discard(node_id)
             for notice in await deps.database.write(lambda c: nodes.take_notices(c, node_id)):
@@ -86,17 +92,29 @@ class Registry(NodeRegistryServicer):
     def _is_in_use(self, node: Node) -> bool:
         return not node.row.lost and not node.info.stopping and node.silence < self._deps.timeouts.late
 
-    async def _merge(self, node_id: str, statuses: Sequence[SandboxStatus]) -> list[Target]:
-        def merge(transaction: Transaction) -> list[Target]:
+    async def _merge(self, node_id: str, statuses: Sequence[SandboxStatus], complete: bool) -> list[Target]:
+        def merge(transaction: Transaction) -> tuple[list[SandboxStatus], list[SandboxStatus]]:
             entries = transaction.lock(status.sandbox_id for status in statuses)
-            stale = []
+            stale, unknown = [], []
             for status in statuses:
                 entry = entries.get(status.sandbox_id)
-                if not (entry and entry.merge(node_id, status)) and status.state != ENDED:
-                    stale.append(Target(sandbox_id=status.sandbox_id, epoch=status.epoch))
-            return stale
+                if entry is None or (entry.state != ENDED and (recheck or status.epoch > entry.epoch)):
+                    unknown.append(status)
+                elif not entry.merge(node_id, status):
+                    stale.append(status)
+            return stale, unknown
 
-        return await self._deps.directory.write(merge)
+        async def adopt(status: SandboxStatus) -> None:
+            if not await adoption.from_node(self._deps, node_id, status):
+                stale.append(status)
+            elif status.state != ENDED:
+                self._recovery.begin()
+
+        # A restored entry may have an older network policy, which no status shows.
+        recheck = complete and self._recovery.under_way
+        stale, unknown = await self._deps.directory.write(merge)
+        await asyncio.gather(*(adopt(status) for status in unknown if status.state != STARTING))
+        return [Target(sandbox_id=one.sandbox_id, epoch=one.epoch) for one in stale if one.state != ENDED]
 
     async def _settle(self, report: NodeReport) -> bool:
         """Reconciles the sandboxes that a complete report lacks. False if that takes another report."""

@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection
 from aenv_core import metrics, rpc
 from aenv_core.config import Settings
 from aenv_core.credentials import cluster_token
-from aenv_core.errors import Unavailable
+from aenv_core.errors import AenvError, Unavailable
 from aenv_core.settings_types import Address
 from aenv_core.tasks import Tasks
 from aenv_core.v1.nodelet_pb2_grpc import add_NodeRegistryServicer_to_server
@@ -26,6 +26,7 @@ from aenv_scheduler.builds.runs import Runs
 from aenv_scheduler.db import builds, events
 from aenv_scheduler.db.database import Database
 from aenv_scheduler.dependencies import Dependencies
+from aenv_scheduler.recovery import Recovery
 from aenv_scheduler.registry import Registry
 
 log = structlog.get_logger()
@@ -49,6 +50,11 @@ async def serving(settings: Settings) -> AsyncIterator[tuple[Address, Dependenci
         background, operations = Tasks(), Tasks()
         stack.push_async_callback(background.cancel)
         stack.push_async_callback(_wind_down, operations, deps.timeouts.report)
+        recovery = Recovery(deps)
+        with contextlib.suppress(AenvError, TimeoutError):  # the store may come up later
+            async with asyncio.timeout(deps.timeouts.tick):
+                await recovery.check()
+        background.spawn(upkeep.repeat(recovery.tick, deps.timeouts.tick))
         upkeep.start(deps, background)
         runs = Runs(deps, background)
         background.spawn(upkeep.repeat(runs.take_over_abandoned, deps.timeouts.slow_tick))
@@ -61,7 +67,7 @@ async def serving(settings: Settings) -> AsyncIterator[tuple[Address, Dependenci
         def register(server: grpc.aio.Server) -> None:
             add_SchedulerServicer_to_server(Scheduler(deps, operations), server)
             add_TemplatesServicer_to_server(templates, server)
-            add_NodeRegistryServicer_to_server(Registry(deps, operations), server)
+            add_NodeRegistryServicer_to_server(Registry(deps, recovery, operations), server)
             health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
             reflection.enable_server_reflection(
                 [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server

@@ -105,7 +105,7 @@ class Templates:
                 yield ref
             if not listed.more:
                 return
-            request.after, request.limit = listed.refs[-1].name, min(4 * request.limit, 256)
+            request.after, request.limit = listed.refs[-1].name, min(4 * request.limit, 128)
 
     async def info(self, digest: str) -> ManifestInfo:
         if digest not in self._infos:

@@ -1,7 +1,6 @@
 """Periodic jobs: heartbeats, expiry and clean-up. Every replica runs them all, and each is idempotent."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -9,10 +8,9 @@ from functools import partial
 import structlog
 from sqlalchemy import Select, delete, select
 
-from aenv_core.errors import AenvError, Corrupt, NotFound
-from aenv_core.tasks import Tasks
+from aenv_core.errors import AenvError
+from aenv_core.tasks import Tasks, set_or_timeout
 from aenv_core.v1.sandbox_pb2 import END_REASON_EXPIRED
-from aenv_core.v1.store_pb2 import ListRefsRequest, RefName
 from aenv_scheduler import idempotency
 from aenv_scheduler.db import events, nodes
 from aenv_scheduler.db.schema import nodes as node_rows
@@ -36,23 +34,36 @@ def start(deps: Dependencies, tasks: Tasks) -> None:
         deps.admission.wake()
 
     async def tidy() -> None:
-        await end_on_lost_nodes(deps)
-        await process_due(deps, time.time())
+        if deps.directory.trusted:
+            await end_on_lost_nodes(deps)
+            await process_due(deps, time.time())
         await sequence_events(deps)
         await deps.database.flush()
+
+    async def finish_moves() -> None:
+        if deps.directory.trusted:
+            await finish_abandoned(deps)
 
     tick = deps.timeouts.tick
     for job in (watch_nodes, deps.claims.renew, tidy):
         tasks.spawn(repeat(job, tick))
-    for slow_job in (prune, finish_abandoned):
-        tasks.spawn(repeat(partial(slow_job, deps), deps.timeouts.slow_tick))
+    tasks.spawn(repeat(finish_moves, deps.timeouts.slow_tick))
+    tasks.spawn(repeat(partial(prune, deps), deps.timeouts.slow_tick, deps.directory.prunable))
+    tasks.spawn(repeat(lambda: deps.sandbox_refs.forget_stale(time.time()), 3600 * tick))
     tasks.spawn(repeat(lambda: forget(deps, time.time()), 10 * tick))
 
 
-async def repeat(job: Callable[[], Awaitable[None]], seconds: float) -> None:
+async def repeat(
+    job: Callable[[], Awaitable[None]], seconds: float, sooner: asyncio.Event | None = None
+) -> None:
+    """`sooner` cuts the wait short, unless the job has just failed."""
     last_failure = ""
     while True:
-        await asyncio.sleep(seconds)
+        if sooner and not last_failure:
+            await set_or_timeout(sooner, seconds)
+            sooner.clear()
+        else:
+            await asyncio.sleep(seconds)
         try:
             await job()
             last_failure = ""
@@ -126,27 +137,15 @@ async def forget(deps: Dependencies, now: float) -> None:
 
 
 async def prune(deps: Dependencies) -> None:
-    """Deletes the refs of paused states that were superseded, or whose sandbox has ended."""
+    """Deletes the refs of paused states that are void, and marks the void copies that silent nodes hold."""
     query = select(prunings).order_by(prunings.c.id).limit(_PRUNINGS_AT_ONCE)
+    refs, fleet = deps.sandbox_refs, deps.fleet
     while rows := await deps.database.read(lambda connection: connection.execute(query).all()):
-        await asyncio.gather(*(_prune(deps, row.sandbox_id, Pruning(row.below, row.keep)) for row in rows))
+        if silent := [node_id for node_id, node in fleet.nodes.items() if fleet.is_silent(node)]:
+            untold = partial(nodes.to_drop, node_ids=silent, sandbox_ids=[row.sandbox_id for row in rows])
+            await asyncio.gather(*map(refs.mark_stale, await deps.database.read(untold)))
+        await asyncio.gather(
+            *(refs.prune(row.sandbox_id, Pruning(row.below, row.keep)) for row in rows if row.below)
+        )
         done = delete(prunings).where(prunings.c.id.in_([row.id for row in rows]))
         await deps.database.write(partial(lambda statement, connection: connection.execute(statement), done))
-
-
-async def _prune(deps: Dependencies, sandbox_id: str, pruning: Pruning) -> None:
-    request = ListRefsRequest(prefix=f"paused/{sandbox_id}/")
-    while True:
-        try:
-            listed = await deps.store.ListRefs(request, timeout=deps.timeouts.call)
-        except Corrupt as error:  # trying again would hold up all the others for ever
-            log.error("cannot delete old paused states", sandbox_id=sandbox_id, cause=str(error))
-            return
-        for ref in listed.refs:
-            epoch = ref.name.removeprefix(request.prefix)
-            if epoch.isdigit() and int(epoch) < pruning.below and ref.manifest != pruning.keep:
-                with contextlib.suppress(NotFound):
-                    await deps.store.DeleteRef(RefName(name=ref.name), timeout=deps.timeouts.call)
-        if not listed.more:
-            return
-        request.after = listed.refs[-1].name

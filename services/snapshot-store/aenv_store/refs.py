@@ -9,6 +9,7 @@ from aenv_store.backends.interface import Backend, map_in_batches
 from aenv_store.blobs import Blobs
 
 MAX_LABEL_BYTES = 64 << 10
+MAX_SANDBOX_BYTES = 4 << 20
 MAX_PAGE = 1000
 
 
@@ -17,6 +18,10 @@ async def put(backend: Backend, blobs: Blobs, given: Ref, if_absent: bool) -> Re
     ref = Ref(name=given.name, manifest=given.manifest, labels=given.labels)
     if Ref(labels=ref.labels).ByteSize() > MAX_LABEL_BYTES:
         raise InvalidArgument(f"cannot store ref {ref.name}: its labels take more than 64 KiB")
+    if given.HasField("sandbox"):
+        if given.sandbox.ByteSize() > MAX_SANDBOX_BYTES:
+            raise InvalidArgument(f"cannot store ref {ref.name}: its sandbox takes more than 4 MiB")
+        ref.sandbox.CopyFrom(given.sandbox)
     await manifests.protect(backend, blobs, ref.manifest, f"ref {ref.name}")
     ref.created_at.GetCurrentTime()
     body = json_format.MessageToJson(ref, sort_keys=True).encode() + b"\n"

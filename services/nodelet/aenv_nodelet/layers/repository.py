@@ -20,6 +20,7 @@ from aenv_core.assets import Assets
 from aenv_core.errors import AenvError, AlreadyExists, Corrupt, NotFound, Unsupported
 from aenv_core.manifests import layers_of
 from aenv_core.tasks import SingleFlight
+from aenv_core.v1.sandbox_pb2 import Sandbox
 from aenv_core.v1.store_pb2 import Blob, Digest, Digests, MachineState, Manifest, PutRefRequest, Ref, RefName
 from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_nodelet.layers import remote
@@ -80,8 +81,10 @@ class Repository:
             return None
         return await self.manifest(found.manifest)
 
-    async def name(self, ref: str, digest: str, *, if_absent: bool = False) -> None:
-        request = PutRefRequest(ref=Ref(name=ref, manifest=digest), if_absent=if_absent)
+    async def name(
+        self, ref: str, digest: str, *, if_absent: bool = False, sandbox: Sandbox | None = None
+    ) -> None:
+        request = PutRefRequest(ref=Ref(name=ref, manifest=digest, sandbox=sandbox), if_absent=if_absent)
         try:
             await self._store.PutRef(request, timeout=self._timeout)
         except AlreadyExists:
@@ -122,13 +125,14 @@ class Repository:
         then: Callable[[str], Awaitable[object]] = lambda _: asyncio.sleep(0),
         *,
         if_absent: bool = False,
+        sandbox: Sandbox | None = None,
     ) -> None:
         """Publishes the manifest, names it, and gives its digest to `then`. It tries until all that works."""
         delay = 1
         while True:
             try:
                 digest = await self.publish(manifest)
-                await self.name(ref, digest, if_absent=if_absent)
+                await self.name(ref, digest, if_absent=if_absent, sandbox=sandbox)
                 await then(digest)
                 return
             except (AenvError, OSError) as error:

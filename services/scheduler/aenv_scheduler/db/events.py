@@ -54,6 +54,11 @@ def sequence(connection: Connection) -> int:
     return len(ids)
 
 
+def skip_to(connection: Connection, position: int) -> None:
+    """Keeps positions that a lost database gave out from being given out again."""
+    connection.execute(update(stream).where(stream.c.position < position).values(position=position))
+
+
 def last_position(connection: Connection) -> int:
     return int(connection.execute(select(stream.c.position)).scalar_one())
 

@@ -7,6 +7,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, insert, select, updat
 
 from aenv_core.v1.nodelet_pb2 import Target
 from aenv_scheduler.db.schema import nodes, notices
+from aenv_scheduler.entry import Copy
 from aenv_scheduler.placement import Usage
 
 _NOTICES_PER_REPLY = 2000
@@ -93,6 +94,14 @@ def add_notices(connection: Connection, rows: Iterable[tuple[str, str, int]]) ->
 def with_notices(connection: Connection) -> set[str]:
     waiting = select(notices.c.id).where(notices.c.node_id == nodes.c.id).exists()
     return set(connection.scalars(select(nodes.c.id).where(waiting)))
+
+
+def to_drop(connection: Connection, node_ids: Collection[str], sandbox_ids: Collection[str]) -> set[Copy]:
+    """The copies of these sandboxes that these nodes have yet to be told to drop."""
+    query = select(notices.c.sandbox_id, notices.c.node_id, notices.c.epoch).where(
+        notices.c.node_id.in_(node_ids), notices.c.sandbox_id.in_(sandbox_ids), notices.c.epoch > 0
+    )
+    return {Copy(*row) for row in connection.execute(query)}
 
 
 def take_notices(connection: Connection, node_id: str) -> list[Target]:

@@ -78,6 +78,7 @@ notices = Table(
 )
 
 # Refs under paused/<sandbox id>/ to delete: those below an epoch that name another manifest than `keep`.
+# A row also has the sandbox's notices to silent nodes written to the repository.
 prunings = Table(
     "prunings",
     metadata,

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, insert, select, updat
 from aenv_core.v1.sandbox_pb2 import Sandbox
 from aenv_scheduler.db import events, listing, nodes, schema
 from aenv_scheduler.db.schema import prunings, sandboxes
-from aenv_scheduler.entry import ENDED, Entry
+from aenv_scheduler.entry import ENDED, Entry, Pruning
 from aenv_scheduler.placement import Usage
 
 _ID = re.compile(r"[a-z0-9]{1,64}")
@@ -42,6 +42,7 @@ class Transaction:
         self.connection = connection
         # Known after `save`.
         self.changed: list[str] = []
+        self.prunes = False
         self.node_rows: list[nodes.NodeRow] = []
         self._entries: list[tuple[Entry, _Before]] = []
         self._removed: set[str] = set()
@@ -67,8 +68,10 @@ class Transaction:
         connection = self.connection
         charges: dict[str, Usage] = {}
         for entry, before in self._entries:
-            if entry.pruning:
-                connection.execute(insert(prunings), {"sandbox_id": entry.id, **entry.pruning._asdict()})
+            if entry.pruning or entry.void_copies:
+                pruning = entry.pruning or Pruning(below=0)
+                connection.execute(insert(prunings), {"sandbox_id": entry.id, **pruning._asdict()})
+                self.prunes = True
             columns = _columns(entry)
             if entry.id in self._removed:
                 connection.execute(delete(sandboxes).where(sandboxes.c.id == entry.id))

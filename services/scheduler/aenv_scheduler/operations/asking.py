@@ -24,10 +24,11 @@ async def read_events(deps: Dependencies, sandbox_id: str) -> list[Event]:
     async def read() -> list[Event]:
         return await deps.database.read(lambda connection: events.of_sandbox(connection, sandbox_id))
 
+    deadline = time.monotonic() + deps.timeouts.verdict
+    await deps.directory.until_trusted()
     entry = await deps.directory.find(sandbox_id)
     if entry is None or entry.state == STARTING:
         raise NotFound(f"the sandbox {sandbox_id[:64]} was not found, or ended over a day ago")
-    deadline = time.monotonic() + deps.timeouts.verdict
     cause, found = await catch_up(deps, entry, 0), await read()
     if not cause or any(event.platform_fault for event in found):
         return found
@@ -69,5 +70,7 @@ async def _ask(deps: Dependencies, seen: Entry) -> None:
     if found := await describe(deps, seen.node_id, seen.id):
         if (found.status.epoch, found.status.revision) > seen.seen:
             await deps.directory.change(seen.id, lambda entry: entry.merge(seen.node_id, found.status))
+    elif not deps.directory.trusted:
+        raise Unavailable(f"node {seen.node_id} does not have it, and the scheduler's database may be behind")
     elif not seen.pending:  # otherwise its Start may still be on the way
         await deps.directory.change(seen.id, lose)

@@ -38,7 +38,10 @@ async def resume(
             if request.must_be_paused:
                 raise WrongState(f"cannot resume sandbox {entry.id}: it is already running")
             return ResumeSandboxResponse(sandbox=await deps.directory.addressed(entry.sandbox))
-        if entry.claim:
+        if not deps.directory.trusted:  # it may run on a node that has not reported yet
+            await deps.directory.until_trusted()
+            entry = await deps.directory.get(entry.id)
+        elif entry.claim:
             entry = await unclaimed(deps, entry)
         elif resumed := await attempt(deps, entry, request, seconds, deadline, hung_up):
             return ResumeSandboxResponse(

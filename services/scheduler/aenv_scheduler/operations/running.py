@@ -1,5 +1,6 @@
 """Operations on a sandbox that runs, which its node carries out."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
@@ -183,12 +184,20 @@ async def kill(deps: Dependencies, sandbox_id: str) -> None:
         sandbox_id, lambda now: existing(now, sandbox_id).kill(time.time(), unasked)
     )
     # The node would hear of it at its next report. Asking now frees its disk before the caller goes on.
-    node = deps.fleet.nodes.get(ended.node_id)
-    if node and not node.unreachable and node.silence < deps.timeouts.late:
+    node, untold = deps.fleet.nodes.get(ended.node_id), ended.void_copies
+    if node and not deps.fleet.is_silent(node):
         with contextlib.suppress(AenvError):
             async with deps.fleet.calling(ended.node_id) as nodelet:
                 target = nodelet_pb2.Target(sandbox_id=sandbox_id, epoch=ended.epoch)
                 await nodelet.Kill(target, timeout=deps.timeouts.report)
+            untold = [copy for copy in untold if copy.node_id != ended.node_id]
+    # Upkeep does this too. Doing it now keeps the sandbox ended even if the database is lost at once.
+    with contextlib.suppress(AenvError, TimeoutError):
+        async with asyncio.timeout(deps.timeouts.report):
+            for copy in untold:
+                await deps.sandbox_refs.mark_stale(copy)
+            if ended.pruning:
+                await deps.sandbox_refs.prune(sandbox_id, ended.pruning)
 
 
 def _end(entry: Entry, node_id: str, status: SandboxStatus) -> None:

@@ -28,7 +28,7 @@ from aenv_scheduler.admission import QueueTimeout
 from aenv_scheduler.builds import catalog
 from aenv_scheduler.db.transaction import Transaction
 from aenv_scheduler.dependencies import Dependencies
-from aenv_scheduler.entry import ENDED, PLATFORM_FAULTS, STARTING, Entry, Notice
+from aenv_scheduler.entry import ENDED, PLATFORM_FAULTS, STARTING, Copy, Entry, Notice
 from aenv_scheduler.fleet import runtime_of
 from aenv_scheduler.idempotency import IdempotentCall
 from aenv_scheduler.operations.running import while_running
@@ -137,6 +137,9 @@ async def _start_somewhere(
             except (Unavailable, TimedOut) as error:
                 if started := await deps.directory.write(lambda transaction: withdraw(transaction, True)):
                     return started.status
+                # The Start may yet arrive, and its sandbox must not be adopted.
+                with contextlib.suppress(AenvError):
+                    await deps.sandbox_refs.mark_stale(Copy(sandbox.id, sandbox.node_id, 1))
                 # Never that node again: the notice to drop the first try would hit the second.
                 unreachable, need = error, need._replace(avoid=need.avoid | {sandbox.node_id})
                 if len(need.avoid) == _UNREACHABLE_NODES:
