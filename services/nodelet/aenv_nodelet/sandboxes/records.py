@@ -59,6 +59,8 @@ class Records:
 def first(sandbox: Sandbox) -> SandboxRecord:
     record = SandboxRecord(sandbox=sandbox)
     status = SandboxStatus(sandbox_id=sandbox.id, epoch=sandbox.status.epoch, state=SANDBOX_STATE_STARTING)
+    # Those from earlier nodes, for a scheduler that has lost its events.
+    status.notices.extend(sandbox.status.notices)
     record.sandbox.status.CopyFrom(status)
     return record
 

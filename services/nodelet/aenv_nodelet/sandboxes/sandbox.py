@@ -381,7 +381,9 @@ class Sandbox:
         async with repository.backlog.counting(repository.unpublished(manifest)):
             await asyncio.sleep(PUBLISH_AFTER_SECONDS)
             ref = records.paused_ref(self.id, captured.sandbox.status.epoch)
-            await repository.publish_as(ref, manifest, lambda digest: self.owner.run(lambda: note(digest)))
+            await repository.publish_as(
+                ref, manifest, lambda digest: self.owner.run(lambda: note(digest)), sandbox=captured.sandbox
+            )
 
     def _identity(self) -> Identity:
         sandbox = self.record.sandbox
