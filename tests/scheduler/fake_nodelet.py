@@ -67,6 +67,8 @@ class FakeNodelet(NodeletServicer):
         # What it really has room for, whatever it tells the scheduler.
         self.room = sandboxes
         self.reporting = True
+        # How long it waits for the reply to a report.
+        self.patience = None
         # Whether it makes paused sandboxes durable without being told.
         self.publishing = False
         self._unreported, self._complete = set(), True
@@ -101,7 +103,7 @@ class FakeNodelet(NodeletServicer):
     async def report(self):
         async with self._one_report:
             report = self.build_report(self._complete)
-            reply = await self.registry.Report(report)
+            reply = await self.registry.Report(report, timeout=self.patience)
             self._complete = reply.send_complete
             for status in report.statuses:
                 if (copy := self.copies.get(status.sandbox_id)) and copy.status == status:

@@ -9,7 +9,7 @@ from aenv_core.errors import NotFound, Unavailable
 from aenv_core.v1 import sandbox_pb2, store_pb2
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Notice
-from aenv_scheduler import upkeep
+from aenv_scheduler import registry, upkeep
 from aenv_scheduler.entry import PAUSED, RUNNING
 from aenv_scheduler.operations import draining
 from tests.framework.waiting import eventually
@@ -263,3 +263,18 @@ async def test_a_resume_that_was_given_up_leaves_the_durable_state_in_force(plan
     cut_off.reporting = True
     await eventually(lambda: not cut_off.copies, "the other copy is dropped")
     await plane.until_refs("paused/", [])
+
+
+@pytest.mark.parametrize("patience", [None, 0.3])
+async def test_an_adoption_may_outlast_the_nodes_patience_and_its_timeout(
+    plane, scheduler, node, monkeypatch, patience
+):
+    sandboxes = [await scheduler.create() for _ in range(6)]
+    await plane.until_marked(scheduler)
+    monkeypatch.setattr(registry, "_BATCH", 1)
+    node.patience = patience
+    node.before["Describe"] += [lambda: asyncio.sleep(SHORT["node_timeout_seconds"] / 4)] * 12
+    await plane.replace_database(scheduler)
+    await eventually(lambda: scheduler.deps.directory.trusted, "it has recovered")
+    assert len(node.before.pop("Describe")) == 6
+    assert {await scheduler.story(sandbox) for sandbox in sandboxes} == {"created"}

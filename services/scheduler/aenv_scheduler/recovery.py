@@ -46,6 +46,8 @@ class Recovery:
         self._stored: Progress | None = None
         self._recovered = False
         self.under_way = False
+        # The ids of the sandboxes that were taken from nodes in this recovery.
+        self.adopted: set[str] = set()
 
     def begin(self) -> None:
         """Also for a node that shows the database to be behind, by less than the repository has noted."""
@@ -76,7 +78,7 @@ class Recovery:
             await self._await_nodes(stored)
             await self._read_repository()
             await deps.directory.write(self._deliver_started)
-            self.under_way, self._recovered = False, True
+            self.under_way, self._recovered, self.adopted = False, True, set()
             deps.directory.set_trusted(True)
             log.info("the database has caught up")
         nodes = " ".join(sorted(node_id for node_id, node in deps.fleet.nodes.items() if not node.row.lost))
@@ -84,10 +86,16 @@ class Recovery:
         await self._save(Progress(position, nodes if len(nodes) <= _MAX_NODES_BYTES else None))
 
     async def _await_nodes(self, stored: Progress) -> None:
-        """Waits for a complete report from each node, or until the node would count as lost."""
+        """Waits for a complete report from each node, or until the node would count as lost.
+
+        A node that reports but cannot be called is given up once nothing has been adopted for a while.
+        """
         deps, began = self._deps, time.monotonic()
-        while (waited := time.monotonic() - began) < deps.timeouts.node_timeout + deps.timeouts.upload:
-            known = deps.fleet.nodes
+        count, grew = 0, began
+        while time.monotonic() < grew + deps.timeouts.node_timeout + deps.timeouts.call:
+            if len(self.adopted) > count:
+                count, grew = len(self.adopted), time.monotonic()
+            known, waited = deps.fleet.nodes, time.monotonic() - began
             all_known = stored.nodes is not None and known.keys() >= set(stored.nodes.split())
             if (all_known or waited > deps.timeouts.node_timeout) and all(
                 node.row.lost or node.row.complete_at >= deps.directory.since for node in known.values()

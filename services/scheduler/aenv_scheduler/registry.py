@@ -4,6 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import Sequence
+from weakref import WeakValueDictionary
 
 import structlog
 from sqlalchemy import select
@@ -35,6 +36,7 @@ class Registry(NodeRegistryServicer):
         self._deps = deps
         self._tasks = tasks
         self._recovery = recovery
+        self._merging: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def Report(self, request: NodeReport, context: object) -> NodeReportReply:
         return await self._tasks.finish(self._take(request))
@@ -45,9 +47,12 @@ class Registry(NodeRegistryServicer):
         node = await self._register(report.node)
         node_id = report.node.id
         reply = NodeReportReply()
-        for start in range(0, len(report.statuses), _BATCH):
-            batch = report.statuses[start : start + _BATCH]
-            reply.stale.extend(await self._merge(node_id, batch, report.complete))
+        # Adopting thousands takes longer than a node waits, so its next try must not start the work again.
+        async with self._merging.setdefault(node_id, asyncio.Lock()):
+            for start in range(0, len(report.statuses), _BATCH):
+                batch = report.statuses[start : start + _BATCH]
+                reply.stale.extend(await self._merge(node_id, batch, report.complete))
+                deps.fleet.hear(node)
         if report.complete:
             # A sandbox that is missing here may be on a node that has not reported yet.
             when = began if not deps.directory.trusted or await self._settle(report) else 0
@@ -98,7 +103,8 @@ class Registry(NodeRegistryServicer):
             stale, unknown = [], []
             for status in statuses:
                 entry = entries.get(status.sandbox_id)
-                if entry is None or (entry.state != ENDED and (recheck or status.epoch > entry.epoch)):
+                doubtful = recheck and status.sandbox_id not in self._recovery.adopted
+                if entry is None or (entry.state != ENDED and (doubtful or status.epoch > entry.epoch)):
                     unknown.append(status)
                 elif not entry.merge(node_id, status):
                     stale.append(status)
@@ -109,6 +115,8 @@ class Registry(NodeRegistryServicer):
                 stale.append(status)
             elif status.state != ENDED:
                 self._recovery.begin()
+                if self._recovery.under_way:
+                    self._recovery.adopted.add(status.sandbox_id)
 
         # A restored entry may have an older network policy, which no status shows.
         recheck = complete and self._recovery.under_way
