@@ -1,8 +1,9 @@
 """The nodelet's side of a helper: one of aenv's own programs, which answers calls over a socket.
 
 A helper is started with `Helper.spawn`, or re-adopted by connecting to its socket. Either way its health is
-checked, and a helper that hangs counts as one that has died. `supervise` replaces a helper that must always
-run. Helpers that take jobs are kept in `Spares`, which replaces them when they are next needed.
+checked: a helper that is stopped is continued, and one that hangs counts as one that has died.
+`supervise` replaces a helper that must always run. Helpers that take jobs are kept in `Spares`, which
+replaces them when they are next needed.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import contextlib
 import itertools
 import json
 import os
+import signal
 import socket
 import sys
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,15 +22,18 @@ import structlog
 from aenv_core.errors import AenvError
 from aenv_core.tasks import Tasks
 from aenv_nodelet.children import messages
+from aenv_nodelet.children.effort import Patience
 from aenv_nodelet.children.messages import Message
-from aenv_nodelet.children.process import Process
+from aenv_nodelet.children.process import LOOK_SECONDS, Process
 
 log = structlog.get_logger()
 
 STDERR = 2
 PING_SECONDS = 3
-# The deadline is counted in waits, so a nodelet that was itself held up charges its helpers only one.
-MAX_WAITS = 10
+# For a call that makes no progress while its helper answers pings. A job may wait 300 s for the store.
+STALL_SECONDS = 360
+# How long a helper that was killed is waited for.
+KILL_SECONDS = 5
 RETRY_SECONDS = 0.5
 VARIABLES = (
     # numpy would start a thread for each core, for mathematics that nobody here asks for.
@@ -58,6 +63,8 @@ class Helper:
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[Message]] = {}
         self._unsent = bytearray()
+        # The replies that somebody waits for, oldest first.
+        self._asked: dict[asyncio.Future[Message], None] = {}
         self._writer: asyncio.StreamWriter | None = None
         self._tasks = Tasks()
         self._listening = self._tasks.spawn(self._listen(channel, on_notice))
@@ -90,7 +97,7 @@ class Helper:
     def watch(self, process: Process, deadline_scale: float) -> None:
         """Names the process at the other end of the channel, and begins to check its health."""
         self.process = process
-        self._tasks.spawn(self._check_health(PING_SECONDS * deadline_scale))
+        self._tasks.spawn(self._check_health(deadline_scale))
 
     def send(self, verb: str, **arguments: object) -> asyncio.Future[Message]:
         """Requests reach the helper in the order of these calls, whatever becomes of their replies."""
@@ -103,9 +110,17 @@ class Helper:
         write(messages.encode({"id": number, "verb": verb, **arguments}))
         return reply
 
+    async def ask(self, verb: str, **arguments: object) -> Message:
+        """As `send`, but a helper that makes no progress towards the reply counts as hung."""
+        self._asked[reply := self.send(verb, **arguments)] = None
+        try:
+            return await reply
+        finally:
+            del self._asked[reply]
+
     async def call(self, action: str, verb: str, **arguments: object) -> Any:
         """Returns the helper's result, or raises its error as "cannot <action>"."""
-        return messages.result(await self.send(verb, **arguments), action)
+        return messages.result(await self.ask(verb, **arguments), action)
 
     async def wait(self) -> None:
         """Returns once the helper has died or hung."""
@@ -115,8 +130,8 @@ class Helper:
         """Hangs up. A helper that listens on a socket of its own runs on, for the next nodelet."""
         await self._tasks.cancel()
 
-    async def close(self) -> None:
-        await self.process.kill()
+    async def close(self, seconds: float | None = KILL_SECONDS) -> None:
+        await self.process.kill(seconds)
         await self.detach()
 
     async def _listen(self, channel: socket.socket, on_notice: Callable[[Message], None]) -> None:
@@ -129,18 +144,28 @@ class Helper:
                 elif not (reply := self._waiting.pop(message["id"])).done():
                     reply.set_result(message)
 
-    async def _check_health(self, seconds: float) -> None:
-        """A helper that waits for the host's disk is not blamed: its replacement would wait as well."""
-        waits = 0
-        while self.alive and waits < MAX_WAITS:
-            await asyncio.sleep(seconds)
-            ping, waits = self.send(messages.PING), 0
-            while waits < MAX_WAITS and not (await asyncio.wait([ping], timeout=seconds))[0]:
-                waits += self.process.state != "D"
+    async def _check_health(self, scale: float) -> None:
+        stalled, before = 0.0, None
+        while self.alive and stalled < STALL_SECONDS * scale:
+            await asyncio.sleep(PING_SECONDS)
+            if (reply := await self._ping(scale)) is None:
+                break
+            oldest = next(iter(self._asked), None)
+            now = oldest and (oldest, reply.get("progress"))
+            stalled, before = stalled + PING_SECONDS if now and now == before else 0, now
         if self.alive:
-            log.error("a helper does not answer", pid=self.process.pid, seconds=waits * seconds)
+            log.error("a helper hangs", pid=self.process.pid, state=self.process.state)
             self._listening.cancel()
-            await self.process.kill()
+            self.process.send_signal(signal.SIGKILL)
+
+    async def _ping(self, scale: float) -> Message | None:
+        ping, patience = self.send(messages.PING), None
+        while not (await asyncio.wait([ping], timeout=LOOK_SECONDS))[0]:
+            self.process.continue_if_stopped()
+            patience = patience or Patience(self.process.pid, scale)
+            if patience.has_run_out(LOOK_SECONDS):
+                return None
+        return ping.result()
 
     def _fail_waiting(self, _: object) -> None:
         while self._waiting:

@@ -7,6 +7,7 @@ import os
 import queue
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 from aenv_core import errors
 
 MAX_BYTES = 16 << 20
-# The verb of a health check. Any reply will do.
+# The verb of a health check. Any reply will do; its `progress`, if any, changes while a job moves on.
 PING = "ping"
 
 Message = dict[str, Any]
@@ -77,6 +78,7 @@ def serve_jobs(fd: int, explain: Callable[[Exception], Message], **jobs: Callabl
     """The main loop of a helper whose verbs block. A second thread answers health checks meanwhile."""
     channel, sending = socket.socket(fileno=fd), threading.Lock()
     requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    job_clock = time.pthread_getcpuclockid(threading.get_ident())
 
     def answer(number: int, reply: Message) -> None:
         with sending, contextlib.suppress(ConnectionError):
@@ -86,7 +88,7 @@ def serve_jobs(fd: int, explain: Callable[[Exception], Message], **jobs: Callabl
         try:
             for request in map(json.loads, channel.makefile("rb")):
                 if request["verb"] == PING:
-                    answer(request["id"], {})
+                    answer(request["id"], {"progress": time.clock_gettime_ns(job_clock)})
                 else:
                     requests.put(request)
         finally:

@@ -20,8 +20,8 @@ async def run(
     """
     worker = Helper.spawn(f"{__package__}.worker", gone=GONE, deadline_scale=scale, niceness=NICENESS)
     try:
-        messages.result(await worker.send(job, **arguments))
+        messages.result(await worker.ask(job, **arguments))
     except BaseException:
         await asyncio.gather(worker.close(), unblock() if unblock else asyncio.sleep(0))
         raise
-    await worker.close()
+    await worker.close(None)

@@ -65,7 +65,7 @@ class Packers:
             async with self._turns[verb]:
                 packer = spares.take()
                 try:
-                    reply = await packer.send(verb, draft=str(draft), layer_id=layer_id, **arguments)
+                    reply = await packer.ask(verb, draft=str(draft), layer_id=layer_id, **arguments)
                 except asyncio.CancelledError:
                     await packer.close()
                     raise

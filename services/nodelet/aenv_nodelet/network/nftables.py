@@ -4,15 +4,22 @@ Spawning `nft` for each script costs several times as much. libnftables cannot b
 either: it aborts if its socket's descriptor is above 1,023, and exits if it gets no socket.
 """
 
+import select
+import signal
 import socket
 import subprocess
 import sys
 import threading
 
 from aenv_core.errors import AenvError
+from aenv_nodelet.children.effort import Patience
+from aenv_nodelet.children.process import LOOK_SECONDS
 from aenv_nodelet.linux.namespaces import in_network
 from aenv_nodelet.network import nftables_loader
 from aenv_nodelet.network.nftables_loader import LENGTH_BYTES, receive
+
+# Transactions of the whole host take turns in the kernel, so a script may sleep for longer than a ping.
+PATIENCE = 3
 
 
 class Nftables:
@@ -28,9 +35,9 @@ class Nftables:
         with self._lock, open("/proc/thread-self/ns/net", "rb", buffering=0) as namespace:
             try:
                 error = self._exchange(script.encode(), namespace.fileno())
-            except (EOFError, ConnectionError):
+            except (EOFError, ConnectionError, TimeoutError):
                 self._stop()
-                raise AenvError("cannot load firewall rules: the process that loads them died") from None
+                raise AenvError("cannot load firewall rules: their loader died or hung") from None
         if error:
             reason = " ".join(error.decode(errors="replace").split())
             raise AenvError(f"cannot load firewall rules: {reason[:300]}")
@@ -44,9 +51,12 @@ class Nftables:
         if self._child and self._child[0].poll() is not None:
             self._stop()
         self._child = self._child or _spawn(self._home.fileno())
-        channel = self._child[1]
+        process, channel = self._child
         socket.send_fds(channel, [len(script).to_bytes(LENGTH_BYTES)], [namespace])
-        channel.sendall(script)
+        while script:
+            _await(process, channel, select.POLLOUT)
+            script = script[channel.send(script, socket.MSG_DONTWAIT) :]
+        _await(process, channel, select.POLLIN)
         return receive(channel, int.from_bytes(receive(channel, LENGTH_BYTES)))
 
     def _stop(self) -> None:
@@ -55,6 +65,17 @@ class Nftables:
             channel.close()
             process.kill()
             process.wait()
+
+
+def _await(process: subprocess.Popen[bytes], channel: socket.socket, event: int) -> None:
+    """Continues a child that is stopped, and raises TimeoutError for one that hangs."""
+    poller, patience = select.poll(), None
+    poller.register(channel, event)
+    while not poller.poll(LOOK_SECONDS * 1000):
+        process.send_signal(signal.SIGCONT)
+        patience = patience or Patience(process.pid, PATIENCE)
+        if patience.has_run_out(LOOK_SECONDS):
+            raise TimeoutError
 
 
 def _spawn(namespace: int) -> tuple[subprocess.Popen[bytes], socket.socket]:

@@ -25,7 +25,8 @@ class Launcher:
 
     async def make_init(self) -> int:
         """The pid of a process that waits in new, empty namespaces. Call it once."""
-        await self._process.wait()
+        with self._process.kept_running():
+            await self._process.wait()
         answer = await self._receive()
         if not answer.isdigit():
             raise AenvError(f"cannot boot the container: {answer or 'its launcher crashed'}")

@@ -4,12 +4,12 @@ import os
 import stat
 import subprocess
 from pathlib import Path
-from typing import Literal
+from typing import IO, Literal
 
 from pydantic import BaseModel, ValidationError
 
 from aenv_core.errors import AenvError, Corrupt
-from aenv_nodelet.children.process import ENVIRONMENT
+from aenv_nodelet.children.process import run_blocking
 from aenv_nodelet.linux.cgroups import Cgroup
 from aenv_nodelet.runtimes.container import layout
 
@@ -37,7 +37,7 @@ def save(state: Path, description: Description, dev: int, shm: int) -> None:
             command = [*TAR, "--create", "--sparse", "--format=posix", "--anchored"]
             with (state / name).open("wb") as archive:
                 command += [*(f"--exclude=./{entry}" for entry in provided), "."]
-                _tar("save", command, folder, stdout=archive.fileno())
+                _tar("save", command, folder, stdout=archive)
     description.sizes = {file.name: file.stat().st_size for file in os.scandir(state)}
     (state / DESCRIPTION).write_text(description.model_dump_json())
 
@@ -67,7 +67,7 @@ def load(state: Path) -> Description:
 def unpack(archive: Path, folder: int, cgroup: Cgroup) -> None:
     with archive.open("rb") as file:
         # In the cgroup, so that the pages count as the guest's.
-        _tar("restore", cgroup.wrap([*TAR, "--extract", "--same-permissions"]), folder, stdin=file.fileno())
+        _tar("restore", cgroup.wrap([*TAR, "--extract", "--same-permissions"]), folder, stdin=file)
 
 
 def open_below(root: int, names: list[bytes], flags: int) -> int:
@@ -86,18 +86,13 @@ def open_below(root: int, names: list[bytes], flags: int) -> int:
 
 
 def _tar(
-    verb: str, command: list[str], folder: int, stdin: int | None = None, stdout: int | None = None
+    verb: str,
+    command: list[str],
+    folder: int,
+    stdin: IO[bytes] | int = subprocess.DEVNULL,
+    stdout: IO[bytes] | int = subprocess.DEVNULL,
 ) -> None:
-    done = subprocess.run(
-        command,
-        stdin=subprocess.DEVNULL if stdin is None else stdin,
-        stdout=subprocess.DEVNULL if stdout is None else stdout,
-        stderr=subprocess.PIPE,
-        cwd=f"/proc/{os.getpid()}/fd/{folder}",
-        env=ENVIRONMENT,
-        check=False,
-    )
-    if done.returncode:
-        raise AenvError(
-            f"cannot {verb} the files in /dev: {done.stderr[-500:].decode(errors='replace').strip()}"
-        )
+    try:
+        run_blocking(command, stdin=stdin, stdout=stdout, cwd=f"/proc/{os.getpid()}/fd/{folder}")
+    except AenvError as error:
+        raise AenvError(f"cannot {verb} the files in /dev: {error}") from None
