@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,11 @@ from aenv_nodelet.layers.remote import Missing, once_loaded
 from overlaybd import Disk
 
 T = TypeVar("T")
+
+
+def failure_file(home: Path, name: str) -> Path:
+    """A server makes this file before it first fails a request of the device, and writes the cause in it."""
+    return home / f"failed-{hashlib.sha256(name.encode()).hexdigest()[:32]}"
 
 
 @dataclass(eq=False)
@@ -23,7 +29,14 @@ class Device:
     # The first, whose traceback is dropped as it holds the request's data.
     trouble: Exception | None = None
     abandoned: bool = False
+    # How many reads and writes the kernel has asked for.
+    requests: int = 0
     _waiting: set[asyncio.Task[object]] = field(default_factory=set)
+
+    @property
+    def waits(self) -> bool:
+        """Whether a request waits for the loader."""
+        return bool(self._waiting)
 
     def put_off(self, missing: Missing, attempt: Callable[[], T], answer: Callable[[T | None], None]) -> None:
         """Answers a request once its blocks are loaded, or with None if it fails. Others go on meanwhile."""

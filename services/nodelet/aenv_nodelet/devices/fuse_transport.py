@@ -92,6 +92,7 @@ class FuseTransport:
         if (handler := self._handlers.get(opcode)) and node != fuse.ROOT_NODE:
             if not (device := self._devices.get(node)):
                 return errno.EIO
+            device.requests += 1
             try:
                 return handler(node, device, self._buffer)
             except Missing:

@@ -22,7 +22,7 @@ import uvloop
 
 from aenv_core.errors import AlreadyExists, InvalidArgument, NotFound
 from aenv_nodelet.children import messages
-from aenv_nodelet.devices.device import Device, Transport
+from aenv_nodelet.devices.device import Device, Transport, failure_file
 from aenv_nodelet.devices.fuse_transport import FuseTransport
 from aenv_nodelet.devices.ublk_transport import UblkTransport
 from aenv_nodelet.layers.remote import MAX_LAYERS, Missing, failure, open_layer
@@ -61,6 +61,7 @@ class Stacks:
 
 class BlockServer:
     def __init__(self, home: Path, layers: Path, tops: Path) -> None:
+        self._home = home
         self._stacks = Stacks(layers)
         self._tops = tops
         self._transports: dict[str, Transport] = {
@@ -73,7 +74,16 @@ class BlockServer:
         self._turn = asyncio.Lock()
         # Each name's newest request that is not answered yet.
         self._latest: dict[str, asyncio.Task[None]] = {}
-        verbs = (self.hello, self.open, self.seal, self.stack, self.replace, self.abandon, self.close)
+        verbs = (
+            self.hello,
+            self.open,
+            self.seal,
+            self.stack,
+            self.replace,
+            self.load,
+            self.abandon,
+            self.close,
+        )
         self._verbs: dict[str, Callable[..., Awaitable[object]]] = {verb.__name__: verb for verb in verbs}
         self._verbs[messages.PING] = lambda: asyncio.sleep(0)
 
@@ -149,6 +159,9 @@ class BlockServer:
         device.disk = Disk(self._stacks.open(ids), device.disk.top)
         device.layer_ids = ids
 
+    async def load(self, name: str) -> tuple[int, bool]:
+        return self._device(name).requests, self._device(name).waits
+
     async def abandon(self, name: str) -> None:
         self._device(name).abandon()
 
@@ -157,6 +170,7 @@ class BlockServer:
             device, transport, path = self._devices.pop(name)
             device.abandon()
             transport.withdraw(path)
+            failure_file(self._home, name).unlink(missing_ok=True)
             # Freeing a gigabyte of cached pages would hold up every other device.
             asyncio.get_running_loop().run_in_executor(None, device.disk.top.delete)
 
@@ -166,7 +180,14 @@ class BlockServer:
         return self._devices[name][0]
 
     def _report(self, name: str, error: Exception) -> None:
-        self._tell({"trouble": name, "text": failure(error)["text"]})
+        """The notice may reach the nodelet after the guest's reaction does. The file cannot."""
+        file, text = failure_file(self._home, name), failure(error)["text"]
+        try:
+            file.write_text(text)
+        except OSError:
+            if not file.exists():
+                os._exit(1)  # the only other way to tell in time
+        self._tell({"trouble": name, "text": text})
 
     def _tell(self, message: messages.Message) -> None:
         if self._nodelet and not self._nodelet.is_closing():

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -56,8 +56,7 @@ class BlockService:
         # A name has its server from the moment that it is asked for, and its path once it is open.
         self._owners: dict[str, ServerLink] = {}
         self._paths: dict[str, Path] = {}
-        # The open devices that have given an I/O error, and its cause.
-        self.failures: dict[str, str] = {}
+        # Set when a device gives its first I/O error, or a block server dies.
         self.failed = asyncio.Event()
         self._losses: asyncio.Queue[list[str]] = asyncio.Queue()
 
@@ -101,6 +100,15 @@ class BlockService:
         remote.check_ids([new_id])
         await self._call(f"replace layers of {name}", "replace", name, old_ids=list(old_ids), new_id=new_id)
 
+    def gates(self, names: Iterable[str]) -> list[Callable[[], str]]:
+        """`ServerLink.gate` for those that are open. Each stays with this opening of its device."""
+        return [self._owners[name].gate(name) for name in names if name in self._paths]
+
+    async def load(self, name: str) -> tuple[int, bool]:
+        """How many requests the device has had, and whether one waits for the store."""
+        requests, waits = await self._call(f"look at {name}", "load", name)
+        return requests, waits
+
     async def abandon(self, name: str) -> None:
         """Fails the device's requests that wait for the loader, now and later. Harmless if it is not open."""
         with contextlib.suppress(NotFound, Unavailable):
@@ -113,7 +121,6 @@ class BlockService:
         path = self._paths.pop(name, None)
         with contextlib.suppress(Unavailable):
             await server.helper.call(f"close {name}", "close", name=name)
-        self.failures.pop(name, None)
         if path:
             # A look-up makes the kernel drop the file's pages now, rather than when memory is short.
             asyncio.get_running_loop().run_in_executor(None, os.path.exists, path)
@@ -138,10 +145,6 @@ class BlockService:
         for folder in (self._home, self._layers / "tops"):
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
-    def _fail(self, name: str, cause: str) -> None:
-        self.failures[name] = cause
-        self.failed.set()
-
     async def _start(self, count: int) -> None:
         if self._wanted != "fuse":
             if not (problem := ublk.problem()):
@@ -156,7 +159,7 @@ class BlockService:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
         self._servers = [
-            ServerLink(self._home / name, self._layers, tops / name, self._scale, self._fail)
+            ServerLink(self._home / name, self._layers, tops / name, self._scale, self.failed.set)
             for name in names
         ]
         found = await asyncio.gather(*(server.start() for server in self._servers), return_exceptions=True)
@@ -173,6 +176,7 @@ class BlockService:
         names = [name for name, owner in self._owners.items() if owner is server]
         lost = [name for name in names if self._disown(name) and self._paths.pop(name, None)]
         log.error("a block server died", devices=len(lost), cause=server.last_words())
+        self.failed.set()
         try:
             await server.stop()
             await server.start()

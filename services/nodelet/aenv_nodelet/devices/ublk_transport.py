@@ -62,6 +62,7 @@ class Queue:
                 with contextlib.suppress(OSError):
                     return os.pwrite(self.fd, bytes(length), data_at)
             return -errno.EIO
+        device.requests += 1
         try:
             if operation == ublk.OP_READ:
                 return os.pwrite(self.fd, device.disk.read(offset, length), data_at)
@@ -201,11 +202,13 @@ class UblkTransport:
 
 def remove_leftovers(home: Path) -> None:
     """Deletes the devices of a server that is gone: the kernel keeps them."""
-    if (home / MARK_FILE).exists():
-        for number in ublk.marked(int((home / MARK_FILE).read_text())):
+    if (file := home / MARK_FILE).exists():
+        for number in ublk.marked(int(mark := file.read_text())):
             ublk.stop(number)
             ublk.delete(number)
-        (home / MARK_FILE).unlink()
+        # If the server was slow to go, its successor has made the file anew.
+        if file.read_text() == mark:
+            file.unlink()
 
 
 def _drop_cache(path: Path) -> None:

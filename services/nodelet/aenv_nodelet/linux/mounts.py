@@ -18,6 +18,7 @@ MS_REMOUNT = 0x20
 MS_BIND = 0x1000
 MS_REC = 0x4000
 MS_PRIVATE = 0x40000
+MNT_FORCE = 0x1
 MNT_DETACH = 0x2
 UMOUNT_NOFOLLOW = 0x8
 
@@ -42,9 +43,12 @@ def bind(source: Path | str, target: Path | str, flags: int = 0) -> None:
         mount(source, target, flags=MS_BIND | MS_REMOUNT | flags)
 
 
-def unmount(target: Path | str) -> bool:
-    """Detaches the top mount at `target` with all below it, and says whether there was one."""
-    result = libc.umount2(os.fsencode(target), MNT_DETACH | UMOUNT_NOFOLLOW)
+def unmount(target: Path | str, *, force: bool = False) -> bool:
+    """Detaches the top mount at `target` with all below it, and says whether there was one.
+
+    `force` first aborts a FUSE mount's connection, which fails every request that waits for its server.
+    """
+    result = libc.umount2(os.fsencode(target), MNT_DETACH | UMOUNT_NOFOLLOW | MNT_FORCE * force)
     if result < 0 and ctypes.get_errno() in (errno.EINVAL, errno.ENOENT):
         return False
     checked(result, f"unmount {target}")
