@@ -1,7 +1,8 @@
 """What a runtime does: boot, capture, restore, stop and re-adopt a guest. All else is shared.
 
-One task calls a machine's methods, one at a time; only `wait` runs beside them. The caller sets the
-deadlines, so any call may be cancelled, and `stop` must work after that as after any error.
+One task calls a machine's methods, one at a time; only `wait` and those that are not async run beside
+them. The caller sets the deadlines, so any call may be cancelled, and `stop` must work after that as after
+any error.
 """
 
 import hashlib
@@ -9,9 +10,10 @@ import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
-from aenv_core.v1.sandbox_pb2 import EndReason, Resources, RuntimeInfo
+from aenv_core.errors import Uncapturable
+from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT, EndReason, Resources, RuntimeInfo
 from aenv_nodelet.linux.cgroups import Cgroup
 from aenv_nodelet.network.node import Slot
 
@@ -55,6 +57,23 @@ class Ending:
     detail: str
 
 
+# What `wait` says after `stop`. It is reported only if the guest's sandbox was meant to run on.
+STOPPED = Ending(END_REASON_NODE_FAULT, "its node had to stop its guest")
+
+
+class GuestFailed(Uncapturable):
+    """A guest does not start, by its own doing and on a node that works."""
+
+
+class Strain(NamedTuple):
+    """How a guest has fared at its own memory limit, since it was booted or restored."""
+
+    oom_kills: int
+    refaulted_bytes: int
+    # Whether its processes now leave little of its memory for their files.
+    full: bool
+
+
 class Machine(Protocol):
     # Where `freeze` leaves memory that is kept as layers, or None if memory is among the state files.
     # The file is sparse and as large as the guest's memory. It holds each page that has changed since it
@@ -71,6 +90,27 @@ class Machine(Protocol):
     def drive_devices(self) -> Sequence[str]:
         """Where the guest finds each drive, if envd is to mount them. Empty if `boot` does."""
 
+    @property
+    def pid(self) -> int:
+        """Of the host's process that has to run for envd to answer."""
+
+    @property
+    def frozen(self) -> bool:
+        """From the start of `freeze` until `thaw`."""
+
+    @property
+    def stopped(self) -> bool:
+        """From the start of `kill` or `stop`."""
+
+    def fault(self) -> Ending | None:
+        """Why the guest has ended or must end, if so. It is cheap, and knows before the guest can react."""
+
+    def strain(self) -> Strain | None:
+        """None if only the guest's own kernel can tell."""
+
+    def continue_if_stopped(self) -> None:
+        """Undoes a SIGSTOP from the host."""
+
     async def boot(self, hardware: Hardware) -> None:
         """Starts `guest.INIT` with the file systems and the network up. envd may not answer yet."""
 
@@ -78,7 +118,7 @@ class Machine(Protocol):
         """Loads the folder that `freeze` wrote. Others share it and `memory`: neither may change.
 
         The guest is held, for any length of time, until `release` or `stop`. If the runtime `applies_lag`,
-        the guest's clocks and timers move on by that much.
+        the guest's clocks and timers move on by that much. Raises GuestFailed if the guest stands in the way.
         """
 
     async def read_ahead(self) -> None:

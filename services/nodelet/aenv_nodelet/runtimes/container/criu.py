@@ -21,6 +21,8 @@ from aenv_nodelet.runtimes.container import criu_pb2 as pb
 MAX_REPLY_BYTES = 1 << 16
 MAX_ATTEMPTS = 12
 HOST_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ENOMEM, errno.ENFILE)
+# Whoever gets one of these crashed on what it was given. Any other signal was sent to it.
+CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 # Files in the working folder, through which aenv's additions to CRIU are told and tell of time.
 LAG_FILE, SIGNAL_TIMER_FILE = "lag", "signal-timer"
 LOG_ERRORS = 1
@@ -54,6 +56,11 @@ class CriuFailed(AenvError):
     @property
     def is_the_hosts_fault(self) -> bool:
         return any(os.strerror(number) in str(self) for number in HOST_ERRORS)
+
+    @property
+    def is_about_the_images(self) -> bool:
+        """Whether a restore could not read what was saved, as opposed to not carry it out."""
+        return bool(DAMAGE.search(str(self)))
 
     def worth_retrying(self, attempts: int) -> bool:
         """A busy guest passes through states that CRIU cannot save, most of them for microseconds."""
@@ -105,6 +112,10 @@ class Criu:
     @property
     def busy(self) -> bool:
         return self._asked and not self.finished
+
+    @property
+    def crashed(self) -> bool:
+        return self.process.is_dying() and -(self.process.returncode or 0) in CRASHES
 
     def dump(self, pid: int, images: Path, work: Path, external: Mapping[str, str], seconds: int) -> None:
         """`external` names the mounts that a restore will be given; `seconds` is for stopping the tasks."""
@@ -183,7 +194,8 @@ class Criu:
         death = asyncio.ensure_future(self.process.wait())
         death.add_done_callback(lambda _: ready.set())
         try:
-            await ready.wait()
+            with self.process.kept_running():
+                await ready.wait()
         finally:
             death.cancel()
             loop.remove_reader(self._socket.fileno())
@@ -232,13 +244,16 @@ async def freeze_in_place(guest: Cgroup, hold: Sequence[str]) -> None:
             )
         try:
             ours.setblocking(False)
-            if (answer := await asyncio.get_running_loop().sock_recv(ours, 500)) != b"held\n":
+            with holder.kept_running():
+                answer = await asyncio.get_running_loop().sock_recv(ours, 500)
+            if answer != b"held\n":
                 raise AenvError(f"cannot freeze the container: {answer.decode(errors='replace').strip()}")
             await guest.freeze()
         finally:
             # Not killed: it may be halfway through a thread's registers.
             ours.close()
-            await holder.wait()
+            with holder.kept_running():
+                await holder.wait()
 
 
 def signal_timer(work: Path) -> float:
@@ -248,6 +263,8 @@ def signal_timer(work: Path) -> float:
 
 # The first is logged as an error by every run that lacks CAP_SYS_RESOURCE. The others name no cause.
 NOISE = re.compile(r"RLIMIT_NOFILE for self|In host process|Dump files \(pid|Dumping FAILED")
+# The last is for a task that the host kills while it is being restored.
+DAMAGE = re.compile(r"magic|EOF|pars|unpack|\.img|\bimage|killed by signal 9", re.IGNORECASE)
 CULPRIT = re.compile(r"(?:In host process|SEIZE) (\d+)")
 
 

@@ -35,6 +35,8 @@ SECCOMP_MODE_FILTER = 2
 CAP_NET_ADMIN = 12
 MAX_PLAN_BYTES = 1 << 16
 MAX_OPEN_FILES = 65536
+# The kernel picks envd before the node's services, and after the guest's commands, which have 500 or more.
+OOM_SCORE = 200
 HOSTNAME = "sandbox"
 TTY_GROUP = 5
 
@@ -149,8 +151,8 @@ def set_limits() -> None:
         allowed = value if hard == resource.RLIM_INFINITY else min(value, hard)
         resource.setrlimit(kind, (allowed, allowed))
     adjustment = Path("/proc/self/oom_score_adj")
-    if int(adjustment.read_text()) < 0:
-        adjustment.write_text("0")
+    if int(adjustment.read_text()) < OOM_SCORE:
+        adjustment.write_text(str(OOM_SCORE))
 
 
 def prctl(option: int, *arguments: int | bytes) -> None:

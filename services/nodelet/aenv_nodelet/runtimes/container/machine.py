@@ -18,8 +18,9 @@ from pydantic import BaseModel, ValidationError
 
 from aenv_core.errors import AenvError, Uncapturable, WrongState
 from aenv_core.files import write_atomically
-from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED, END_REASON_OUT_OF_MEMORY
+from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED, END_REASON_NODE_FAULT, END_REASON_OUT_OF_MEMORY
 from aenv_nodelet.children.process import Process
+from aenv_nodelet.linux.oom import OomKills, refaulted_bytes
 from aenv_nodelet.linux.processes import status_of
 from aenv_nodelet.linux.threads import Threads
 from aenv_nodelet.runtimes.container import guest_network, handles, layout, meminfo
@@ -31,7 +32,7 @@ from aenv_nodelet.runtimes.container.deps import ContainerDeps
 from aenv_nodelet.runtimes.container.handles import Handles, mount_points
 from aenv_nodelet.runtimes.container.stage import CellStage
 from aenv_nodelet.runtimes.container.traces import Traces
-from aenv_nodelet.runtimes.interface import Cell, Ending, Hardware
+from aenv_nodelet.runtimes.interface import STOPPED, Cell, Ending, GuestFailed, Hardware, Strain
 
 log = structlog.get_logger()
 
@@ -40,6 +41,10 @@ RETRY_STEP_SECONDS = 0.003
 # What CRIU itself needs while it restores, beyond the guest's own.
 CRIU_BYTES = 64 << 20
 CRIU_PROCESSES = 64
+# How long a CRIU that is no longer wanted gets to say what it has made.
+ABANDON_SECONDS = 30
+# Process 1 was the victim of an OOM kill that was noticed no longer than this before its death.
+OOM_SECONDS = 2
 
 
 class Record(BaseModel):
@@ -76,11 +81,25 @@ class Container:
         self._dumper: Criu | None = None
         self._killing: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
-        # Why we killed the guest, if we did so unasked.
-        self._fault = ""
+        self._oom = OomKills(cell.cgroup, cell.folder / "oom-kills")
+        self._ending: Ending | None = None
+
+    @property
+    def pid(self) -> int:
+        assert self._init
+        return self._init.pid
+
+    @property
+    def frozen(self) -> bool:
+        return bool(self._dumper or self._in_freezer)
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self._killing)
 
     async def prepare(self) -> None:
         with _cannot("prepare a container"):
+            self._oom.open()
             await self._threads.run(self._stage.build, self._cell.cgroup)
             self._restorer = self._deps.restorer(self._stage.fd, self._cell.cgroup)
 
@@ -89,6 +108,7 @@ class Container:
             record = Record.model_validate_json((self._cell.folder / RECORD).read_bytes())
             if record.pid not in self._cell.cgroup.processes():
                 return False
+            self._oom.open()
             self._init = Process(record.pid)
             # A dump that has lost its nodelet rolls back by itself.
             while self._held_by_criu(record.pid):
@@ -163,7 +183,7 @@ class Container:
             # It may need more than the original did, as some pages that were shared come back as copies.
             cgroup.tighten(*self._limits)
 
-        with _cannot("restore the container"):
+        with _cannot("restore the container"), self._blaming(criu):
             description = await self._threads.run(capture.load, state)
             self._record.first_open_port = description.first_open_port
             # CRIU reads its first images meanwhile. It looks at no mount until we let it leave a stage.
@@ -193,7 +213,7 @@ class Container:
     async def release(self) -> None:
         assert self._restorer
         assert self._init
-        with _cannot("restore the container"):
+        with _cannot("restore the container"), self._blaming(self._restorer):
             await self._restorer.run_until(None)
             self._started(self._init.pid)
 
@@ -233,7 +253,7 @@ class Container:
             try:
                 await criu.abandon()
             except CriuDied as error:
-                self._kill_because(error)
+                self._kill_because(criu, error)
             self._dumper = None
             self._deps.tasks.spawn(criu.close())
         self._pinning.on_move = self._moved
@@ -249,18 +269,31 @@ class Container:
     async def wait(self) -> Ending:
         assert self._init
         await self._init.wait()
-        code = self._init.returncode
-        if self._fault:
-            return Ending(END_REASON_GUEST_CRASHED, self._fault)
-        with contextlib.suppress(OSError):
-            if code in (None, -signal.SIGKILL) and not self._killing and self._cell.cgroup.oom_kills():
-                size = self._record.memory_bytes >> 20
-                return Ending(END_REASON_OUT_OF_MEMORY, f"the sandbox ran out of its {size} MiB of memory")
-        if code is None:
-            how = "ended"
-        else:
-            how = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code}"
-        return Ending(END_REASON_GUEST_CRASHED, f"the guest's first process {how}")
+        return self.fault() or STOPPED
+
+    def fault(self) -> Ending | None:
+        if self._init and not self._ending and not self._killing:
+            self._ending = self._find_fault(self._init)
+        return self._ending
+
+    def strain(self) -> Strain:
+        cgroup, size = self._cell.cgroup, self._record.memory_bytes
+        self.fault()
+        use = cgroup.memory_use()
+        # One that is well below its limit lost its files to a shortage of the node's.
+        return Strain(
+            self._oom.own, refaulted_bytes(cgroup), use.charged > 0.9 * size and use.held > 0.75 * size
+        )
+
+    def continue_if_stopped(self) -> None:
+        """A guest cannot stop all its processes, and any that it has stopped itself must stay so."""
+        if self._init and not self.frozen and self._init.state == "T":
+            pids = self._cell.cgroup.processes()
+            all_stopped = all(status_of(pid).get("State", "Z")[0] in "TZ" for pid in pids)
+            for pid in pids if all_stopped else ():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGCONT)
+            self._init.continue_if_stopped()
 
     def diagnosis(self) -> str:
         return self._handles.console_tail()
@@ -268,6 +301,39 @@ class Container:
     @property
     def _limits(self) -> tuple[int, int, int]:
         return self._record.cpu_count, self._record.memory_bytes, self._deps.max_processes
+
+    def _find_fault(self, init: Process) -> Ending | None:
+        # In this order, as the kernel counts a kill before it sends the signal.
+        dying = init.is_dying()
+        if self._oom.any_from_above():
+            return Ending(
+                END_REASON_NODE_FAULT, "its node ran out of memory, and killed one of its processes"
+            )
+        if not dying:
+            return None
+        code = init.returncode
+        if code is not None and (code != -signal.SIGKILL or init.killed_itself):
+            how = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code}"
+            return Ending(END_REASON_GUEST_CRASHED, f"the guest's first process {how}")
+        if time.monotonic() - self._oom.own_at < OOM_SECONDS:
+            size = self._record.memory_bytes >> 20
+            return Ending(END_REASON_OUT_OF_MEMORY, f"the sandbox ran out of its {size} MiB of memory")
+        how = "was killed from the host" if code else "ended, and its node cannot tell why"
+        return Ending(END_REASON_NODE_FAULT, f"the guest's first process {how}")
+
+    @contextlib.contextmanager
+    def _blaming(self, restorer: Criu) -> Iterator[None]:
+        """If whole images do not restore on a host that lacks nothing, the cause is in the guest."""
+        try:
+            yield
+        except (CriuFailed, CriuDied) as error:
+            if isinstance(error, CriuFailed):
+                ours = error.is_the_hosts_fault or error.is_about_the_images
+            else:
+                ours = not restorer.crashed
+            if ours or self._oom.any_from_above():
+                raise
+            raise GuestFailed(f"cannot restore the container: {error}") from None
 
     def _take_share(self, hardware: Hardware) -> None:
         self._record.cpu_count = hardware.resources.cpu_count
@@ -334,7 +400,7 @@ class Container:
             await criu.run_until("post-dump")
             await draining
         except CriuDied as error:
-            self._kill_because(error)
+            self._kill_because(criu, error)
             raise
         self.signal_timer = signal_timer(self._cell.folder)
 
@@ -356,9 +422,11 @@ class Container:
         tracer = int(status_of(pid).get("TracerPid", 0))
         return tracer != 0 and tracer not in self._cell.cgroup.processes()
 
-    def _kill_because(self, error: CriuDied) -> None:
+    def _kill_because(self, dumper: Criu, error: CriuDied) -> None:
         """The tasks may have been left in the middle of CRIU's own code."""
-        self._fault = f"a capture broke off and left the guest unfit to run: {error}"
+        reason = END_REASON_GUEST_CRASHED if dumper.crashed else END_REASON_NODE_FAULT
+        detail = f"a capture broke off and left the guest unfit to run: {error}"
+        self._ending = self._ending or Ending(reason, detail)
         self._cell.cgroup.kill()
 
     async def _close_criu(self) -> None:
@@ -372,12 +440,14 @@ class Container:
         await self._threads.run(self._let_go)
 
     async def _kill(self) -> None:
+        self._oom.close()
         self._deps.cpus.give_back(self._pinning)
         self._deps.meminfos.remove(self._handles.meminfo)
         if (criu := self._restorer) and criu.busy and not self._init:
             # It may have made a child of ours, which we can reap only once it has said which.
-            with contextlib.suppress(CriuDied):
-                await criu.abandon()
+            with contextlib.suppress(CriuDied, TimeoutError):
+                async with asyncio.timeout(ABANDON_SECONDS):
+                    await criu.abandon()
             with contextlib.suppress(ProcessLookupError):
                 self._init = Process(criu.pid) if criu.pid else None
         if self._dumper or self._restorer or self._in_freezer:

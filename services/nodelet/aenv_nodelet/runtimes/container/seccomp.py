@@ -76,6 +76,9 @@ ABSENT = {
     "landlock_create_ruleset": Call(444, 444),
     "memfd_secret": Call(447, 447),
 }
+# It would flush every disk of the host, and wait for each. It succeeds and does nothing instead: a guest does
+# not outlive its host, and each capture flushes its disks.
+SYNC = Call(162, 36)
 CLONE = Call(56, 120)
 UNSHARE = Call(272, 310)
 SOCKET = Call(41, 359)
@@ -159,6 +162,7 @@ def _rules(machine: str) -> bytes:
             _instruction(LOAD, NUMBER_OFFSET),
             # This closes x32 too, whose numbers have a high bit set.
             _when(JUMP_GREATER, NEWEST, absent),
+            on(SYNC, _fail(0)),
             on(IOCTL, _argument(1) + one_of([TIOCSETD], forbid) + allow),
             on(CLONE, refuse_bits(0, NAMESPACES, forbid)),
             on(UNSHARE, refuse_bits(0, NAMESPACES | namespaces.CLONE_NEWTIME, forbid)),

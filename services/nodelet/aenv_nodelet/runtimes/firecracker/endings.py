@@ -14,6 +14,11 @@ from aenv_nodelet.runtimes.interface import Ending
 # Firecracker has no power button to offer, so a guest that is shut down stops where it is.
 HALTED = re.compile(rb"reboot: (System halted|Power down|Power off not available[^\n]*)\s*$")
 SHUT_DOWN = Ending(pb.END_REASON_GUEST_CRASHED, "its guest shut itself down")
+# A VMM that ends in one of these ways has tripped over its guest: by an error, a panic, a forbidden system
+# call, a bad address or a bad instruction. Its other statuses stand for signals that come from the host.
+CRASHES = (1, 2, -signal.SIGABRT, 148, 150, 157)
+# Unless it logged one of these: EIO, ENOMEM, EFAULT from its memory file, ENFILE, EMFILE or ENOSPC.
+_HOST_ERROR = re.compile(r"(?:os error|code:|Error\() ?(?:5|12|14|23|24|28)\b|memory allocation")
 QUOTED_LINES = 12
 QUOTED_CHARACTERS = 1500
 _STAMP = re.compile(r"^\[ *[0-9.]+\] ")
@@ -75,11 +80,10 @@ class LogTail:
 
 
 def explain(returncode: int | None, oom_kills: int, console: str, log: str) -> Ending:
-    """`returncode` is None for a VMM that an earlier nodelet started."""
+    """`returncode` may be None for a VMM that an earlier nodelet started."""
+    # Even at the limit of its own cgroup: the guest's limit is its size, which its own kernel keeps.
     if oom_kills:
-        return Ending(
-            pb.END_REASON_OUT_OF_MEMORY, "the host killed its Firecracker process for lack of memory"
-        )
+        return Ending(pb.END_REASON_NODE_FAULT, "the host killed its Firecracker process for lack of memory")
     if returncode in (0, None):
         if _PANIC in console:
             cause = console.rpartition(_PANIC)[2].partition("\n")[0][:200]
@@ -93,7 +97,9 @@ def explain(returncode: int | None, oom_kills: int, console: str, log: str) -> E
     else:
         how = f"exited with status {returncode}"
     last_words = "".join(f": {line[:300]}" for line in log.splitlines()[-1:] if (returncode or 1) > 0)
-    return Ending(pb.END_REASON_NODE_FAULT, f"its Firecracker process {how}{last_words}")
+    crashed = returncode in CRASHES and not _HOST_ERROR.search(log)
+    reason = pb.END_REASON_GUEST_CRASHED if crashed else pb.END_REASON_NODE_FAULT
+    return Ending(reason, f"its Firecracker process {how}{last_words}")
 
 
 def quote(console: str, log: str) -> str:

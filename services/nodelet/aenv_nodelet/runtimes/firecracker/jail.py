@@ -28,6 +28,8 @@ JAIL_ID = "vm"
 API_SOCKET = "api.sock"
 # The kernel sizes the descriptor table by this. A microVM uses about forty.
 MAX_DESCRIPTORS = 256
+# A host that runs out of memory kills a VMM before any of the node's services.
+OOM_SCORE = 1000
 READ_ONLY = detached_mounts.READ_ONLY | detached_mounts.NOSUID | detached_mounts.NODEV
 WRITABLE = detached_mounts.NOSUID | detached_mounts.NODEV
 
@@ -73,7 +75,9 @@ class Jail:
             log_path = jail.lend(jail.log.pipe)
             command += ["--", "--api-sock", API_SOCKET, "--log-path", log_path, "--level", "Error"]
             jail.process = Process.spawn(wrap(command), output=jail.console.fd)
-            jail.api = await jail._await_api()
+            with jail.process.kept_running():
+                jail.api = await jail._await_api()
+            Path(f"/proc/{jail.process.pid}/oom_score_adj").write_text(str(OOM_SCORE))
         except BaseException:
             await jail.close()
             raise

@@ -21,7 +21,7 @@ from aenv_nodelet.runtimes.firecracker.api import VmmGone
 from aenv_nodelet.runtimes.firecracker.balloon import Balloon
 from aenv_nodelet.runtimes.firecracker.installed import Installed, Version
 from aenv_nodelet.runtimes.firecracker.jail import Jail, uid_of
-from aenv_nodelet.runtimes.interface import Cell, Ending, Hardware
+from aenv_nodelet.runtimes.interface import STOPPED, Cell, Ending, Hardware
 
 log = structlog.get_logger()
 
@@ -89,8 +89,7 @@ class MicroVm:
         self._diff = cell.folder / "memory.diff"
         # For a later nodelet: the working set, which this guest hands on to its captures.
         self._inheritance = cell.folder / saved_state.DESCRIPTION_FILE
-        self._frozen = False
-        # Set when the nodelet ends the VMM itself.
+        self.frozen = self.stopped = False
         self._ending: Ending | None = None
         # Runs only while the guest does.
         self._upkeep = Tasks()
@@ -100,6 +99,10 @@ class MicroVm:
     @property
     def memory_diff(self) -> Path:
         return self._diff
+
+    @property
+    def pid(self) -> int:
+        return self._jail.process.pid
 
     async def boot(self, hardware: Hardware) -> None:
         installed = self._deps.installed
@@ -151,7 +154,7 @@ class MicroVm:
         with contextlib.suppress(OSError, ValueError):
             inherited = saved_state.Description.model_validate_json(self._inheritance.read_bytes())
             self._description.working_set = inherited.working_set
-        self._frozen = self._balloon.inflated = True
+        self.frozen = self._balloon.inflated = True
         await (self._ask(devices.PAUSE) if frozen else self.thaw())
         await self._ask(*devices.change_rates(self._description.rates, self._disks))
         return True
@@ -165,7 +168,7 @@ class MicroVm:
                 raise AenvError(lost)
 
     async def freeze(self, state: Path | None) -> None:
-        self._frozen = True
+        self.frozen = True
         try:
             await self._upkeep.cancel()
             await self._balloon.settle()
@@ -179,32 +182,42 @@ class MicroVm:
             raise
 
     async def thaw(self) -> None:
-        if self._frozen:
+        if self.frozen:
             await self._ask(devices.RESUME)
             # Not before: a snapshot that was still on its way would have made a file of its own.
             self._jail.take_back(self._diff)
             await self._balloon.settle()
-            self._frozen = False
+            self.frozen = False
             self._upkeep.spawn(self._keep_up())
 
     async def kill(self) -> None:
         await self.stop()
 
     async def stop(self) -> None:
-        await self._end(Ending(pb.END_REASON_KILLED, "it was stopped"))
+        self.stopped = True
+        await self._jail.process.kill()
         await self._upkeep.cancel()
         await self._jail.close()
         await self._halting.drain()
 
     async def wait(self) -> Ending:
+        await self._jail.process.wait()
+        return self.fault() or STOPPED
+
+    def fault(self) -> Ending | None:
         jail = self._jail
-        await jail.process.wait()
-        if self._ending is None:
+        if not self._ending and not self.stopped and jail.process.is_dying():
             oom_kills = self._cell.cgroup.oom_kills()
             self._ending = endings.explain(
                 jail.process.returncode, oom_kills, jail.console.text(), jail.log.text()
             )
         return self._ending
+
+    def strain(self) -> None:
+        return None
+
+    def continue_if_stopped(self) -> None:
+        self._jail.process.continue_if_stopped()
 
     def diagnosis(self) -> str:
         return endings.quote(self._jail.console.text(), self._jail.log.text())
@@ -216,12 +229,14 @@ class MicroVm:
         jail.console.on_output = self._watch_console
 
     async def _ask(self, *requests: devices.Request) -> None:
-        for request in requests:
-            await self._jail.api.call(*request)
+        with self._jail.process.kept_running():
+            for request in requests:
+                await self._jail.api.call(*request)
 
     async def _connect(self, hardware: Hardware, files: dict[str, Path]) -> None:
         """Gives the VMM its limits and its files."""
-        if self._jail.process.ended:  # while it waited in the pool
+        if self._jail.process.is_dying():  # while it waited in the pool
+            self._ending = None
             await self._jail.close()
             self._move_into(await self._deps.start_jail(self._cell))
         size = hardware.resources
@@ -278,6 +293,6 @@ class MicroVm:
             self._halting.spawn(self._end(endings.SHUT_DOWN))
 
     async def _end(self, ending: Ending) -> None:
-        if not self._jail.process.ended:
-            self._ending = self._ending or ending
+        if not self.stopped:
+            self._ending = self.fault() or ending
         await self._jail.process.kill()
