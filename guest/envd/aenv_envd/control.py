@@ -48,7 +48,7 @@ class Control:
                     kernel.flush_file_systems()
                 await reply(request, 204)
             case "GET", "/metrics":
-                await reply(request, 200, to_json(self._usage.metrics()))
+                await reply(request, 200, to_json(self._usage.metrics() | self._usage.strain()))
             case "GET", "/memory":
                 await reply(request, 200, to_json(kernel_memory()))
             case "GET", "/activity":

@@ -33,7 +33,7 @@ def kernel_memory() -> dict[str, int]:
 class Usage:
     def __init__(self) -> None:
         self._own_kernel = read("/proc/self/uid_map").split() in ([], ["0", "0", "4294967295"])
-        self._kills = 0
+        self._kills = self._kills_before_restore = 0
         self._kills_counter = self._read_kills()
         self._cpu_sample = time.monotonic(), self._cpu_seconds()
 
@@ -42,6 +42,15 @@ class Usage:
         if not self._own_kernel:
             self._kills_counter = self._read_kills()
             self._cpu_sample = time.monotonic(), 0.0
+        self._kills_before_restore = self.memory_kills()
+
+    def strain(self) -> dict[str, int]:
+        """What the host cannot see of a virtual machine: kills since the restore, and bytes read again."""
+        if not self._own_kernel:
+            return {}
+        pages = _field(read("/proc/vmstat"), "workingset_refault_file")
+        kills = self.memory_kills() - self._kills_before_restore
+        return {"oom_kills": kills, "refaulted": pages * os.sysconf("SC_PAGESIZE")}
 
     def memory_kills(self) -> int:
         """A count that rises whenever the kernel kills one of the sandbox's processes for memory."""
