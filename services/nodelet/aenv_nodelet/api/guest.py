@@ -7,7 +7,7 @@ from urllib.parse import quote, urlencode
 from google.protobuf.empty_pb2 import Empty
 
 from aenv_core import rpc
-from aenv_core.errors import InvalidArgument
+from aenv_core.errors import AenvError, InvalidArgument
 from aenv_core.v1 import guest_pb2 as pb
 from aenv_core.v1.guest_pb2_grpc import GuestServicer
 from aenv_nodelet.envd import commands
@@ -74,7 +74,12 @@ class GuestService(GuestServicer):
     async def _reach(self, sandbox_id: str) -> AsyncIterator[tuple[Guest, str]]:
         sandbox = self._sandboxes.find(sandbox_id)
         async with sandbox.visit() as guest:
-            yield guest, sandbox.record.sandbox.access_token
+            try:
+                yield guest, sandbox.record.sandbox.access_token
+            except AenvError:
+                if guest.fault():
+                    await sandbox.settle()
+                raise
 
 
 def _check_names(*names: str) -> None:

@@ -4,12 +4,15 @@ The client sends `CONNECT <sandbox id>:<port> HTTP/1.1` with `Proxy-Authorizatio
 credential>`, and waits for the reply. After 200 the connection carries the port's raw bytes. 404 means
 that the sandbox does not run here, 502 that nothing listens on the port, 403 that the port is envd's
 control port, 407 that the credential is wrong, and 429 that the sandbox hibernates and cannot be woken yet.
+
+Nothing that a guest sends after a fault is passed on, and its sandbox ends before the connection does.
 """
 
 import asyncio
 import contextlib
 import json
 import re
+import time
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 from typing import cast
@@ -70,6 +73,14 @@ class _GuestEnd(_End):
         self.guest = guest
         self._client = client
 
+    def data_received(self, data: bytes) -> None:
+        if self._may_pass():
+            self.guest.last_heard = time.monotonic()
+            super().data_received(data)
+
+    def eof_received(self) -> bool:
+        return self._may_pass() and super().eof_received()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         # A stopped guest takes no more bytes, so there is no use in waiting to send them.
@@ -81,8 +92,15 @@ class _GuestEnd(_End):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.guest.connections.discard(self.transport.abort)
-        if self.peer:
+        if self.peer and self.guest.fault():
+            self._client.close_once_settled()
+        elif self.peer:
             self.peer.transport.close()
+
+    def _may_pass(self) -> bool:
+        if fault := self.guest.fault():
+            self.transport.abort()
+        return not fault
 
 
 class _ClientEnd(_End):
@@ -116,10 +134,19 @@ class _ClientEnd(_End):
         if self.peer is None:
             self.transport.close()
 
+    def close_once_settled(self) -> None:
+        self._tasks.spawn(self._sandbox.settle()).add_done_callback(lambda _: self.transport.close())
+
     async def join(self) -> None:
         async with self._sandbox.visit() as guest:
-            async with guest.deadline(DIAL_SECONDS, "the guest did not answer"):
-                connection = await guest.connect(self._port)
+            try:
+                async with guest.deadline(DIAL_SECONDS, "the guest did not answer"):
+                    connection = await guest.connect(self._port)
+            except (OSError, TimedOut):
+                if guest.fault():
+                    await self._sandbox.settle()
+                    raise NotFound("the sandbox has ended") from None
+                raise
             end = _GuestEnd(guest, self)
             await asyncio.get_running_loop().create_connection(lambda: end, sock=connection)
             if self.peer is None:

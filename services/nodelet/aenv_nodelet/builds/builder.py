@@ -199,8 +199,8 @@ class _Build:
 
     async def _check_room(self, workshop: steps.Workshop) -> None:
         async with workshop.guest.deadline(ENVD_SECONDS, "envd did not answer"):
-            usage = await workshop.guest.envd.metric()
-        free = usage.disk_total_bytes - usage.disk_used_bytes >> 20
+            usage = await workshop.guest.envd.usage()
+        free = usage.disk_total - usage.disk_used >> 20
         if free < self._order.min_free_disk_mib:
             raise AenvError(
                 f"the steps leave {free} MiB of the disk free, and minFreeDiskMb asks for "

@@ -34,7 +34,7 @@ class Identity:
     env: dict[str, str] = field(default_factory=dict)
 
 
-class _Usage(BaseModel):
+class Usage(BaseModel):
     cpu_count: int = Field(ge=0, le=4096)
     cpu_used_pct: float = Field(ge=0, allow_inf_nan=False)
     mem_total: Count
@@ -42,6 +42,22 @@ class _Usage(BaseModel):
     mem_cache: Count
     disk_total: Count
     disk_used: Count
+    # Since its last restore, and in bytes. The envd in an older snapshot gives neither.
+    oom_kills: int = Field(0, ge=0, lt=1 << 32)
+    refaulted: Count = 0
+
+    def metric(self) -> Metric:
+        metric = Metric(
+            cpu_count=self.cpu_count,
+            cpu_used_percent=self.cpu_used_pct,
+            memory_total_bytes=self.mem_total,
+            memory_used_bytes=self.mem_used,
+            memory_cache_bytes=self.mem_cache,
+            disk_total_bytes=self.disk_total,
+            disk_used_bytes=self.disk_used,
+        )
+        metric.time.GetCurrentTime()
+        return metric
 
 
 class Activity(BaseModel):
@@ -121,19 +137,8 @@ class Envd:
     async def sync(self) -> None:
         await _exchange(await self._connect(), "POST /sync")
 
-    async def metric(self) -> Metric:
-        usage = await self._get("/metrics", _Usage)
-        metric = Metric(
-            cpu_count=usage.cpu_count,
-            cpu_used_percent=usage.cpu_used_pct,
-            memory_total_bytes=usage.mem_total,
-            memory_used_bytes=usage.mem_used,
-            memory_cache_bytes=usage.mem_cache,
-            disk_total_bytes=usage.disk_total,
-            disk_used_bytes=usage.disk_used,
-        )
-        metric.time.GetCurrentTime()
-        return metric
+    async def usage(self) -> Usage:
+        return await self._get("/metrics", Usage)
 
     async def activity(self) -> Activity:
         return await self._get("/activity", Activity)

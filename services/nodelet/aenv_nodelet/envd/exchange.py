@@ -31,6 +31,9 @@ class Reachable(Protocol):
     # Each of these is called when the guest is stopped.
     connections: set[Callable[[], object]]
 
+    def check(self) -> None:
+        """Raises if what the guest sends from now on is no result to go by."""
+
     async def connect(self, port: int) -> socket.socket: ...
 
     def deadline(self, seconds: float, problem: str) -> contextlib.AbstractAsyncContextManager[object]: ...
@@ -78,7 +81,7 @@ async def exchange(
             elif body:
                 with contextlib.suppress(ConnectionError):  # it may have refused already
                     await _send(http, writer, body)
-            async with contextlib.aclosing(_receive(http, reader)) as reply:
+            async with contextlib.aclosing(_receive(guest, http, reader)) as reply:
                 async for data in reply:
                     yield data
         finally:
@@ -102,11 +105,14 @@ async def _send(http: h11.Connection, writer: asyncio.StreamWriter, body: AsyncI
         writer.write(http.send(h11.EndOfMessage()))
 
 
-async def _receive(http: h11.Connection, reader: asyncio.StreamReader) -> AsyncGenerator[bytes, None]:
+async def _receive(
+    guest: Reachable, http: h11.Connection, reader: asyncio.StreamReader
+) -> AsyncGenerator[bytes, None]:
     refused, refusal = False, b""
     while not isinstance(event := http.next_event(), h11.EndOfMessage) and len(refusal) < _READ_BYTES:
         if event is h11.NEED_DATA:
             http.receive_data(await reader.read(_READ_BYTES))
+            guest.check()
             # A socket that always has data would never let another task run.
             await asyncio.sleep(0)
         elif isinstance(event, h11.Response):

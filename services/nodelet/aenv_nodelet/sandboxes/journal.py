@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import math
-import random
 import time
 from collections import deque
 
@@ -12,23 +10,28 @@ import structlog
 from aenv_core.errors import AenvError
 from aenv_core.v1.sandbox_pb2 import GetLogsRequest, GetMetricsRequest, LogEntry, Metric
 from aenv_nodelet.guests.guest import Guest
+from aenv_nodelet.runtimes.interface import Strain
+from aenv_nodelet.sandboxes.strain import Notify, StrainLog
 
 log = structlog.get_logger()
 
 MAX_ENTRIES = 100
 MAX_REPLY_ENTRIES = 1000
 MAX_SAMPLES = 240
-# Asking costs the guest some CPU and dirties its memory, so one that nobody talks to is asked seldom.
-BUSY_SECONDS = 5
-IDLE_SECONDS = 300
+# A sample that is no older than this is not taken again.
+FRESH_SECONDS = 5
+# How long somebody who reads a sandbox's events waits for its envd.
+CATCH_UP_SECONDS = 2
 
 
 class Journal:
-    def __init__(self) -> None:
+    def __init__(self, notify: Notify, scale: float) -> None:
+        self._scale = scale
+        self.strain = StrainLog(notify)
         # Serialized, which takes a tenth of the memory.
         self._entries: deque[bytes] = deque(maxlen=MAX_ENTRIES)
         self._samples: deque[bytes] = deque(maxlen=MAX_SAMPLES)
-        self._asked_at = time.monotonic()
+        self.asked_at = time.monotonic()
 
     def note(self, message: str, level: str = "info") -> None:
         getattr(log, "warning" if level == "warn" else level)(message)
@@ -36,30 +39,32 @@ class Journal:
         entry.time.GetCurrentTime()
         self._entries.append(entry.SerializeToString())
 
-    async def sample_forever(self, guest: Guest, scale: float) -> None:
-        step = BUSY_SECONDS * scale
-        while True:
-            # Idle guests are asked in batches, since waking the nodelet costs more than the call.
-            batch_at = math.ceil((self._asked_at + IDLE_SECONDS * scale) / step) * step
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(batch_at - time.monotonic()):
-                    await guest.used.wait()
-                    # Not at once, when the guest has better things to do.
-                    left = self._asked_at + step - time.monotonic()
-                    await asyncio.sleep(max(left, 0) + random.uniform(0, step / 2))
-            if time.monotonic() - self._asked_at >= step:
-                await self.sample(guest)
+    def measure(self, guest: Guest) -> bool:
+        """Notes the guest's strain if the host can see it, and says whether it could."""
+        with contextlib.suppress(OSError):
+            if not guest.machine.stopped and (strain := guest.machine.strain()):
+                self.strain.note(guest.machine, strain, self._scale)
+                return True
+        return False
+
+    async def catch_up(self, guest: Guest) -> None:
+        """Gives notice of every process that has been killed for memory so far."""
+        if not self.measure(guest) and not guest.machine.frozen:
+            with contextlib.suppress(AenvError, TimeoutError):
+                async with asyncio.timeout(CATCH_UP_SECONDS * self._scale):
+                    await self._ask(guest)
+        self.strain.tell_kills()
 
     async def sample(self, guest: Guest) -> None:
+        """Raises if envd does not answer."""
         guest.used.clear()
-        self._asked_at = time.monotonic()
-        with contextlib.suppress(AenvError):
-            async with guest.asking() as envd:
-                self._samples.append((await envd.metric()).SerializeToString())
+        self.asked_at = time.monotonic()
+        self._samples.append((await self._ask(guest)).SerializeToString())
 
     async def metrics(self, request: GetMetricsRequest, guest: Guest | None) -> list[Metric]:
-        if guest and (not self._samples or time.monotonic() - self._asked_at >= BUSY_SECONDS):
-            await self.sample(guest)
+        if guest and (not self._samples or time.monotonic() - self.asked_at >= FRESH_SECONDS):
+            with contextlib.suppress(AenvError):
+                await self.sample(guest)
         # Callers give whole seconds, and mean both ends to count.
         start = request.start.seconds
         end = request.end.seconds if request.HasField("end") else float("inf")
@@ -77,3 +82,14 @@ class Journal:
         entries = [entry for entry in entries if entry.time.ToNanoseconds() >= since]
         entries.sort(key=lambda entry: entry.time.ToNanoseconds())
         return entries[: min(request.limit or MAX_REPLY_ENTRIES, MAX_REPLY_ENTRIES)]
+
+    async def _ask(self, guest: Guest) -> Metric:
+        machine = guest.machine
+        async with guest.asking() as envd:
+            usage = await envd.usage()
+        if not self.measure(guest) and not machine.stopped:
+            full = usage.mem_used > 0.75 * usage.mem_total
+            self.strain.note(machine, Strain(usage.oom_kills, usage.refaulted, full), self._scale)
+        metric = usage.metric()
+        metric.oom_kills, metric.thrashing = self.strain.oom_kills, self.strain.thrashing
+        return metric

@@ -14,13 +14,10 @@ from aenv_nodelet.sandboxes.states import CAPTURED
 STALLED_UPLOAD_SECONDS = 30
 
 
-async def end_those_that_lose_a_device(sandboxes: Sandboxes) -> None:
+async def drop_what_a_block_server_took(sandboxes: Sandboxes) -> None:
     while True:
-        lost = set(await sandboxes.deps.guests.lost_devices())
+        await sandboxes.deps.guests.lost_devices()
         sandboxes.deps.warm_pool.distrust()
-        for sandbox in sandboxes.by_id.values():
-            if (guest := sandbox.guest) and lost & {*guest.disks, guest.record.memory_device}:
-                sandbox.lose(guest, pb.END_REASON_NODE_FAULT, "the server of its disk or memory died")
 
 
 async def end_those_whose_disk_fails(sandboxes: Sandboxes) -> None:
@@ -28,8 +25,8 @@ async def end_those_whose_disk_fails(sandboxes: Sandboxes) -> None:
     while True:
         await sandboxes.deps.guests.await_disk_failure()
         for sandbox in sandboxes.by_id.values():
-            if sandbox.guest and (failure := sandbox.guest.disk_failure):
-                sandbox.lose(sandbox.guest, pb.END_REASON_NODE_FAULT, failure)
+            if sandbox.guest and (ending := sandbox.guest.fault()):
+                sandbox.lose(sandbox.guest, ending.reason, ending.detail)
 
 
 async def pause_all(sandboxes: Sandboxes, *, force: bool) -> None:

@@ -1,0 +1,186 @@
+"""What the node does to a guest is the platform's fault, and what a guest does to itself never is."""
+
+import contextlib
+import signal
+
+import pytest
+from e2b import CommandExitException, SandboxException
+
+from tests.framework import faults, leaks
+from tests.framework.cluster import RUNTIME
+from tests.framework.faults import ending
+from tests.framework.hibernation import await_sleep
+from tests.framework.sandboxes import PATIENCE, create, sh
+from tests.framework.waiting import until
+
+OURS, THEIRS = ("node_fault", True), ("guest_crashed", False)
+# Its loop starts no program, so the failed read is the first thing to go wrong, and is told at once.
+READER = """
+import mmap, os
+disk, buffer = os.open("data", os.O_RDONLY | os.O_DIRECT), mmap.mmap(-1, 4096)
+print("ready", flush=True)
+try:
+    while os.preadv(disk, [buffer], 4 << 20):
+        pass
+except OSError:
+    os.write(1, b"wrong")
+    os._exit(1)
+"""
+# Renames the route by which the node greets envd, in envd's own memory.
+DEAFEN_ENVD = """
+with open("/proc/1/mem", "r+b", buffering=0) as memory:
+    for line in open("/proc/1/maps").readlines():
+        if " rw-p " in line:
+            start, end = (int(it, 16) for it in line.split()[0].split("-"))
+            memory.seek(start)
+            data, at = memory.read(end - start), 0
+            while (at := data.find(b"/init\\0", at + 1)) > 0:
+                memory.seek(start + at)
+                memory.write(b"/deaf")
+"""
+# With PTRACE_O_EXITKILL, the kernel sends the tracee SIGKILL when its tracer exits.
+KILL_BY_PTRACE = "python -c 'import ctypes; ctypes.CDLL(None).ptrace(0x4206, 1, 0, 1 << 20)'"
+KILL_BY_CPU_LIMIT = """python -c '
+import resource, socket
+resource.prlimit(1, resource.RLIMIT_CPU, (1, 1))
+while True:
+    with socket.create_connection(("127.0.0.1", 49983)) as envd:
+        envd.sendall(b"GET /health HTTP/1.1\\r\\n\\r\\n" * 100)
+        envd.recv(1)
+'"""
+
+
+def start(sandbox, command):
+    """Returns the command once it has printed something."""
+    running = sandbox.commands.run(command, background=True, timeout=PATIENCE)
+    next(iter(running))
+    return running
+
+
+def start_reader(cluster, sandbox):
+    sandbox.files.write("reader.py", READER)
+    sh(sandbox, "tr '\\0' x </dev/zero | dd of=data bs=1M count=8 iflag=fullblock oflag=direct")
+    # A microVM's disk has a cache on the host, which would answer every read.
+    link = f"/run/aenv/{leaks.tag(cluster)}/cells/{faults.cell_of(cluster, sandbox)}/disk.link"
+    return start(sandbox, "exec python reader.py"), f"dd of={link} oflag=nocache conv=notrunc,fsync count=0"
+
+
+def assert_gives_no_result(command):
+    printed = []
+    with pytest.raises(Exception) as failure:  # noqa: PT011 - the SDK has several for a broken stream
+        command.wait(on_stdout=printed.append, on_stderr=printed.append)
+    assert not isinstance(failure.value, CommandExitException)
+    assert "wrong" not in "".join(printed)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("blow", ["its server is killed", "its data is cut short"])
+def test_no_result_that_follows_a_failed_read_is_delivered(cluster, sandbox, blow):
+    reader, uncache = start_reader(cluster, sandbox)
+    uncache = f"{uncache} 2>/dev/null || true" if RUNTIME == "firecracker" else ":"
+    servers = faults.block_servers(cluster)
+    tops = cluster.host.node_folder(cluster) / "cache" / "layers" / "tops"
+
+    if blow == "its server is killed":
+        cluster.host.sh(f"kill -KILL {' '.join(servers)}")
+    else:
+        cluster.host.sh(f"{uncache}; find {tops} -type f -size +7M -exec truncate -s 4096 {{}} +; {uncache}")
+
+    assert_gives_no_result(reader)
+    assert ending(cluster, sandbox) == OURS
+    until(lambda: cluster.api.post("/sandboxes", json={"templateID": "base"}).is_success, "the node works")
+
+
+@pytest.mark.parametrize("adopted", [False, True])
+def test_a_guest_that_is_killed_from_the_host_ends_as_the_platforms_fault(cluster, sandbox, adopted):
+    if adopted:
+        cluster.host.restart_nodelet(cluster, signal.SIGKILL)
+    command = start(sandbox, "echo ready; sleep 600")
+
+    cluster.host.sh(f"kill -KILL {faults.guest_pid(cluster, sandbox)}")
+
+    assert_gives_no_result(command)
+    assert ending(cluster, sandbox) == OURS
+
+
+@pytest.mark.parametrize("adopted", [False, True])
+def test_a_kill_for_a_limit_above_the_sandboxs_own_is_the_platforms_fault(cluster, sandbox, adopted):
+    if adopted:
+        with pytest.raises(CommandExitException):
+            sh(sandbox, "exec tail /dev/zero")
+        cluster.host.restart_nodelet(cluster, signal.SIGKILL)
+        assert sh(sandbox, "echo fine") == "fine"
+    cells = faults.memory_cgroup(cluster, sandbox).rpartition("/")[0]
+    command = start(sandbox, "echo ready; until [ -e go ]; do sleep 0.05; done; exec tail /dev/zero")
+    limit, usage = ("memory.max", "memory.current")
+    if cluster.host.sh(f"ls {cells}").count("memory.limit_in_bytes"):
+        limit, usage = "memory.limit_in_bytes", "memory.usage_in_bytes"
+    before = cluster.host.sh(f"cat {cells}/{limit}").strip()
+
+    try:
+        cluster.host.sh(f"echo $(($(cat {cells}/{usage}) + (32 << 20))) >{cells}/{limit}")
+        with contextlib.suppress(SandboxException):
+            sandbox.files.write("go", "")
+        assert_gives_no_result(command)
+    finally:
+        cluster.host.sh(f"echo {before} >{cells}/{limit}")
+
+    assert ending(cluster, sandbox) == OURS
+
+
+def test_stopped_block_servers_and_guests_are_continued_and_nobody_notices(cluster, sandbox):
+    with faults.stopped(cluster, *faults.block_servers(cluster)):
+        assert sh(sandbox, "echo kept | dd of=note conv=fsync; cat note", timeout=PATIENCE / 3) == "kept"
+
+    with faults.stopped(cluster, *leaks.processes(cluster, faults.cell_of(cluster, sandbox))):
+        assert sh(sandbox, "cat note", timeout=PATIENCE / 3) == "kept"
+
+    assert [event["type"] for event in faults.events(cluster, sandbox)] == ["created"]
+
+
+@pytest.mark.parametrize("script", [KILL_BY_PTRACE, KILL_BY_CPU_LIMIT], ids=["ptrace", "cpu limit"])
+def test_a_guest_that_has_its_own_envd_killed_is_to_blame(cluster, sandbox, script):
+    with contextlib.suppress(Exception):
+        sh(sandbox, script, user="root")
+
+    assert ending(cluster, sandbox) == THEIRS
+
+
+def deafen(sandbox):
+    sandbox.files.write("/tmp/deafen.py", DEAFEN_ENVD)
+    sh(sandbox, "python /tmp/deafen.py", user="root")
+
+
+def test_a_guest_that_keeps_envd_from_answering_a_wake_is_to_blame(hibernating_cluster):
+    deafen(sandbox := create())
+    await_sleep(hibernating_cluster, sandbox)
+
+    with pytest.raises(SandboxException):
+        sh(sandbox, "true")
+
+    assert ending(hibernating_cluster, sandbox) == THEIRS
+
+
+def test_a_guest_that_keeps_its_copies_from_starting_is_to_blame(cluster, sandbox):
+    deafen(sandbox)
+
+    [failure] = sandbox.fork(count=1)
+
+    assert "envd refused" in str(failure)
+    child = str(failure).partition("cannot start sandbox ")[2].partition(":")[0]
+    story = cluster.api.get(f"/sandboxes/{child}/events").raise_for_status().json()
+    assert [(event["reason"], event["platformFault"]) for event in story] == [THEIRS]
+
+
+def test_a_guest_that_hangs_is_ended_and_one_that_is_only_busy_is_not(cluster):
+    hung, busy = create(), create()
+    spinning = start(busy, "echo ready; for n in $(seq 50); do while :; do :; done & done; wait")
+    cluster.host.sh(f"renice 19 {faults.guest_pid(cluster, busy)}")
+
+    hold_envd = "import ctypes, signal; ctypes.CDLL(None).ptrace(16, 1, 0, 0); signal.pause()"
+    with contextlib.suppress(Exception):
+        sh(hung, f"python -c '{hold_envd}'", user="root", timeout=PATIENCE / 30)
+
+    assert ending(cluster, hung, seconds=120) == THEIRS
+    assert "stopped answering" in faults.events(cluster, hung)[-1]["detail"]
+    assert spinning.kill()

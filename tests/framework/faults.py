@@ -1,0 +1,51 @@
+"""Finding the parts of a node that a test strikes, and reading who got the blame."""
+
+import base64
+import contextlib
+
+from aenv_core.v1.record_pb2 import SandboxRecord
+from tests.framework import leaks
+from tests.framework.waiting import until
+
+
+def cell_of(cluster, sandbox):
+    text = cluster.host.sh(f"base64 {cluster.host.node_folder(cluster)}/sandboxes/{sandbox.sandbox_id}")
+    return SandboxRecord.FromString(base64.b64decode(text)).cell_id
+
+
+def guest_pid(cluster, sandbox):
+    """The host's id for a container's process 1, or for the VMM."""
+    pids = ",".join(map(str, leaks.processes(cluster, cell_of(cluster, sandbox))))
+    rows = [line.split() for line in cluster.host.sh(f"ps -o pid=,comm= -p {pids}").splitlines()]
+    return next(int(row[0]) for row in rows if row[1].startswith(("envd", "firecracker")))
+
+
+def memory_cgroup(cluster, sandbox):
+    script = f"find /sys/fs/cgroup -path '*/{cell_of(cluster, sandbox)}/memory.stat' -printf %h"
+    return cluster.host.sh(f"{script} 2>/dev/null || true")
+
+
+def block_servers(cluster):
+    return cluster.host.sh(f"pgrep -f '[d]evices.server .*/{leaks.tag(cluster)}/' || true").split()
+
+
+@contextlib.contextmanager
+def stopped(cluster, *pids):
+    """Whatever happens, none stays stopped: a stopped block server would stall the machine's `sync`."""
+    words = " ".join(map(str, pids))
+    cluster.host.sh(f"kill -STOP {words}")
+    try:
+        yield
+    finally:
+        cluster.host.sh(f"kill -CONT {words} 2>/dev/null || true")
+
+
+def events(cluster, sandbox):
+    return cluster.api.get(f"/sandboxes/{sandbox.sandbox_id}/events").raise_for_status().json()
+
+
+def ending(cluster, sandbox, seconds=30):
+    """The reason that it ended for, and whether any of its events blames the platform."""
+    until(lambda: events(cluster, sandbox)[-1]["type"] == "ended", "it has ended", seconds)
+    story = events(cluster, sandbox)
+    return story[-1]["reason"], any(event["platformFault"] for event in story)
