@@ -170,7 +170,7 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
             warm_pool.fill_forever(),
             cache.sweep_forever(),
             upkeep.end_those_whose_disk_fails(sandboxes),
-            upkeep.end_those_that_lose_a_device(sandboxes),
+            upkeep.drop_what_a_block_server_took(sandboxes),
         ]
         async with asyncio.TaskGroup() as group:
             loops = list(map(group.create_task, work))

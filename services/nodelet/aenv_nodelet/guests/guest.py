@@ -15,7 +15,7 @@ from aenv_core.files import write_atomically
 from aenv_core.manifests import disks
 from aenv_core.tasks import Tasks
 from aenv_core.v1.record_pb2 import GuestRecord
-from aenv_core.v1.sandbox_pb2 import EgressPolicy
+from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT, EgressPolicy
 from aenv_core.v1.store_pb2 import Layer, LayerStack, Manifest
 from aenv_nodelet.devices.memory import MemoryFiles, memory_name
 from aenv_nodelet.devices.service import BlockService
@@ -23,11 +23,12 @@ from aenv_nodelet.envd.control import Envd, Identity
 from aenv_nodelet.guests.delays import Delay
 from aenv_nodelet.guests.room import CLAIM_SECONDS, Claim, Purpose, Room
 from aenv_nodelet.guests.throttling import Throttling
+from aenv_nodelet.guests.health import Health
 from aenv_nodelet.layers.cache import Cache, Lease, new_part_id
 from aenv_nodelet.layers.merging import Merger
 from aenv_nodelet.layers.packers import Packers
 from aenv_nodelet.layers.states import descend
-from aenv_nodelet.runtimes.interface import Cell, Drive, Hardware, Machine
+from aenv_nodelet.runtimes.interface import Cell, Drive, Ending, GuestFailed, Hardware, Machine
 
 T = TypeVar("T")
 
@@ -87,7 +88,9 @@ class Guest:
         self.away_ms = 0
         self.started_at = time.monotonic()
         self.delay = Delay()
-        self._evicted_because = ""
+        # When it last sent a client anything.
+        self.last_heard = 0.0
+        self.health = self._new_health()
 
     @property
     def held_back(self) -> bool:
@@ -98,16 +101,17 @@ class Guest:
     def disks(self) -> dict[str, LayerStack]:
         return disks_by_device(self.cell.id, self.record.below)
 
-    @property
-    def disk_failure(self) -> str:
-        """Why one of its disks has given an I/O error, if one has. Writes may have been lost since."""
-        failures = self._deps.blocks.failures
-        return next((f"its disk failed: {failures[name]}" for name in self.disks if name in failures), "")
+    def fault(self) -> Ending | None:
+        """Why its sandbox must end, if it must. Ask between reading from the guest and passing that on."""
+        return self.health.fault()
+
+    def check(self) -> None:
+        self.health.check()
 
     def renew(self, machine: Machine, record: GuestRecord) -> None:
         """Takes a new machine in the same cell, to be loaded with the capture of the last."""
         self.machine, self.record, self._to_boot = machine, record, None
-        self.lease = self._deps.cache.lease(record.below)
+        self.lease, self.health = self._deps.cache.lease(record.below), self._new_health()
 
     async def load(self, state_id: str, *, reusable: bool) -> None:
         """Opens its disks, and restores the saved state if there is one. Nothing of the guest runs yet."""
@@ -123,6 +127,7 @@ class Guest:
                     deps.packers.start_ahead()  # a guest with layers of memory will add one
                     self.record.memory_device = memory_name(below.machine.memory)
                     memory = await deps.memory.open(below.machine.memory, self.cell.id, reusable=reusable)
+            self.health = self._new_health()
             drives = [
                 Drive(device, drive.mount_path, drive.sub_path, drive.writable)
                 for device, drive in zip(others, below.drives, strict=True)
@@ -144,10 +149,11 @@ class Guest:
             self._save()
             with metrics.stage("boot" if self._to_boot else "release"):
                 await (self.machine.boot(self._to_boot) if self._to_boot else self.machine.release())
-            with metrics.stage("greet"):
-                await self._greet(identity, restored=not self._to_boot)
-            if self.disk_failure:
-                raise AenvError(self.disk_failure)
+        with metrics.stage("greet"):
+            async with self._starting(2 * START_SECONDS):
+                await self.health.greet(
+                    lambda: self._greet(identity, restored=not self._to_boot), START_SECONDS
+                )
         self.started_at = time.monotonic()
         self._deps.throttling.watch(self)
         self.note_traffic()
@@ -158,6 +164,7 @@ class Guest:
         async with self._starting():
             await network.set_policy(egress)
             self._save()
+            self.check()
             network.let_through()
             await self.machine.release()
         network.keeps_connections, self.started_at = False, time.monotonic()
@@ -181,7 +188,7 @@ class Guest:
 
     async def evict(self, cause: str) -> None:
         """Kills a guest that is no sandbox's. Whoever uses it gets the cause as an error."""
-        self._evicted_because = cause
+        self.health.condemn(Ending(END_REASON_NODE_FAULT, cause))
         self._deps.throttling.exempt(self)
         await self.machine.kill()
 
@@ -220,8 +227,7 @@ class Guest:
             captured_at_ms = now_ms()
             with metrics.stage("seal"):
                 await self._seal_disks()
-            if self.disk_failure:
-                raise AenvError(self.disk_failure)
+            self.check()
             if commit is None:
                 frozen = False
                 with metrics.stage("thaw"):
@@ -294,7 +300,7 @@ class Guest:
         try:
             await asyncio.wait([working, ending], return_when=asyncio.FIRST_COMPLETED)
             if ending.done():
-                raise AenvError(f"{problem}: {self._evicted_because or ending.result().detail}")
+                raise AenvError(f"{problem}: {(self.fault() or ending.result()).detail}")
             return working.result()
         finally:
             working.cancel()
@@ -354,15 +360,24 @@ class Guest:
                 self.connections.discard(cut)
 
     @contextlib.asynccontextmanager
-    async def _starting(self) -> AsyncIterator[None]:
+    async def _starting(self, seconds: float = START_SECONDS) -> AsyncIterator[None]:
         try:
-            async with self._within(START_SECONDS, "the guest did not answer"):
+            async with self._within(seconds, "the guest did not answer"):
                 yield
         except InvalidArgument:
             raise
         except (AenvError, OSError) as error:
             lines = self.machine.diagnosis().strip()
-            raise AenvError(f"{error}; it last logged: {lines}" if lines else str(error)) from None
+            ending = self.fault()
+            own = isinstance(error, GuestFailed) and not (ending and ending.reason == END_REASON_NODE_FAULT)
+            kind = GuestFailed if own else AenvError
+            raise kind(f"{error}; it last logged: {lines}" if lines else str(error)) from None
+
+    def _new_health(self) -> Health:
+        deps, devices = self._deps, (list(self.disks), self.record.memory_device)
+        return Health(
+            self.cell, self.machine, deps.blocks, *devices, lambda: self.held_back, deps.deadline_scale
+        )
 
     async def _greet(self, identity: Identity, *, restored: bool) -> None:
         below = self.record.below

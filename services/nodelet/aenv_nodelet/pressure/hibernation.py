@@ -114,8 +114,7 @@ class Hibernation:
     def look(self, candidate: Candidate, *, pressed: bool) -> None:
         self._looks[candidate.id] = candidate.held_mib
         self._due.pop(candidate.id, None)
-        seconds = self._glance if pressed else self._idle_seconds
-        self._sandboxes.deps.watchers.spawn(self._look(self._watches[candidate.id], seconds))
+        self._sandboxes.deps.watchers.spawn(self._look(self._watches[candidate.id], pressed))
 
     def _follow(self, sandbox: Sandbox) -> None:
         """Watches the guest that the sandbox has now, in place of any that it had."""
@@ -144,8 +143,9 @@ class Hibernation:
             self._admission.changed.set()
         self._due[watch.sandbox.id] = watch
 
-    async def _look(self, watch: _Watch, seconds: float) -> None:
-        """Hibernates the sandbox if it has been idle that long."""
+    async def _look(self, watch: _Watch, pressed: bool) -> None:
+        """Hibernates the sandbox if it has been idle for long enough."""
+        seconds = self._glance if pressed else self._idle_seconds
         sandbox, idleness, scale = watch.sandbox, watch.idleness, self._scale
         mib, applies_lag = self._looks[sandbox.id], self._sandboxes.deps.guests.applies_lag
 
@@ -166,7 +166,7 @@ class Hibernation:
                 due = idleness.next_timer(applies_lag=applies_lag, scale=scale)
                 if due >= time.monotonic() + MIN_SLEEP_SECONDS * scale:
                     self._leaving[sandbox.id] = mib
-                    await sandbox.sleep.hibernate(mib, wake_at)
+                    await sandbox.sleep.hibernate(mib, wake_at, for_room=pressed)
 
         try:
             left = seconds - await idleness.look()

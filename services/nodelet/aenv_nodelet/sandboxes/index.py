@@ -13,6 +13,7 @@ from aenv_core.v1 import sandbox_pb2 as pb
 from aenv_core.v1.nodelet_pb2 import StartRequest, Target
 from aenv_core.v1.record_pb2 import SandboxRecord
 from aenv_core.v1.store_pb2 import Manifest
+from aenv_nodelet.runtimes.interface import GuestFailed
 from aenv_nodelet.sandboxes import records
 from aenv_nodelet.sandboxes.deps import SandboxDeps
 from aenv_nodelet.sandboxes.sandbox import Sandbox
@@ -201,6 +202,8 @@ class Sandboxes:
         except (AenvError, OSError) as error:
             # Only these kinds tell the caller something about its request.
             kind = type(error) if isinstance(error, Unsupported | InvalidArgument | NoCapacity) else AenvError
+            if isinstance(error, GuestFailed) and not request.paused_epoch:
+                kind = GuestFailed
             verb = "resume" if request.paused_epoch else "start"
             raise kind(f"cannot {verb} sandbox {sandbox.id}: {error}") from None
 

@@ -1,6 +1,6 @@
 """One sandbox on this node: its operations, its expiry and its ending.
 
-Each public coroutine here must be run by the sandbox's owner. `visit` sees to that itself.
+Each public coroutine here must be run by the sandbox's owner. `visit` and `settle` see to that themselves.
 """
 
 import asyncio
@@ -39,6 +39,7 @@ from aenv_nodelet.sandboxes.states import (
     after,
     state_of,
 )
+from aenv_nodelet.sandboxes.watch import watch
 
 # A sandbox that is resumed within this time is spared the upload.
 PUBLISH_AFTER_SECONDS = 1
@@ -59,7 +60,7 @@ class Sandbox:
         self.state = state_of(record)
         self.id = record.sandbox.id
         self.owner = Owner(self.id, deps.operations)
-        self.journal = Journal()
+        self.journal = Journal(self.notify, deps.deadline_scale)
         self.guest: Guest | None = None
         self.visitors = 0
         self.tunnels: set[Tunnel] = set()
@@ -117,7 +118,7 @@ class Sandbox:
             self._lease = self._deps.cache.lease(self.record.paused)
 
         if self.state is RUNNING and guest:
-            self._watch(self.journal.sample_forever(guest, self._deps.deadline_scale))
+            self._watch(self._await_fault(guest))
         elif self.state is FROZEN and self.record.retry_capture:
             self._alarm.set(1, self._retry_capture)
         elif self.state is CAPTURED:
@@ -166,6 +167,7 @@ class Sandbox:
                 self._index.report(self)
             raise
         self.delays.settle()
+        self.journal.strain.restart()
         self.carry_on(running)
         if frozen:
             await frozen.run_on(identity)
@@ -243,6 +245,14 @@ class Sandbox:
                 await self.end(reason, detail)
 
         self.owner.later(end)
+
+    async def settle(self) -> None:
+        """Returns once the status has every fault that the node knows of. It takes a turn only for one."""
+        if (guest := self.guest) and not guest.fault():
+            await self.journal.catch_up(guest)
+        if (guest := self.guest) and (ending := guest.fault()):
+            self.lose(guest, ending.reason, ending.detail)
+            await self.owner.run(lambda: asyncio.sleep(0))
 
     def notify(self, kind: pb.Notice.Kind.ValueType, detail: str) -> None:
         """Adds to its events. This takes no turn, so the status has the notice when the call returns."""
@@ -365,6 +375,11 @@ class Sandbox:
 
     async def _await_ending(self, guest: Guest) -> None:
         ending = await guest.machine.wait()
+        ending = guest.fault() or ending
+        self.lose(guest, ending.reason, ending.detail)
+
+    async def _await_fault(self, guest: Guest) -> None:
+        ending = await watch(guest, self.journal, self._deps.deadline_scale)
         self.lose(guest, ending.reason, ending.detail)
 
     async def _publish(self, captured: SandboxRecord) -> None:

@@ -13,11 +13,12 @@ from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING
 
 from aenv_core import metrics
-from aenv_core.errors import AenvError, NoCapacity, NotFound, Unavailable
+from aenv_core.errors import AenvError, InvalidArgument, NoCapacity, NotFound, Unavailable
 from aenv_core.v1 import sandbox_pb2 as pb
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.guests.guest import Guest, now_ms
 from aenv_nodelet.guests.room import CLAIM_SECONDS, Claim, Purpose
+from aenv_nodelet.runtimes.interface import GuestFailed
 from aenv_nodelet.sandboxes import records
 from aenv_nodelet.sandboxes.deps import SandboxDeps
 from aenv_nodelet.sandboxes.owner import MAX_RETRY_SECONDS, Timer
@@ -42,6 +43,8 @@ class Sleep:
         self._alarm = Timer(sandbox.owner)
         # Of the guest that it last hibernated from.
         self._last_traffic = time.monotonic()
+        # Whether it was put to sleep because the node lacked room, for all that this nodelet knows.
+        self._for_room = True
 
     @property
     def capture(self) -> Manifest:
@@ -93,7 +96,7 @@ class Sleep:
 
     # The rest is for the sandbox's owner to run.
 
-    async def hibernate(self, held_mib: int, wake_at: Callable[[], float]) -> None:
+    async def hibernate(self, held_mib: int, wake_at: Callable[[], float], *, for_room: bool) -> None:
         """For a guest that was found idle just now. Does nothing if a client has come since.
 
         `wake_at` gives a time of `time.monotonic` once the guest is captured, or raises to let it run on.
@@ -106,7 +109,7 @@ class Sleep:
         if sandbox.guest and not sandbox.visitors and all(tunnel.can_park for tunnel in sandbox.tunnels):
             for tunnel in sandbox.tunnels:
                 tunnel.park()
-            self._last_traffic = sandbox.guest.last_traffic
+            self._last_traffic, self._for_room = sandbox.guest.last_traffic, for_room
             with metrics.stage("hibernate"):
                 await sandbox.capture_and_stop(sandbox.guest, commit, disk_only=False, patience=0)
             sandbox.journal.note("hibernated")
@@ -129,7 +132,7 @@ class Sleep:
             except BaseException:
                 guest.cell.network.keeps_connections = False
                 raise
-            self.preempted, self._preemption = guest, stack.pop_all()
+            self.preempted, self._preemption, self._for_room = guest, stack.pop_all(), True
             with lease:
                 sandbox.carry_on(None)
             await guests.suspend(guest)
@@ -207,6 +210,8 @@ class Sleep:
                     raise NoCapacity(f"cannot {action} yet: {error}") from None
                 except AenvError as error:
                     problem = f"it did not wake from hibernation: {error}"
+                    # A quiet machine would not have captured it.
+                    own = isinstance(error, GuestFailed | InvalidArgument) and not self._for_room
                 else:
                     sandbox.journal.note("woke")
                     return guest
@@ -215,7 +220,7 @@ class Sleep:
             await self._deps.repository.check_reach(sandbox.record.paused)
         except AenvError as error:
             raise NoCapacity(f"cannot {action} yet: {error}") from None
-        await sandbox.end(pb.END_REASON_NODE_FAULT, problem)
+        await sandbox.end(pb.END_REASON_GUEST_CRASHED if own else pb.END_REASON_NODE_FAULT, problem)
         raise NotFound(f"sandbox {sandbox.id} has ended: {problem}")
 
     async def _restore(self) -> Guest:
