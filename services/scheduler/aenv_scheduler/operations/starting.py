@@ -11,12 +11,21 @@ import time
 import structlog
 
 from aenv_core import rpc
-from aenv_core.errors import AenvError, InvalidArgument, NoCapacity, NotFound, TimedOut, Unavailable
+from aenv_core.errors import (
+    AenvError,
+    InvalidArgument,
+    NoCapacity,
+    NotFound,
+    TimedOut,
+    Unavailable,
+    Uncapturable,
+)
 from aenv_core.ids import new_id, new_token
 from aenv_core.references import IMAGE_PREFIX, Reference, names_registry
 from aenv_core.v1 import nodelet_pb2
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import (
+    END_REASON_GUEST_CRASHED,
     END_REASON_START_FAILED,
     EXPIRY_PAUSE,
     Sandbox,
@@ -276,5 +285,8 @@ def _fail(transaction: Transaction, entry: Entry | None, error: Exception) -> No
         return
     if isinstance(error, NoCapacity) and entry.pending:
         transaction.remove(entry)
+    elif isinstance(error, Uncapturable | InvalidArgument):
+        # The guest itself failed or refused to start.
+        entry.end(END_REASON_GUEST_CRASHED, str(error), time.time())
     else:
         entry.end(END_REASON_START_FAILED, str(error), time.time())
