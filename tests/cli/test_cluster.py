@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -16,7 +17,7 @@ from aenv_core.v1.nodelet_pb2_grpc import NodeletStub
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 from aenv_core.v1.store_pb2 import RefName
 from aenv_core.v1.store_pb2_grpc import StoreStub
-from tests.framework import leaks
+from tests.framework import faults, leaks
 from tests.framework.cluster import Cluster
 from tests.framework.sandboxes import create, resume, sh
 from tests.framework.waiting import until
@@ -142,6 +143,19 @@ def test_two_nodes_share_the_work_and_down_copes_with_a_killed_supervisor_and_a_
     assert not leaks.traces(cluster, leaks.tag(cluster))
     cluster.up()
     assert [sh(resume(sandbox), "cat /dev/shm/note") for sandbox in sandboxes] == ["kept"] * 2
+
+
+def test_down_by_force_leaves_nothing_of_a_node_whose_nodelet_and_block_servers_hang(own_cluster):
+    cluster = own_cluster()
+    sh(create(), "head -c 8M /dev/urandom >unflushed")
+    node = leaks.tag(cluster)
+
+    with contextlib.ExitStack() as stack:
+        for pid in (leaks.nodelet_pid(cluster), *faults.block_servers(cluster)):
+            stack.enter_context(faults.hung(pid))
+        cluster.down("--force")
+
+        assert not leaks.traces(cluster, node)
 
 
 def test_bench_times_each_step_and_cleans_up(cluster, tmp_path):

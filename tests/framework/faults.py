@@ -2,10 +2,21 @@
 
 import base64
 import contextlib
+import subprocess
+import sys
 
 from aenv_core.v1.record_pb2 import SandboxRecord
 from tests.framework import leaks
 from tests.framework.waiting import until
+
+# Stops a thread where SIGCONT cannot reach it, until that thread or this program dies.
+TRACER = """
+import ctypes, os, sys
+pid = int(sys.argv[1])
+assert ctypes.CDLL(None).ptrace(0x4206, pid, 0, 0) == ctypes.CDLL(None).ptrace(0x4207, pid, 0, 0) == 0
+while os.WIFSTOPPED(os.waitpid(pid, 0x40000000)[1]):
+    print(flush=True)
+"""
 
 
 def cell_of(cluster, sandbox):
@@ -40,12 +51,27 @@ def stopped(cluster, *pids):
         cluster.host.sh(f"kill -CONT {words} 2>/dev/null || true")
 
 
+@contextlib.contextmanager
+def hung(pid):
+    """For a process on this machine."""
+    with subprocess.Popen([sys.executable, "-c", TRACER, str(pid)], stdout=subprocess.PIPE) as tracer:
+        try:
+            assert tracer.stdout.readline()
+            yield
+        finally:
+            tracer.kill()
+
+
 def events(cluster, sandbox):
     return cluster.api.get(f"/sandboxes/{sandbox.sandbox_id}/events").raise_for_status().json()
 
 
-def ending(cluster, sandbox, seconds=30):
-    """The reason that it ended for, and whether any of its events blames the platform."""
-    until(lambda: events(cluster, sandbox)[-1]["type"] == "ended", "it has ended", seconds)
+def ending(cluster, sandbox):
+    """The reason that it has ended for, and whether any of its events blames the platform. It never waits."""
     story = events(cluster, sandbox)
-    return story[-1]["reason"], any(event["platformFault"] for event in story)
+    return story[-1].get("reason"), any(event["platformFault"] for event in story)
+
+
+def await_ending(cluster, sandbox, seconds=30):
+    until(lambda: ending(cluster, sandbox)[0], "it has ended", seconds)
+    return ending(cluster, sandbox)

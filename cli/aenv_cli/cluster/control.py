@@ -136,6 +136,8 @@ def stop(settings: Settings, *, force: bool) -> bool:
         state = launch(settings, state, claim(settings))
     assert state.supervisor is not None
     os.kill(state.supervisor.pid, signal.SIGUSR1 if force else signal.SIGTERM)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(state.supervisor.pid, signal.SIGCONT)
     while state.supervisor.alive:
         if (now := State.load(settings.home)) and now.refusals > state.refusals:
             raise WrongState(f"{now.refusal}. Kill that sandbox, or end it with `aenv down --force`")

@@ -16,12 +16,14 @@ from pathlib import Path
 import structlog
 
 from aenv_cli import forwarding
+from aenv_cli.cluster import rescue
 from aenv_cli.cluster.state import Process, Service, State
 from aenv_core import credentials, logs, rpc, services_cgroup
 from aenv_core.config import Settings, load_settings
 from aenv_core.errors import AenvError, Unavailable
 from aenv_core.folders import node_folders
 from aenv_core.rpc import Connection
+from aenv_core.tasks import Tasks
 from aenv_core.v1.nodelet_pb2 import ShutdownRequest
 from aenv_core.v1.nodelet_pb2_grpc import NodeletStub
 
@@ -92,8 +94,21 @@ class Child:
 
 async def supervise(settings: Settings, state: State) -> None:
     requests: asyncio.Queue[bool] = asyncio.Queue()
+    forced, rescuers = asyncio.Event(), Tasks()
+
+    def request(force: bool) -> None:
+        requests.put_nowait(force)
+        for process in filter(None, (service.process for service in state.services)):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGCONT)
+        # At once, as an earlier request may be waiting for a node that hangs.
+        if force and not forced.is_set():
+            forced.set()
+            for service in state.nodelets:
+                rescuers.spawn(rescue.rescue_forever(settings, service))
+
     for number, force in ((signal.SIGTERM, False), (signal.SIGINT, False), (signal.SIGUSR1, True)):
-        asyncio.get_running_loop().add_signal_handler(number, requests.put_nowait, force)
+        asyncio.get_running_loop().add_signal_handler(number, request, force)
     state.supervisor = Process.of(os.getpid())
     children = [Child(settings, state, service) for service in state.services]
     nodelets = [child for child in children if child.service in state.nodelets]
@@ -115,6 +130,10 @@ async def supervise(settings: Settings, state: State) -> None:
         state.save(settings.home)
 
     await asyncio.gather(*(child.stop() for child in {*children, *nodelets}))
+    await rescuers.cancel()
+    if forced.is_set():
+        # For the nodes whose nodelet cannot start.
+        await asyncio.gather(*(rescue.check_block_servers(settings, service) for service in state.nodelets))
     forwarding.undo(settings)
     state.stranded = [
         node.name for node in state.nodelets if os.path.ismount(node_folders(settings.home, node.name)[1])
