@@ -9,9 +9,10 @@ import pytest
 import structlog
 
 from aenv_core.errors import AenvError, Corrupt, Uncapturable
-from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED
+from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT
 from aenv_nodelet.children.process import run
 from aenv_nodelet.linux import mounts
+from aenv_nodelet.runtimes.interface import GuestFailed
 from tests.container.node import BOOT_ID, tracer_of
 from tests.framework.waiting import eventually
 
@@ -179,8 +180,19 @@ async def test_a_guest_whose_dumper_is_killed_is_reported_ended(node):
     await eventually(lambda: not tracer_of(guest.pid), "the dumper is gone")
     await guest.machine.thaw()
     ending = await guest.machine.wait()
-    assert ending.reason == END_REASON_GUEST_CRASHED
+    assert ending.reason == END_REASON_NODE_FAULT
     assert "a capture broke off" in ending.detail
+
+
+async def test_a_dumper_that_is_stopped_is_continued(node):
+    guest = await node.boot()
+    await guest.sh("true")
+    await guest.freeze()
+
+    os.kill(tracer_of(guest.pid), signal.SIGSTOP)
+
+    await guest.machine.thaw()
+    assert await guest.sh("echo fine") == "fine"
 
 
 async def test_a_damaged_capture_is_refused_with_its_cause(node):
@@ -189,8 +201,9 @@ async def test_a_damaged_capture_is_refused_with_its_cause(node):
     capture = await guest.pause()
     files = capture.state / "files.img"
     files.write_bytes(bytes(files.stat().st_size))
-    with pytest.raises(AenvError, match=r"cannot restore the container: CRIU failed: .*[Mm]agic"):
+    with pytest.raises(AenvError, match=r"cannot restore the container: CRIU failed: .*[Mm]agic") as refusal:
         await node.start(capture)
+    assert not isinstance(refusal.value, GuestFailed)
     os.truncate(files, 10)
     with pytest.raises(Corrupt, match=r"files\.img is missing or has the wrong size"):
         await node.start(capture)

@@ -38,7 +38,7 @@ async def test_a_guest_at_its_memory_limit_pauses_and_resumes(node):
     usage = "memory.current" if guest.cell.cgroup.unified else "memory/memory.usage_in_bytes"
     await guest.py(
         f"more = []; usage = os.open('/sys/fs/cgroup/{usage}', 0)\n"
-        "os.sync()\n"
+        "subprocess.run(['sync', '-f', '/'])\n"
         "def used(): return int(os.pread(usage, 30, 0))\n"
         "def anonymous(): return int(open('/proc/1/status').read().split('RssAnon:')[1].split()[0]) << 10\n"
         "while anonymous() < 57 << 20: more.append(b'x' * 65536)"

@@ -22,7 +22,7 @@ def test_the_cause_of_a_failure_is_its_first_errors_made_printable():
     assert criu.cause("") == "it logged nothing"
 
 
-def verdict(machine, number, *arguments, arch=None):
+def verdict(machine, number, *arguments, arch=None, mask=0xFFFF):
     """The errno that the filter gives a call, or 0 if it allows it."""
     data = struct.pack("IIQ6Q", number, arch or seccomp.AUDIT_ARCH[machine], 0, *(*arguments, *[0] * 6)[:6])
     program = list(struct.iter_unpack("HBBI", seccomp.program()))
@@ -31,7 +31,7 @@ def verdict(machine, number, *arguments, arch=None):
         code, if_true, if_false, value = program[at]
         at += 1
         if code == 0x06:
-            return value & 0xFFFF
+            return value & mask
         if code == 0x20:
             (word,) = struct.unpack_from("I", data, value)
         elif code == 0x05:
@@ -61,6 +61,12 @@ def test_the_filter_refuses_what_it_lists_and_nothing_else(machine):
     assert verdict(machine, make_socket, 1 << 32 | socket.AF_VSOCK, socket.SOCK_STREAM) == errno.EAFNOSUPPORT
     assert verdict(machine, make_socket, socket.AF_INET, socket.SOCK_STREAM, 132) == errno.EPROTONOSUPPORT
     assert verdict(machine, make_socket, socket.AF_NETLINK, socket.SOCK_RAW, 12) == errno.EPROTONOSUPPORT
+
+
+@pytest.mark.parametrize(("machine", "sync", "syncfs"), [("x86_64", 162, 306), ("i386", 36, 344)])
+def test_sync_succeeds_without_reaching_the_kernel_and_syncfs_reaches_it(machine, sync, syncfs):
+    assert verdict(machine, sync, mask=-1) == seccomp.RET_ERRNO
+    assert verdict(machine, syncfs, mask=-1) == seccomp.RET_ALLOW
 
 
 def test_a_32_bit_program_makes_no_socket_that_the_filter_cannot_check():

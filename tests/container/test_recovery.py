@@ -12,7 +12,7 @@ import pytest
 from aenv_core.assets import Assets
 from aenv_core.config import load_settings
 from aenv_core.errors import AenvError
-from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED
+from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT
 from aenv_nodelet.linux import mounts
 from aenv_nodelet.runtimes.container.runtime import probe
 from aenv_nodelet.runtimes.interface import Hardware
@@ -52,7 +52,7 @@ async def test_a_guest_outlives_a_nodelet_that_is_killed_in_a_capture(tmp_path, 
         assert await clone.value("check('clone')") == ["boot", "adopted", "clone"]
 
         os.kill(guest.pid, signal.SIGKILL)
-        assert (await guest.machine.wait()).reason == END_REASON_GUEST_CRASHED
+        assert (await guest.machine.wait()).reason == END_REASON_NODE_FAULT
         assert await node.runtime.adopt(cell) is None
 
 

@@ -8,7 +8,7 @@ from e2b import CommandExitException, SandboxException
 
 from tests.framework import faults, leaks
 from tests.framework.cluster import RUNTIME
-from tests.framework.faults import ending
+from tests.framework.faults import await_ending, ending
 from tests.framework.hibernation import await_sleep
 from tests.framework.sandboxes import PATIENCE, create, sh
 from tests.framework.waiting import until
@@ -143,7 +143,7 @@ def test_a_guest_that_has_its_own_envd_killed_is_to_blame(cluster, sandbox, scri
     with contextlib.suppress(Exception):
         sh(sandbox, script, user="root")
 
-    assert ending(cluster, sandbox) == THEIRS
+    assert await_ending(cluster, sandbox) == THEIRS
 
 
 def deafen(sandbox):
@@ -181,6 +181,6 @@ def test_a_guest_that_hangs_is_ended_and_one_that_is_only_busy_is_not(cluster):
     with contextlib.suppress(Exception):
         sh(hung, f"python -c '{hold_envd}'", user="root", timeout=PATIENCE / 30)
 
-    assert ending(cluster, hung, seconds=120) == THEIRS
+    assert await_ending(cluster, hung, seconds=120) == THEIRS
     assert "stopped answering" in faults.events(cluster, hung)[-1]["detail"]
     assert spinning.kill()

@@ -30,7 +30,7 @@ def assert_holds(sandbox, *values):
 
 def flush(cluster, sandbox):
     """A microVM's own flush stops at the host's cache."""
-    sh(sandbox, "sync")
+    sh(sandbox, "sync -f .")
     cluster.host.sh(f"sync /run/aenv/{leaks.tag(cluster)}/cells/*/disk.link || true")
 
 

@@ -55,7 +55,7 @@ def test_a_vmm_that_the_host_kills_for_memory_is_reported(cluster, sandbox):
 
     cluster.host.sh(f"echo 1M >{vm.cgroup}/memory.max")
 
-    assert_ends_alone(cluster, doomed, vm, sandbox, pb.END_REASON_OUT_OF_MEMORY, "lack of memory")
+    assert_ends_alone(cluster, doomed, vm, sandbox, pb.END_REASON_NODE_FAULT, "lack of memory")
 
 
 def test_a_boot_that_fails_quotes_the_console(cluster, sandbox):

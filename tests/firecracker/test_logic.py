@@ -157,6 +157,21 @@ def test_an_old_panic_on_the_console_does_not_hide_a_fault_of_the_host():
     assert endings.explain(None, 0, "", "").reason == pb.END_REASON_NODE_FAULT
 
 
+@pytest.mark.parametrize(
+    ("status", "log", "reason"),
+    [
+        (1, "Unexpected exit reason on vcpu run", pb.END_REASON_GUEST_CRASHED),
+        (-6, "panicked at virtio/queue.rs", pb.END_REASON_GUEST_CRASHED),
+        (1, "Failure during vcpu run: Bad address (os error 14)", pb.END_REASON_NODE_FAULT),
+        (-6, "memory allocation of 4096 bytes failed", pb.END_REASON_NODE_FAULT),
+        (149, "Shutting down VM after intercepting signal 7", pb.END_REASON_NODE_FAULT),
+        (-15, "", pb.END_REASON_NODE_FAULT),
+    ],
+)
+def test_a_vmm_that_trips_over_its_guest_is_told_from_one_that_the_host_fails(status, log, reason):
+    assert endings.explain(status, 0, "", log).reason == reason
+
+
 def test_the_initramfs_is_an_archive_with_each_module_after_those_it_needs():
     archive = guest_kernel.initramfs(layout.DEBIAN)
 

@@ -309,6 +309,9 @@ async def test_the_process_that_loads_rules_is_replaced_and_ends_with_the_networ
 
     node = await start_node()
     (loader,) = loaders()
+    os.kill(loader, signal.SIGSTOP)
+    assert not await (await node.guest(deny=[API])).reaches(API)
+    assert loaders() == [loader]
     os.kill(loader, signal.SIGKILL)
     os.waitid(os.P_PID, loader, os.WEXITED | os.WNOWAIT)
     assert not await (await node.guest(deny=[API])).reaches(API)

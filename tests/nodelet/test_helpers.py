@@ -1,17 +1,21 @@
 """The one mechanism for helper processes, with a real packer and a real block server as the helpers."""
 
 import asyncio
+import contextlib
 import os
 import signal
+import subprocess
 
 import pytest
 
-from aenv_core.errors import AenvError
-from aenv_nodelet.children import helpers
+from aenv_core.errors import AenvError, TimedOut
+from aenv_nodelet.children import effort, helpers, process
 from aenv_nodelet.children.process import Process, Spares
-from aenv_nodelet.devices import service
+from aenv_nodelet.devices import server_link, service
+from aenv_nodelet.linux.cgroups import Cgroup
 from aenv_nodelet.linux.processes import status_of
 from tests.disks.node import MIB, Node, new_id, read
+from tests.framework import faults
 from tests.framework.waiting import eventually
 
 
@@ -23,30 +27,95 @@ async def node(tmp_path):
     await node.shutdown()
 
 
-def hasten_checks(monkeypatch):
-    """For helpers that start from now on. Each still gets some seconds to answer."""
+@pytest.fixture(autouse=True)
+def hasty(monkeypatch):
     monkeypatch.setattr(helpers, "PING_SECONDS", 0.05)
-    monkeypatch.setattr(helpers, "MAX_WAITS", 100)
+    monkeypatch.setattr(effort, "ASLEEP_SECONDS", 1)
+    monkeypatch.setattr(effort, "BLOCKED_SECONDS", 2)
 
 
-async def test_a_block_server_that_hangs_is_replaced_and_its_calls_fail(node, monkeypatch):
+@contextlib.asynccontextmanager
+async def cgroup_around(pid):
+    group = Cgroup.subtree(f"aenv-test-{new_id()}")
+    group.create()
+    try:
+        for folder in group.folders:
+            (folder / "cgroup.procs").write_text(str(pid))
+        yield group
+    finally:
+        await group.remove()
+        with contextlib.suppress(OSError):
+            group.freezer.rmdir()
+
+
+@pytest.mark.parametrize("adopted", [False, True])
+async def test_a_block_server_that_is_stopped_is_continued_with_its_devices(node, adopted):
+    path = await node.service.open_disk("disk", [], MIB)
+    [server] = node.processes()
+
+    os.kill(server, signal.SIGSTOP)
+    try:
+        if adopted:
+            await node.detach()
+            await node.start()
+        assert await node.service.stack("disk") == []
+    finally:
+        os.kill(server, signal.SIGCONT)
+
+    assert read(path, 0, 512) == bytes(512)
+
+
+async def test_a_block_server_that_hangs_is_replaced_and_its_calls_fail(node):
     await node.service.open_disk("disk", [], MIB)
-    await node.detach()
-    hasten_checks(monkeypatch)
-    await node.start()
-    [hung] = node.processes()
-    os.kill(hung, signal.SIGSTOP)
+    [hung], [gate] = node.processes(), node.service.gates(["disk"])
 
-    with pytest.raises(AenvError, match="its block server is gone"):
+    with faults.hung(hung), pytest.raises(AenvError, match="its block server is gone"):
         await node.service.stack("disk")
 
     assert await node.service.lost() == ["disk"]
     assert read(await node.service.open_disk("disk", [], MIB), 0, 512) == bytes(512)
-    assert not status_of(hung)
+    assert (status_of(hung), gate()) == ({}, "the server of its disk or memory died")
 
 
-async def test_a_long_job_is_healthy_and_a_stopped_one_is_not(node, tmp_path, monkeypatch):
-    hasten_checks(monkeypatch)
+async def test_a_block_server_that_outlives_sigkill_holds_up_neither_its_readers_nor_the_node(
+    node, monkeypatch
+):
+    monkeypatch.setattr(server_link, "KILL_SECONDS", 0.1)
+    path = await node.service.open_disk("disk", [], MIB)
+
+    # Under cgroup v1 a frozen process is as deaf to signals as one that waits in the kernel.
+    async with cgroup_around(*node.processes()) as group:
+        await group.freeze()
+        with pytest.raises(OSError, match=r"abort|not connected"):
+            await asyncio.to_thread(read, path, 0, 512)
+
+        assert await node.service.lost() == ["disk"]
+        assert read(await node.service.open_disk("disk", [], MIB), 0, 512) == bytes(512)
+
+
+async def test_the_gate_knows_of_a_death_before_the_event_loop_or_any_reader_does(node):
+    path = await node.service.open_disk("disk", [], MIB)
+    [gate] = node.service.gates(["disk"])
+    assert not gate()
+
+    os.kill(*node.processes(), signal.SIGKILL)
+
+    assert gate()
+    with pytest.raises(OSError, match=r"abort|not connected"):
+        read(path, 0, 512)
+
+
+async def test_a_process_that_only_lacks_a_cpu_uses_up_no_patience():
+    with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as starved:
+        async with cgroup_around(starved.pid) as group:
+            group.limit(0.01, 64 * MIB, 8)
+            await eventually(group.busy_periods, "it runs")
+            patience = effort.Patience(starved.pid, 1)
+
+            assert not any(patience.has_run_out(10) for _ in range(100))
+
+
+async def test_a_long_job_is_healthy_even_if_stopped_until_it_makes_no_progress(node, tmp_path, monkeypatch):
     pings, send = [], helpers.Helper.send
 
     def counting(helper, verb, **arguments):
@@ -57,13 +126,23 @@ async def test_a_long_job_is_healthy_and_a_stopped_one_is_not(node, tmp_path, mo
     os.mkfifo(never_opens := tmp_path / "fifo")
     job = asyncio.create_task(node.packers.pack(never_opens, new_id()))
     [packer] = await eventually(lambda: node.processes("layers.packers"), "a packer runs")
-    await eventually(lambda: pings.count(packer) > 5, "it has answered checks during its job")
-
     os.kill(packer, signal.SIGSTOP)
+    await eventually(lambda: pings.count(packer) > 5, "it has answered checks during its job")
+    assert not job.done()
+
+    monkeypatch.setattr(helpers, "STALL_SECONDS", 1)
 
     with pytest.raises(AenvError, match="died"):
         await job
     assert await node.layer(MIB, {0: b"the next packer works"})
+
+
+async def test_a_command_that_is_stopped_is_continued_and_one_that_hangs_is_killed(monkeypatch):
+    assert await process.run("sh", "-c", "kill -STOP $$; echo on") == "on\n"
+
+    monkeypatch.setattr(process, "COMMAND_PATIENCE", 1)
+    with pytest.raises(TimedOut, match="sleep hung"):
+        await process.run("sleep", "600")
 
 
 class Sleeper:

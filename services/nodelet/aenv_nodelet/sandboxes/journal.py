@@ -21,7 +21,7 @@ MAX_SAMPLES = 240
 # A sample that is no older than this is not taken again.
 FRESH_SECONDS = 5
 # How long somebody who reads a sandbox's events waits for its envd.
-CATCH_UP_SECONDS = 2
+CATCH_UP_SECONDS = 1
 
 
 class Journal:
