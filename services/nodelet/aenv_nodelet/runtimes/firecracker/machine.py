@@ -276,7 +276,8 @@ class MicroVm:
         saved_state.write(state, saved_state.read_bounded(self._state_file), self._description)
 
     async def _keep_up(self) -> None:
-        cached = any(disk.link.is_block_device() for disk in self._disks.values())
+        # Not by stat: that would ask a FUSE file's server, and hold the whole nodelet up if it is stopped.
+        cached = any(disk.link.readlink().is_relative_to("/dev") for disk in self._disks.values())
         while not self._jail.process.ended:
             await asyncio.sleep(self._settings.reclaim_seconds)
             try:

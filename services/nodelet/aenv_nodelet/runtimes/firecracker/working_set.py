@@ -78,10 +78,10 @@ class Loaded:
     """The memory files whose working set was loaded a moment ago, so that a burst of clones does it once."""
 
     def __init__(self) -> None:
-        self._since: dict[tuple[int, int], float] = {}
+        self._since: dict[Path, float] = {}
 
     def claim(self, memory: Path) -> bool:
-        """Whether the caller should load it."""
-        now, status = time.monotonic(), memory.stat()
+        """Whether the caller should load it. No two memory files ever have the same path."""
+        now = time.monotonic()
         self._since = {file: since for file, since in self._since.items() if now - since < FRESH_SECONDS}
-        return self._since.setdefault((status.st_dev, status.st_ino), now) == now
+        return self._since.setdefault(memory, now) == now
