@@ -12,6 +12,7 @@ from aenv_core.errors import AenvError, Corrupt, Uncapturable
 from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT
 from aenv_nodelet.children.process import run
 from aenv_nodelet.linux import mounts
+from aenv_nodelet.runtimes.container import machine
 from aenv_nodelet.runtimes.interface import GuestFailed
 from tests.container.node import BOOT_ID, tracer_of
 from tests.framework.waiting import eventually
@@ -193,6 +194,42 @@ async def test_a_dumper_that_is_stopped_is_continued(node):
 
     await guest.machine.thaw()
     assert await guest.sh("echo fine") == "fine"
+
+
+async def test_a_guest_that_would_not_restore_is_refused_a_capture_or_else_is_to_blame(node, monkeypatch):
+    guest = await node.boot()
+    # A process that is in neither its parent's session nor its own.
+    await guest.py(
+        "import ctypes, time\n"
+        "ready, done = os.pipe()\n"
+        "if not os.fork():\n"
+        "    ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)\n"
+        "    os.setsid()\n"
+        "    subprocess.run(['setsid', 'sh', '-c', 'sleep 600 &'])\n"
+        "    os.write(done, b'.')\n"
+        "    time.sleep(600)\n"
+        "os.read(ready, 1)"
+    )
+    with pytest.raises(Uncapturable, match=r"\(s\w+\) cannot be saved: a subreaper has adopted it"):
+        await guest.pause()
+
+    monkeypatch.setattr(machine, "stray_process", lambda *_: 0)
+    capture = await guest.pause()
+
+    with pytest.raises(GuestFailed, match="cannot restore the container"):
+        await node.start(capture)
+
+
+@pytest.mark.parametrize(
+    "script",
+    ["setsid sh -c 'sleep 600 &'", "sh -c 'sleep 600 & exec setsid sleep 600' &"],
+    ids=["orphan", "left"],
+)
+async def test_a_process_outside_its_parents_session_is_restored(node, script):
+    guest = await node.boot()
+    await guest.sh(f"exec >/dev/null 2>&1; {script}")
+
+    assert await (await node.start(await guest.pause())).sh("echo fine") == "fine"
 
 
 async def test_a_damaged_capture_is_refused_with_its_cause(node):

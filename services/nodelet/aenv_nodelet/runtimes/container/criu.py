@@ -58,9 +58,8 @@ class CriuFailed(AenvError):
         return any(os.strerror(number) in str(self) for number in HOST_ERRORS)
 
     @property
-    def is_about_the_images(self) -> bool:
-        """Whether a restore could not read what was saved, as opposed to not carry it out."""
-        return bool(DAMAGE.search(str(self)))
+    def lost_a_task(self) -> bool:
+        return "killed by signal 9" in str(self)
 
     def worth_retrying(self, attempts: int) -> bool:
         """A busy guest passes through states that CRIU cannot save, most of them for microseconds."""
@@ -263,8 +262,6 @@ def signal_timer(work: Path) -> float:
 
 # The first is logged as an error by every run that lacks CAP_SYS_RESOURCE. The others name no cause.
 NOISE = re.compile(r"RLIMIT_NOFILE for self|In host process|Dump files \(pid|Dumping FAILED")
-# The last is for a task that the host kills while it is being restored.
-DAMAGE = re.compile(r"magic|EOF|pars|unpack|\.img|\bimage|killed by signal 9", re.IGNORECASE)
 CULPRIT = re.compile(r"(?:In host process|SEIZE) (\d+)")
 
 

@@ -30,6 +30,7 @@ from aenv_nodelet.runtimes.container.cpus import Pinning
 from aenv_nodelet.runtimes.container.criu import Criu, CriuDied, CriuFailed, freeze_in_place, signal_timer
 from aenv_nodelet.runtimes.container.deps import ContainerDeps
 from aenv_nodelet.runtimes.container.handles import Handles, mount_points
+from aenv_nodelet.runtimes.container.sessions import stray_process
 from aenv_nodelet.runtimes.container.stage import CellStage
 from aenv_nodelet.runtimes.container.traces import Traces
 from aenv_nodelet.runtimes.interface import STOPPED, Cell, Ending, GuestFailed, Hardware, Strain
@@ -183,7 +184,7 @@ class Container:
             # It may need more than the original did, as some pages that were shared come back as copies.
             cgroup.tighten(*self._limits)
 
-        with _cannot("restore the container"), self._blaming(criu):
+        with _cannot("restore the container"), self._blaming(criu, state):
             description = await self._threads.run(capture.load, state)
             self._record.first_open_port = description.first_open_port
             # CRIU reads its first images meanwhile. It looks at no mount until we let it leave a stage.
@@ -213,7 +214,7 @@ class Container:
     async def release(self) -> None:
         assert self._restorer
         assert self._init
-        with _cannot("restore the container"), self._blaming(self._restorer):
+        with _cannot("restore the container"):
             await self._restorer.run_until(None)
             self._started(self._init.pid)
 
@@ -322,16 +323,16 @@ class Container:
         return Ending(END_REASON_NODE_FAULT, f"the guest's first process {how}")
 
     @contextlib.contextmanager
-    def _blaming(self, restorer: Criu) -> Iterator[None]:
+    def _blaming(self, restorer: Criu, state: Path) -> Iterator[None]:
         """If whole images do not restore on a host that lacks nothing, the cause is in the guest."""
         try:
             yield
         except (CriuFailed, CriuDied) as error:
             if isinstance(error, CriuFailed):
-                ours = error.is_the_hosts_fault or error.is_about_the_images
+                ours = error.is_the_hosts_fault or error.lost_a_task
             else:
                 ours = not restorer.crashed
-            if ours or self._oom.any_from_above():
+            if self._oom.any_from_above() or (ours and not self._oom.own) or not capture.is_undamaged(state):
                 raise
             raise GuestFailed(f"cannot restore the container: {error}") from None
 
@@ -405,6 +406,10 @@ class Container:
         self.signal_timer = signal_timer(self._cell.folder)
 
         def finish() -> None:
+            if stray := stray_process(self._cell.cgroup.processes(), pid):
+                failure = CriuFailed("a subreaper has adopted it from another session")
+                failure.culprit = stray
+                raise failure
             kept = self._record.model_dump(include={"boot_id", "first_open_port", "cpus"})
             description = capture.Description(**kept, chosen_cpus=self._pinning.choices())
             capture.save(state, description, self._handles.dev, self._handles.shm)

@@ -3,6 +3,7 @@
 import os
 import stat
 import subprocess
+import zlib
 from pathlib import Path
 from typing import IO, Literal
 
@@ -23,6 +24,8 @@ class Description(BaseModel):
     boot_id: str
     # Of every other file. Given an image that is cut short, CRIU may never return.
     sizes: dict[str, int] = {}
+    # Of the images that describe the guest, as opposed to those that hold its memory and files.
+    checksum: int | None = None
     # The lowest port that any user may bind.
     first_open_port: int = 1024
     # The guest's CPUs, and those of the threads that have chosen their own, by their ids in the guest.
@@ -39,6 +42,7 @@ def save(state: Path, description: Description, dev: int, shm: int) -> None:
                 command += [*(f"--exclude=./{entry}" for entry in provided), "."]
                 _tar("save", command, folder, stdout=archive)
     description.sizes = {file.name: file.stat().st_size for file in os.scandir(state)}
+    description.checksum = _checksum(state, description)
     (state / DESCRIPTION).write_text(description.model_dump_json())
 
 
@@ -64,6 +68,15 @@ def load(state: Path) -> Description:
     return description
 
 
+def is_undamaged(state: Path) -> bool:
+    """False if that is not known. It is asked only once a restore has failed."""
+    try:
+        description = load(state)
+        return description.checksum == _checksum(state, description)
+    except (Corrupt, OSError):
+        return False
+
+
 def unpack(archive: Path, folder: int, cgroup: Cgroup) -> None:
     with archive.open("rb") as file:
         # In the cgroup, so that the pages count as the guest's.
@@ -83,6 +96,14 @@ def open_below(root: int, names: list[bytes], flags: int) -> int:
             os.close(fd)
         fd = child
     return fd
+
+
+def _checksum(state: Path, description: Description) -> int:
+    checksum = 0
+    for name in sorted(description.sizes):
+        if name.endswith(".img") and not name.startswith(("pages-", "ghost-")):
+            checksum = zlib.crc32((state / name).read_bytes(), checksum)
+    return checksum
 
 
 def _tar(
