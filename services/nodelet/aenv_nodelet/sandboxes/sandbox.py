@@ -214,6 +214,10 @@ class Sandbox:
         self.journal.note("rolled back")
 
     async def end(self, reason: pb.EndReason.ValueType, detail: str) -> None:
+        if self.guest and not self.guest.fault():
+            await self.journal.catch_up(self.guest)
+        if self.guest and (fault := self.guest.fault()):
+            reason, detail = fault.reason, fault.detail
         try:
             with self.moving(Verb.END, report=False) as record:
                 records.mark_ended(record, reason, detail)
@@ -315,6 +319,7 @@ class Sandbox:
             self.carry_on(None)
         else:
             guest = await self.sleep.awake()
+            await self.journal.catch_up(guest)
             with self._naming_failure(Verb.PAUSE):
                 await self.capture_and_stop(guest, commit, disk_only=disk_only)
         self._index.report(self)
