@@ -2,8 +2,6 @@
 
 import asyncio
 import importlib.metadata
-import os
-import signal
 import sys
 from pathlib import Path
 
@@ -16,6 +14,7 @@ from aenv_nodelet.layers.block_file import BlockFile
 from aenv_nodelet.layers.loader import peers
 from aenv_nodelet.layers.remote import Remote, RemoteSource
 from tests.cache.nodes import MIB, TOKEN, content, join
+from tests.framework import faults
 from tests.framework.sandboxes import create, sh
 from tests.framework.waiting import eventually, until
 
@@ -78,7 +77,7 @@ async def test_the_store_steps_in_for_a_bad_peer(site, fault):
         block[5] ^= 1
         BlockFile(*holder.block_files()).write(0, bytes(block))
     elif fault == "slow":
-        os.kill(*holder.loaders(), signal.SIGSTOP)
+        site.stack.enter_context(faults.hung(*holder.loaders()))
     else:
         await holder.detach()
 

@@ -174,7 +174,7 @@ def test_a_guest_that_keeps_its_copies_from_starting_is_to_blame(cluster, sandbo
 
 def test_a_guest_that_hangs_is_ended_and_one_that_is_only_busy_is_not(cluster):
     hung, busy = create(), create()
-    spinning = start(busy, "echo ready; for n in $(seq 50); do while :; do :; done & done; wait")
+    start(busy, "echo ready; for n in $(seq 50); do while :; do :; done & done; wait")
     cluster.host.sh(f"renice 19 {faults.guest_pid(cluster, busy)}")
 
     hold_envd = "import ctypes, signal; ctypes.CDLL(None).ptrace(16, 1, 0, 0); signal.pause()"
@@ -183,4 +183,4 @@ def test_a_guest_that_hangs_is_ended_and_one_that_is_only_busy_is_not(cluster):
 
     assert await_ending(cluster, hung, seconds=120) == THEIRS
     assert "stopped answering" in faults.events(cluster, hung)[-1]["detail"]
-    assert spinning.kill()
+    assert ending(cluster, busy) == (None, False)

@@ -38,6 +38,14 @@ def test_each_kill_for_memory_is_in_the_events_by_the_time_its_command_fails(clu
     until(lambda: latest_metric(cluster, sandbox)["oomKills"] == 2, "its metrics count both")
 
 
+def test_a_kill_for_memory_is_in_the_events_of_a_sandbox_that_is_ended_at_once(cluster, sandbox):
+    sh(sandbox, "tail /dev/zero || true")
+
+    sandbox.kill()
+
+    assert story(cluster, sandbox) == [("created", False), ("oom_kill", False), ("ended", False)]
+
+
 def test_thrashing_shows_in_the_events_and_metrics(cluster, sandbox):
     sandbox.files.write("thrasher.py", THRASHER)
     sh(sandbox, "tr '\\0' x </dev/zero | dd of=data bs=1M count=96 iflag=fullblock oflag=direct")
