@@ -6,11 +6,13 @@ import signal
 import pytest
 from e2b import CommandExitException, SandboxException
 
+from aenv_core.errors import AenvError
+from tests.contract.test_grpc import reach
 from tests.framework import faults, leaks
 from tests.framework.cluster import RUNTIME
 from tests.framework.faults import await_ending, ending
 from tests.framework.hibernation import await_sleep
-from tests.framework.sandboxes import PATIENCE, create, sh
+from tests.framework.sandboxes import PATIENCE, create, resume, sh
 from tests.framework.waiting import until
 
 OURS, THEIRS = ("node_fault", True), ("guest_crashed", False)
@@ -73,6 +75,10 @@ def assert_gives_no_result(command):
     assert "wrong" not in "".join(printed)
 
 
+def await_recovery(cluster):
+    until(lambda: cluster.api.post("/sandboxes", json={"templateID": "base"}).is_success, "the node works")
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("blow", ["its server is killed", "its data is cut short"])
 def test_no_result_that_follows_a_failed_read_is_delivered(cluster, sandbox, blow):
@@ -88,7 +94,23 @@ def test_no_result_that_follows_a_failed_read_is_delivered(cluster, sandbox, blo
 
     assert_gives_no_result(reader)
     assert ending(cluster, sandbox) == OURS
-    until(lambda: cluster.api.post("/sandboxes", json={"templateID": "base"}).is_success, "the node works")
+    await_recovery(cluster)
+
+
+async def test_over_grpc_too_no_result_follows_a_failed_read(cluster, sandbox):
+    sandbox.files.write("/tmp/reader.py", READER.replace('"data"', '"/tmp/data"'))
+    sh(sandbox, "head -c 8M /dev/urandom | dd of=/tmp/data bs=1M iflag=fullblock oflag=direct")
+
+    async with reach(cluster, sandbox) as tool:
+        events = tool.start("python", "/tmp/reader.py")
+        while not (await anext(events)).stdout.endswith(b"\n"):
+            pass
+        cluster.host.sh(f"kill -KILL {' '.join(faults.block_servers(cluster))}")
+        with pytest.raises(AenvError):
+            await anext(events)
+
+    assert ending(cluster, sandbox) == OURS
+    await_recovery(cluster)
 
 
 @pytest.mark.parametrize("adopted", [False, True])
@@ -144,6 +166,24 @@ def test_a_guest_that_has_its_own_envd_killed_is_to_blame(cluster, sandbox, scri
         sh(sandbox, script, user="root")
 
     assert await_ending(cluster, sandbox) == THEIRS
+
+
+def test_a_guest_that_abuses_its_disk_and_devices_is_neither_lost_nor_masked(cluster, sandbox):
+    abuse = """
+        exec 2>/dev/null
+        for size in 1G 16M 256K; do while fallocate -l $size /tmp/$((++i)); do :; done; done
+        dd if=/dev/zero of=/tmp/more bs=64K count=64 conv=fsync; rm /tmp/1; fstrim /
+        dd if=/dev/zero of=/dev/vda bs=512 seek=16777216 count=1 oflag=direct conv=notrunc,nocreat
+        rm /dev/console; chmod 0 /dev/shm
+        kill -KILL 1; kill -STOP 1; true
+    """
+    sh(sandbox, abuse, user="root")
+
+    cluster.host.restart_nodelet(cluster, signal.SIGKILL)
+    sandbox.pause()
+
+    assert sh(resume(sandbox), "echo fine") == "fine"
+    assert ending(cluster, sandbox) == (None, False)
 
 
 def deafen(sandbox):

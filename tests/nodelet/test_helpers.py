@@ -115,7 +115,8 @@ async def test_a_process_that_only_lacks_a_cpu_uses_up_no_patience():
             assert not any(patience.has_run_out(10) for _ in range(100))
 
 
-async def test_a_long_job_is_healthy_even_if_stopped_until_it_makes_no_progress(node, tmp_path, monkeypatch):
+async def test_a_long_job_is_healthy_and_a_stopped_one_is_not(node, tmp_path, monkeypatch):
+    """It is the job that has to stop moving: a process that a signal stops is continued."""
     pings, send = [], helpers.Helper.send
 
     def counting(helper, verb, **arguments):

@@ -4,6 +4,7 @@ A group's `oom_kill` counts its victims, whichever limit they were killed for. B
 group has run out before it picks a victim. So a kill is the group's own if the group has just run out itself,
 and none above it has since. cgroup v2 counts those announcements. v1 sends them to an eventfd, in the group
 that ran out and in all below it, so a group's own are those that its parent did not get.
+Nobody gets those that v1 sends while no nodelet runs, so a kill in that time counts as the node's.
 """
 
 import contextlib
@@ -18,8 +19,6 @@ from aenv_nodelet.linux.cgroups import Cgroup
 
 # The longest that the kernel takes from the announcement to the kill.
 KILL_SECONDS = 5
-# A group that has come this close to its limit has met it.
-MARGIN_BYTES = 4 << 20
 
 
 class OomKills:
@@ -43,12 +42,6 @@ class OomKills:
         self._shortages = 0
         for folder in (self._folder, self._folder.parent):
             self._alarms.append(_Alarm(folder))
-        # Nobody heard the announcements while no nodelet ran.
-        if self._counter("oom_kill") > self.own:
-            most = int((self._folder / "memory.max_usage_in_bytes").read_text())
-            if most > int((self._folder / "memory.limit_in_bytes").read_text()) - MARGIN_BYTES:
-                self._short_at = time.monotonic()
-        self.any_from_above()
 
     def any_from_above(self) -> bool:
         """Whether a process was killed for a limit above the group, or for the host. Updates `own`."""

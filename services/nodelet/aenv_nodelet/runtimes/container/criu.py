@@ -114,7 +114,9 @@ class Criu:
 
     @property
     def crashed(self) -> bool:
-        return self.process.is_dying() and -(self.process.returncode or 0) in CRASHES
+        """Whether it died of the guest: by a crash, or as it does when a task dies under its hands."""
+        code = self.process.returncode if self.process.is_dying() else None
+        return code is not None and (-code in CRASHES or (code > 0 and "si_code=" in self._read_log()))
 
     def dump(self, pid: int, images: Path, work: Path, external: Mapping[str, str], seconds: int) -> None:
         """`external` names the mounts that a restore will be given; `seconds` is for stopping the tasks."""

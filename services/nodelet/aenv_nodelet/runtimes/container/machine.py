@@ -431,7 +431,7 @@ class Container:
         """The tasks may have been left in the middle of CRIU's own code."""
         reason = END_REASON_GUEST_CRASHED if dumper.crashed else END_REASON_NODE_FAULT
         detail = f"a capture broke off and left the guest unfit to run: {error}"
-        self._ending = self._ending or Ending(reason, detail)
+        self._ending = (self.fault() if dumper.crashed else self._ending) or Ending(reason, detail)
         self._cell.cgroup.kill()
 
     async def _close_criu(self) -> None:
