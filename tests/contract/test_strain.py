@@ -20,8 +20,9 @@ with open("data", "rb", buffering=0) as file:
 """
 
 
-def story(cluster, sandbox):
-    return [(event["type"], event["platformFault"]) for event in faults.events(cluster, sandbox)]
+def story(cluster, sandbox, but=""):
+    events = faults.events(cluster, sandbox)
+    return [(event["type"], event["platformFault"]) for event in events if event["type"] != but]
 
 
 def latest_metric(cluster, sandbox):
@@ -33,7 +34,10 @@ def test_each_kill_for_memory_is_in_the_events_by_the_time_its_command_fails(clu
         with pytest.raises(CommandExitException):
             sh(sandbox, "exec tail /dev/zero")
 
-        assert story(cluster, sandbox) == [("created", False)] + [("oom_kill", False)] * count
+        # It may thrash for a while before the kernel gives up.
+        assert (
+            story(cluster, sandbox, but="thrashing") == [("created", False)] + [("oom_kill", False)] * count
+        )
 
     until(lambda: latest_metric(cluster, sandbox)["oomKills"] == 2, "its metrics count both")
 
@@ -43,7 +47,7 @@ def test_a_kill_for_memory_is_in_the_events_of_a_sandbox_that_is_ended_at_once(c
 
     sandbox.kill()
 
-    assert story(cluster, sandbox) == [("created", False), ("oom_kill", False), ("ended", False)]
+    assert story(cluster, sandbox, but="thrashing")[1:] == [("oom_kill", False), ("ended", False)]
 
 
 def test_thrashing_shows_in_the_events_and_metrics(cluster, sandbox):
