@@ -42,6 +42,8 @@ class Process:
         self.returncode: int | None = None
         # For one that died of SIGKILL: see `exits.is_own_doing`.
         self.killed_itself = False
+        # By us. A child that dies while it is traced cannot be, until its tracer lets go.
+        self.reaped = False
         asyncio.get_running_loop().add_reader(self._fd, self._reap)
 
     @classmethod
@@ -135,6 +137,7 @@ class Process:
         self.is_dying()
         with contextlib.suppress(ChildProcessError):
             if status := os.waitid(os.P_PIDFD, self._fd, os.WEXITED | os.WNOHANG):
+                self.reaped = True
                 self.returncode = status.si_status * (1 if status.si_code == os.CLD_EXITED else -1)
         os.close(self._fd)
         os.close(self._stat)

@@ -461,7 +461,7 @@ class Container:
         await self._close_criu()
         if self._init:
             await self._init.kill()
-            if self._init.returncode is None:
+            if not self._init.reaped:
                 # It died while CRIU traced it, and could not be reaped then.
                 with contextlib.suppress(ChildProcessError):
                     os.waitpid(self._init.pid, os.WNOHANG)
