@@ -130,8 +130,10 @@ def test_a_kill_for_a_limit_above_the_sandboxs_own_is_the_platforms_fault(cluste
     if adopted:
         with pytest.raises(CommandExitException):
             sh(sandbox, "exec tail /dev/zero")
+        assert ending(cluster, sandbox) == (None, False)
         cluster.host.restart_nodelet(cluster, signal.SIGKILL)
         assert sh(sandbox, "echo fine") == "fine"
+        assert [event["type"] for event in faults.events(cluster, sandbox)].count("oom_kill") == 1
     cells = faults.memory_cgroup(cluster, sandbox).rpartition("/")[0]
     command = start(sandbox, "echo ready; until [ -e go ]; do sleep 0.05; done; exec tail /dev/zero")
     limit, usage = ("memory.max", "memory.current")

@@ -11,7 +11,7 @@ from aenv_core.errors import AenvError
 from aenv_core.v1.sandbox_pb2 import GetLogsRequest, GetMetricsRequest, LogEntry, Metric
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.runtimes.interface import Strain
-from aenv_nodelet.sandboxes.strain import Notify, StrainLog
+from aenv_nodelet.sandboxes.strain import StrainLog
 
 log = structlog.get_logger()
 
@@ -25,9 +25,9 @@ CATCH_UP_SECONDS = 1
 
 
 class Journal:
-    def __init__(self, notify: Notify, scale: float) -> None:
+    def __init__(self, strain: StrainLog, scale: float) -> None:
         self._scale = scale
-        self.strain = StrainLog(notify)
+        self.strain = strain
         # Serialized, which takes a tenth of the memory.
         self._entries: deque[bytes] = deque(maxlen=MAX_ENTRIES)
         self._samples: deque[bytes] = deque(maxlen=MAX_SAMPLES)

@@ -3,7 +3,7 @@
 import math
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from aenv_core.v1.sandbox_pb2 import Notice
 from aenv_nodelet.runtimes.interface import Machine, Strain
@@ -20,7 +20,9 @@ Notify = Callable[[Notice.Kind.ValueType, str], None]
 class StrainLog:
     """Each machine counts from zero, and a sandbox gets a new one whenever it wakes."""
 
-    def __init__(self, notify: Notify) -> None:
+    def __init__(self, notify: Notify, notices: Iterable[Notice]) -> None:
+        """`notices` are those that an earlier nodelet gave."""
+        self._said = {notice.detail for notice in notices}
         self._notify = notify
         self.oom_kills = self._told_kills = self._machines_kills = 0
         self.thrashing = False
@@ -31,6 +33,7 @@ class StrainLog:
 
     def restart(self) -> None:
         self.oom_kills = self._told_kills = 0
+        self._said.clear()
 
     def note(self, machine: Machine, strain: Strain, scale: float) -> None:
         now = time.monotonic()
@@ -55,7 +58,8 @@ class StrainLog:
         if self.oom_kills > self._told_kills:
             self._told_kills = self.oom_kills
             detail = f"the kernel has killed {self.oom_kills} of its processes at the sandbox's memory limit"
-            self._tell(Notice.KIND_OOM_KILL, detail)
+            if detail not in self._said:
+                self._tell(Notice.KIND_OOM_KILL, detail)
 
     def _is_due(self, kind: Notice.Kind.ValueType) -> bool:
         return time.monotonic() - self._told_at[kind] >= NOTICE_SECONDS
