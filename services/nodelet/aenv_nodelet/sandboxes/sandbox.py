@@ -39,6 +39,7 @@ from aenv_nodelet.sandboxes.states import (
     after,
     state_of,
 )
+from aenv_nodelet.sandboxes.strain import StrainLog
 from aenv_nodelet.sandboxes.watch import watch
 
 # A sandbox that is resumed within this time is spared the upload.
@@ -60,7 +61,7 @@ class Sandbox:
         self.state = state_of(record)
         self.id = record.sandbox.id
         self.owner = Owner(self.id, deps.operations)
-        self.journal = Journal(self.notify, deps.deadline_scale)
+        self.journal = Journal(StrainLog(self.notify, self.status.notices), deps.deadline_scale)
         self.guest: Guest | None = None
         self.visitors = 0
         self.tunnels: set[Tunnel] = set()
