@@ -50,6 +50,17 @@ while True:
         envd.sendall(b"GET /health HTTP/1.1\\r\\n\\r\\n" * 100)
         envd.recv(1)
 '"""
+WIPE_THE_STACK = """python -c '
+line = next(line for line in open("/proc/1/maps") if "[stack]" in line)
+start, end = (int(it, 16) for it in line.split()[0].split("-"))
+with open("/proc/1/mem", "r+b", buffering=0) as memory:
+    memory.seek(start)
+    memory.write(bytes(end - start))
+'"""
+# No SIGKILL reaches the first process of a whole kernel.
+WAYS_TO_KILL_ENVD = {"stack": WIPE_THE_STACK}
+if RUNTIME == "container":
+    WAYS_TO_KILL_ENVD |= {"ptrace": KILL_BY_PTRACE, "cpu limit": KILL_BY_CPU_LIMIT}
 
 
 def start(sandbox, command):
@@ -162,10 +173,10 @@ def test_stopped_block_servers_and_guests_are_continued_and_nobody_notices(clust
     assert [event["type"] for event in faults.events(cluster, sandbox)] == ["created"]
 
 
-@pytest.mark.parametrize("script", [KILL_BY_PTRACE, KILL_BY_CPU_LIMIT], ids=["ptrace", "cpu limit"])
-def test_a_guest_that_has_its_own_envd_killed_is_to_blame(cluster, sandbox, script):
+@pytest.mark.parametrize("way", WAYS_TO_KILL_ENVD)
+def test_a_guest_that_has_its_own_envd_killed_is_to_blame(cluster, sandbox, way):
     with contextlib.suppress(Exception):
-        sh(sandbox, script, user="root")
+        sh(sandbox, WAYS_TO_KILL_ENVD[way], user="root")
 
     assert await_ending(cluster, sandbox) == THEIRS
 
