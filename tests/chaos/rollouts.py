@@ -52,6 +52,8 @@ class Outcome(NamedTuple):
     # The details of the events that blame the platform.
     blame: list[str]
     delayed: bool
+    # Before the rollout killed it.
+    ended: bool
 
 
 class Rollout:
@@ -70,11 +72,18 @@ class Rollout:
         except Exception as error:
             wrong = repr(error)[:100]
         # At once, as a trainer would.
-        events = [it for one in self.ids for it in self.insist("GET", f"/sandboxes/{one}/events").json()]
+        events = [event for one in self.ids for event in self.events(one)]
         for one in self.ids:
             self.insist("DELETE", f"/sandboxes/{one}")
         blame = [event["detail"] for event in events if event["platformFault"]]
-        return Outcome(self.kind, self.ids[0], wrong, blame, any(it["type"] == "delayed" for it in events))
+        types = {event["type"] for event in events}
+        return Outcome(self.kind, self.ids[0], wrong, blame, "delayed" in types, "ended" in types)
+
+    def events(self, sandbox_id):
+        reply = self.insist("GET", f"/sandboxes/{sandbox_id}/events")
+        if reply.status_code == 404:  # which the manual says to mask
+            return [{"type": "ended", "platformFault": True, "detail": "it ended, and the database was lost"}]
+        return reply.json()
 
     def work(self):
         sandbox, shared = self.connect(), self.memory // 4

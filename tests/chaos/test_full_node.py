@@ -107,17 +107,15 @@ def test_each_rollout_gets_its_own_result_or_is_told_that_the_platform_is_to_bla
 
     masked = [it for it in outcomes if it.blame]
     unblamed = [it for it in outcomes if it.wrong and not it.blame]
-    # A fault may strike between a rollout's own failure and its look at the events.
-    excused = [it for it in masked if it.kind in FAILURES and not it.wrong and not WITH_FAULTS]
+    excused = [it for it in masked if it.kind in FAILURES and not it.wrong]
+    print(len(outcomes), "rollouts:", dict(Counter(it.kind for it in outcomes)))
+    print("faults:", dict(inflicted), "the node:", acts, "delayed:", sum(it.delayed for it in outcomes))
     print(
-        f"{len(outcomes)} rollouts: {Counter(it.kind for it in outcomes)}\nfaults: {inflicted}\nthe node: {acts}"
+        "masked:", len(masked), "wrong and not masked:", len(unblamed), "own failures masked:", len(excused)
     )
-    print(
-        f"delayed: {sum(it.delayed for it in outcomes)}, masked: {len(masked)}, wrong and not masked: ",
-        end="",
-    )
-    print(len(unblamed), "own failures masked:", sum(it.kind in FAILURES and not it.wrong for it in masked))
-    assert (unblamed, excused) == ([], [])
+    assert unblamed == []
+    # A fault may end a sandbox between its own failure and the look at its events.
+    assert [it for it in excused if not (WITH_FAULTS and it.ended)] == []
     assert WITH_FAULTS or len(masked) < max(len(outcomes) / 100, 2)
     assert restarts == inflicted[lost_database.__name__]
     assert {name for name in before if before[name] != after[name]} <= {"scheduler"}

@@ -168,7 +168,7 @@ async def test_a_damaged_layer_is_an_error_for_its_own_users_alone(node):
         await service.open_disk("again", [layer], MIB)
 
 
-async def test_a_full_host_disk_fails_one_write_or_seal_and_loses_nothing(tmp_path, transport):
+async def test_a_full_host_disk_holds_a_write_up_or_fails_a_seal_and_loses_nothing(tmp_path, transport):
     node = Node(tmp_path, transport)
     node.layers.mkdir()
     mounts.mount("small", node.layers, "tmpfs", options="size=2m")
@@ -180,23 +180,29 @@ async def test_a_full_host_disk_fails_one_write_or_seal_and_loses_nothing(tmp_pa
         with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
             (node.layers / "ballast").write_bytes(bytes(2 * MIB))
 
-        with pytest.raises(OSError, match=EIO):
-            write(disk, MIB, b"new" * 4096)
+        waiting = asyncio.ensure_future(asyncio.to_thread(write, disk, MIB, b"new" * 4096))
+
+        async def waits():
+            return (await service.load("disk"))[1]
+
+        await eventually(waits, "the write waits for room")
         with pytest.raises(NoCapacity, match="cannot seal disk: the node's disk is full"):
             await service.seal("disk", layer := new_id())
         with pytest.raises(NoCapacity, match="disk is full"):
             await node.layer(MIB, {0: b"x"})
         assert sorted(os.listdir(node.layers)) == ["ballast", "drafts", "tops"]
         assert (await service.stack("disk"), os.listdir(node.layers / "drafts")) == ([], [])
-        write(disk, 0, b"o" * 4096)
         assert read(await service.open_disk("other", [], MIB), 0, 512) == bytes(512)
 
         (node.layers / "ballast").unlink()
+        await waiting
+        write(disk, 0, b"o" * 4096)
         write(disk, 2 * MIB, b"later" * 4096)
         assert await service.seal("disk", layer)
         clone = await service.open_disk("clone", [layer], 64 * MIB)
         assert read(clone, 0, len(data)) == b"o" * 4096 + data[4096:]
         assert read(clone, 2 * MIB, 20480) == b"later" * 4096
+        assert read(clone, MIB, 12288) == b"new" * 4096
     finally:
         await node.shutdown()
         mounts.unmount(node.layers)

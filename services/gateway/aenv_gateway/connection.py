@@ -4,6 +4,8 @@ Each request's scope holds its connection under "connection".
 """
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -30,6 +32,7 @@ class ClientConnection(HttpToolsProtocol):
     _refusal: HttpError | None = None
     # Once a WebSocket is asked for: what the client sent after that request's head.
     _early: bytes | None = None
+    _waiting: asyncio.Timeout | None = None
 
     @property
     def wants_websocket(self) -> bool:
@@ -38,6 +41,18 @@ class ClientConnection(HttpToolsProtocol):
     @property
     def hung_up(self) -> bool:
         return self.transport.is_closing()
+
+    @contextlib.asynccontextmanager
+    async def until_hung_up(self) -> AsyncIterator[None]:
+        """Cancels the block if the client hangs up, and goes on after it."""
+        try:
+            async with asyncio.timeout(None) as self._waiting:
+                yield
+        except TimeoutError:
+            if not self.hung_up:
+                raise
+        finally:
+            self._waiting = None
 
     def cut(self) -> None:
         """Ends the connection in mid-reply, which is how HTTP says that a body is incomplete."""
@@ -62,6 +77,8 @@ class ClientConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._disconnect()
+        if self._waiting:
+            self._waiting.reschedule(0)
         self._stop_head_timer()
         self._unset_keepalive_if_required()
         super().connection_lost(exc)

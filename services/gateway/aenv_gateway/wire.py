@@ -6,6 +6,7 @@ asyncio's streams would do, but they copy every byte twice more.
 import asyncio
 import os
 import socket
+import struct
 from collections import deque
 from typing import cast
 
@@ -80,6 +81,14 @@ class Wire(asyncio.Protocol):
             if self.transport.get_write_buffer_size():
                 asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self.transport.abort)
             self.transport.close()
+        self._end()
+
+    def reset(self) -> None:
+        """Closes it in a way that the peer can tell from an orderly end. Unsent bytes are lost."""
+        if not self.transport.is_closing():
+            connection = self.transport.get_extra_info("socket")
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.transport.abort()
         self._end()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

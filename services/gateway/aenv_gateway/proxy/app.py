@@ -128,9 +128,12 @@ class Proxy:
         # request that changes anything is never sent twice.
         may_repeat = tunnel is not None and not has_body and scope["method"] in ("GET", "HEAD")
         while True:
-            tunnel = tunnel or await self._tunnels.open(route, target.port)
-            if client.hung_up:  # while it waited
-                self._tunnels.give_back(tunnel)
+            if not tunnel:
+                async with client.until_hung_up():
+                    tunnel = await self._tunnels.open(route, target.port)
+            if client.hung_up or not tunnel:
+                if tunnel:
+                    self._tunnels.give_back(tunnel)
                 client.cut()
                 return
             try:

@@ -1,6 +1,7 @@
 """One request and its reply, streamed through one tunnel, in both directions at once."""
 
 import asyncio
+import time
 
 from starlette.types import Receive, Scope, Send
 
@@ -21,6 +22,7 @@ STOPPED = (
 LOST = "the connection to the sandbox ended before the stream completed"
 Headers = list[tuple[bytes, bytes]]
 
+_GAVE_UP_SECONDS = 1
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authorization proxy-connection te trailer transfer-encoding upgrade".split()
 )
@@ -70,7 +72,7 @@ class Exchange:
 
     async def _upload(self, chunked: bool) -> None:
         """Sends the request's body on, and then stays to close the tunnel if the client hangs up."""
-        tunnel = self._tunnel
+        tunnel, began = self._tunnel, time.monotonic()
         while (message := await self._receive())["type"] == "http.request":
             if body := message["body"]:
                 tunnel.write(*((b"%x\r\n" % len(body), body, b"\r\n") if chunked else (body,)))
@@ -81,7 +83,8 @@ class Exchange:
                 if chunked:
                     tunnel.write(b"0\r\n\r\n")
         if not self._reply.complete:
-            tunnel.close()
+            # The node takes the blame if it had delayed the request. One that was only sent off must arrive.
+            (tunnel.reset if time.monotonic() - began > _GAVE_UP_SECONDS else tunnel.close)()
 
     async def _download(self, body: bytes) -> None:
         reply = self._reply

@@ -151,7 +151,7 @@ class Tunnels:
         except OSError:
             status = None
         except BaseException:
-            tunnel.close()
+            tunnel.reset()
             raise
         if status == 200:
             return tunnel

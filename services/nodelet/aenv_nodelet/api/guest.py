@@ -1,5 +1,6 @@
 """The Guest service of guest.proto."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from urllib.parse import quote, urlencode
@@ -7,7 +8,7 @@ from urllib.parse import quote, urlencode
 from google.protobuf.empty_pb2 import Empty
 
 from aenv_core import rpc
-from aenv_core.errors import AenvError, InvalidArgument
+from aenv_core.errors import AenvError, InvalidArgument, TimedOut
 from aenv_core.v1 import guest_pb2 as pb
 from aenv_core.v1.guest_pb2_grpc import GuestServicer
 from aenv_nodelet.envd import commands
@@ -73,13 +74,18 @@ class GuestService(GuestServicer):
     @contextlib.asynccontextmanager
     async def _reach(self, sandbox_id: str) -> AsyncIterator[tuple[Guest, str]]:
         sandbox = self._sandboxes.find(sandbox_id)
-        async with sandbox.visit() as guest:
-            try:
-                yield guest, sandbox.record.sandbox.access_token
-            except AenvError:
-                if guest.fault():
-                    await sandbox.settle()
-                raise
+        delay_before = sandbox.delay.seconds
+        try:
+            async with sandbox.visit() as guest:
+                try:
+                    yield guest, sandbox.record.sandbox.access_token
+                except AenvError:
+                    if guest.fault():
+                        await sandbox.settle()
+                    raise
+        except (TimedOut, asyncio.CancelledError):
+            sandbox.delays.note_given_up(delay_before)
+            raise
 
 
 def _check_names(*names: str) -> None:

@@ -5,7 +5,8 @@ credential>`, and waits for the reply. After 200 the connection carries the port
 that the sandbox does not run here, 502 that nothing listens on the port, 403 that the port is envd's
 control port, 407 that the credential is wrong, and 429 that the sandbox hibernates and cannot be woken yet.
 
-Nothing that a guest sends after a fault is passed on, and its sandbox ends before the connection does.
+Nothing that a guest sends after a fault is passed on, and its sandbox ends before the connection does. A gateway
+resets a tunnel whose client has given up on a request, and closes any other in order.
 """
 
 import asyncio
@@ -29,6 +30,10 @@ from aenv_nodelet.sandboxes.sandbox import Sandbox
 MAX_HEAD_BYTES = 4096
 HEAD_SECONDS = 30
 DIAL_SECONDS = 20
+# What is read of a request that has to wait for its guest.
+MAX_EARLY_BYTES = 256 << 10
+# How envd ends a stream whose timeout has run out.
+TIMED_OUT = b'"deadline_exceeded"'
 _REQUEST = re.compile(rb"CONNECT ([a-z0-9]{1,64}):([0-9]{1,5}) HTTP/1\.1\r\n")
 _CREDENTIAL = re.compile(rb"\r\nproxy-authorization: *Bearer ([^\r]*)\r\n", re.IGNORECASE)
 
@@ -76,6 +81,7 @@ class _GuestEnd(_End):
     def data_received(self, data: bytes) -> None:
         if self._may_pass():
             self.guest.last_heard = time.monotonic()
+            self._client.note_reply(data)
             super().data_received(data)
 
     def eof_received(self) -> bool:
@@ -114,8 +120,10 @@ class _ClientEnd(_End):
         self._sandbox = sandbox
         self._port = port
         self._tasks = tasks
-        # What came while it was parked. None until it first has a peer.
+        # What came while it was parked, or its guest held back. None until it first has a peer.
         self._early: bytes | None = None
+        # The sandbox's total delay when the present request began, and whether its reply has.
+        self._delay_before, self._answered = sandbox.delay.seconds, False
 
     @property
     def can_park(self) -> bool:
@@ -159,23 +167,52 @@ class _ClientEnd(_End):
             self.transport.set_protocol(self)
             self.transport.write(b"HTTP/1.1 200 OK\r\n\r\n")
         else:
-            self.transport.resume_reading()
-            end.transport.write(self._early)
+            self._pass_early()
         self._early = b""
 
+    def note_reply(self, data: bytes) -> None:
+        self._answered = True
+        if self._sandbox.delay.seconds > self._delay_before and self._port == ENVD_PORT and TIMED_OUT in data:
+            self._sandbox.delays.note_given_up(self._delay_before)
+
     def data_received(self, data: bytes) -> None:
-        if self.peer:
+        if self._answered:
+            self._delay_before, self._answered = self._sandbox.delay.seconds, False
+        if self.peer and not self._early and not self.guest.held_back:
             super().data_received(data)
             return
         if not self._early:
-            self.transport.pause_reading()
-            self._tasks.spawn(self._rejoin())
+            # TCP would send it again ever more seldom, and so late once the guest is back.
+            self._tasks.spawn(self._await_guest() if self.peer else self._rejoin())
         self._early = (self._early or b"") + data
+        if len(self._early) > MAX_EARLY_BYTES:
+            self.transport.pause_reading()
+
+    def eof_received(self) -> bool:
+        if not self._early:
+            return super().eof_received()
+        self.at_eof = True
+        return True
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._sandbox.tunnels.discard(self)
+        if exc:
+            self._sandbox.delays.note_given_up(self._delay_before)
         if self.peer:
             self.peer.transport.close()
+
+    def _pass_early(self) -> None:
+        early, self._early = self._early, b""
+        if early and not self.transport.is_closing():
+            if len(early) > MAX_EARLY_BYTES and not self.at_eof:
+                self.transport.resume_reading()
+            super().data_received(early)
+            if self.at_eof and not super().eof_received():
+                self.transport.close()
+
+    async def _await_guest(self) -> None:
+        await self._sandbox.delay.over.wait()
+        self._pass_early()
 
     async def _rejoin(self) -> None:
         try:
@@ -201,6 +238,7 @@ class _Handshake(asyncio.Protocol):
         self._token = token
         self._tasks = tasks
         self._head = b""
+        self._end: _ClientEnd | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -208,6 +246,8 @@ class _Handshake(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        if self._end:
+            self._end.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         self._head += data
@@ -229,7 +269,8 @@ class _Handshake(asyncio.Protocol):
         else:
             try:
                 sandbox = self._sandboxes.find(request[1].decode())
-                await _ClientEnd(self._transport, sandbox, port, self._tasks).join()
+                self._end = _ClientEnd(self._transport, sandbox, port, self._tasks)
+                await self._end.join()
             except NoCapacity:
                 self._refuse(HTTPStatus.TOO_MANY_REQUESTS)
             except (NotFound, WrongState):

@@ -13,6 +13,14 @@ from overlaybd import Disk
 
 T = TypeVar("T")
 
+# A write waits this long for the host's full disk. That is longer than the control loop takes to end a writer.
+ROOM_SECONDS = 15
+RETRY_SECONDS = 0.1
+
+
+class NoRoom(OSError):
+    """The host's disk is full. Like Missing, it puts a request off."""
+
 
 def failure_file(home: Path, name: str) -> Path:
     """A server makes this file before it first fails a request of the device, and writes the cause in it."""
@@ -35,11 +43,19 @@ class Device:
 
     @property
     def waits(self) -> bool:
-        """Whether a request waits for the loader."""
+        """Whether a request waits for the loader, or for room."""
         return bool(self._waiting)
 
-    def put_off(self, missing: Missing, attempt: Callable[[], T], answer: Callable[[T | None], None]) -> None:
-        """Answers a request once its blocks are loaded, or with None if it fails. Others go on meanwhile."""
+    def write(self, offset: int, data: memoryview) -> None:
+        try:
+            self.disk.write(offset, data)
+        except OSError as error:
+            raise (NoRoom(*error.args) if error.errno in (errno.ENOSPC, errno.EDQUOT) else error) from None
+
+    def put_off(
+        self, cause: Missing | NoRoom, attempt: Callable[[], T], answer: Callable[[T | None], None]
+    ) -> None:
+        """Answers a request once it can be served, or with None if it fails. Others go on meanwhile."""
 
         def finish(task: asyncio.Task[T]) -> None:
             self._waiting.remove(task)
@@ -47,7 +63,7 @@ class Device:
                 self.failed(error)
             answer(None if task.cancelled() or task.exception() else task.result())
 
-        task = asyncio.create_task(once_loaded(missing, attempt))
+        task = asyncio.create_task(_once_possible(cause, attempt))
         task.add_done_callback(finish)
         self._waiting.add(task)
         if self.abandoned:
@@ -65,6 +81,18 @@ class Device:
             self.trouble = error.with_traceback(None)
             self.report(self.name, error)
         return errno.EIO
+
+
+async def _once_possible(cause: Missing | NoRoom, attempt: Callable[[], T]) -> T:
+    for _ in range(int(ROOM_SECONDS / RETRY_SECONDS)):
+        try:
+            if isinstance(cause, Missing):
+                return await once_loaded(cause, attempt)
+            await asyncio.sleep(RETRY_SECONDS)
+            return attempt()
+        except (Missing, NoRoom) as error:
+            cause = error
+    raise cause
 
 
 class Transport(Protocol):

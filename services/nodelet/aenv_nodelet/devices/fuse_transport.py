@@ -15,7 +15,7 @@ import stat
 from collections.abc import Callable
 from pathlib import Path
 
-from aenv_nodelet.devices.device import Device
+from aenv_nodelet.devices.device import Device, NoRoom
 from aenv_nodelet.layers.remote import Missing
 from aenv_nodelet.linux import fuse, mounts
 
@@ -76,10 +76,10 @@ class FuseTransport:
                 continue
             try:
                 self._reply(request, self._answer(opcode, node))
-            except Missing as missing:
+            except (Missing, NoRoom) as cause:
                 device, message = self._devices[node], memoryview(bytes(self._buffer[:length]))
                 attempt = functools.partial(self._handlers[opcode], node, device, message)
-                device.put_off(missing, attempt, functools.partial(self._reply, request))
+                device.put_off(cause, attempt, functools.partial(self._reply, request))
 
     def _reply(self, request: int, reply: Reply | None) -> None:
         code, body = (0, reply) if isinstance(reply, bytes) else (-(reply or errno.EIO), b"")
@@ -95,7 +95,7 @@ class FuseTransport:
             device.requests += 1
             try:
                 return handler(node, device, self._buffer)
-            except Missing:
+            except (Missing, NoRoom):
                 raise
             except Exception as error:
                 return device.failed(error)
@@ -158,7 +158,7 @@ class FuseTransport:
         if (length := min(length, device.disk.size - offset)) <= 0:
             return errno.ENOSPC
         start = BODY + fuse.IO_IN.size
-        device.disk.write(offset, message[start : start + length])
+        device.write(offset, message[start : start + length])
         return fuse.WRITE_OUT.pack(length)
 
     def _fallocate(self, _: int, device: Device, message: memoryview) -> Reply:

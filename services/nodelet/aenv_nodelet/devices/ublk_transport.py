@@ -17,7 +17,7 @@ from pathlib import Path
 
 from aenv_core.errors import NoCapacity
 from aenv_core.files import write_atomically
-from aenv_nodelet.devices.device import Device
+from aenv_nodelet.devices.device import Device, NoRoom
 from aenv_nodelet.layers.remote import Missing
 from aenv_nodelet.linux import ublk
 from aenv_nodelet.linux.io_uring import Ring
@@ -53,7 +53,7 @@ class Queue:
             raise
 
     def serve(self, tag: int) -> int:
-        """Carries out the tag's request, or raises Missing. Returns the bytes moved, or -errno."""
+        """Carries out the tag's request, or raises Missing or NoRoom. Returns the bytes moved, or -errno."""
         fields = ublk.IO_DESCRIPTOR.unpack_from(self._descriptors, tag * ublk.IO_DESCRIPTOR.size)
         operation, length, offset = fields[0], fields[1] * ublk.SECTOR, fields[2] * ublk.SECTOR
         data_at = ublk.DATA_OFFSET + (tag << ublk.TAG_SHIFT)
@@ -68,12 +68,12 @@ class Queue:
                 return os.pwrite(self.fd, device.disk.read(offset, length), data_at)
             if operation == ublk.OP_WRITE:
                 data = os.pread(self.fd, length, data_at)
-                device.disk.write(offset, memoryview(data))
+                device.write(offset, memoryview(data))
                 return len(data)
             if operation in (ublk.OP_DISCARD, ublk.OP_WRITE_ZEROES):
                 device.disk.discard(offset, length)
                 return 0
-        except Missing:
+        except (Missing, NoRoom):
             raise
         except Exception as error:
             return -device.failed(error)
@@ -137,10 +137,10 @@ class UblkTransport:
             if result == 0:
                 try:
                     self._commit(queue, tag, queue.serve(tag))
-                except Missing as missing:
+                except (Missing, NoRoom) as cause:
                     assert queue.device
                     answer = functools.partial(self._commit_late, queue, tag)
-                    queue.device.put_off(missing, functools.partial(queue.serve, tag), answer)
+                    queue.device.put_off(cause, functools.partial(queue.serve, tag), answer)
                 continue
             queue.waiting_tags -= 1
             if not queue.waiting_tags:

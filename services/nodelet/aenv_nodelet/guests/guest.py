@@ -21,9 +21,9 @@ from aenv_nodelet.devices.memory import MemoryFiles, memory_name
 from aenv_nodelet.devices.service import BlockService
 from aenv_nodelet.envd.control import Envd, Identity
 from aenv_nodelet.guests.delays import Delay
+from aenv_nodelet.guests.health import Health
 from aenv_nodelet.guests.room import CLAIM_SECONDS, Claim, Purpose, Room
 from aenv_nodelet.guests.throttling import Throttling
-from aenv_nodelet.guests.health import Health
 from aenv_nodelet.layers.cache import Cache, Lease, new_part_id
 from aenv_nodelet.layers.merging import Merger
 from aenv_nodelet.layers.packers import Packers

@@ -49,7 +49,7 @@ class Journal:
 
     async def catch_up(self, guest: Guest) -> None:
         """Gives notice of every process that has been killed for memory so far."""
-        if not self.measure(guest) and not guest.machine.frozen:
+        if not self.measure(guest) and not guest.machine.frozen and not guest.held_back:
             with contextlib.suppress(AenvError, TimeoutError):
                 async with asyncio.timeout(CATCH_UP_SECONDS * self._scale):
                     await self._ask(guest)
@@ -89,7 +89,7 @@ class Journal:
             usage = await envd.usage()
         if not self.measure(guest) and not machine.stopped:
             full = usage.mem_used > 0.75 * usage.mem_total
-            self.strain.note(machine, Strain(usage.oom_kills, usage.refaulted, full), self._scale)
+            self.strain.note(guest, Strain(usage.oom_kills, usage.refaulted, full), self._scale)
         metric = usage.metric()
         metric.oom_kills, metric.thrashing = self.strain.oom_kills, self.strain.thrashing
         return metric

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable
 
 from aenv_core.v1.sandbox_pb2 import Notice
-from aenv_nodelet.runtimes.interface import Machine, Strain
+from aenv_nodelet.runtimes.interface import Strain
 
 # A guest whose memory is full thrashes if it reads this much a second again, over at least that long.
 THRASHING_BYTES = 4 << 20
@@ -26,7 +26,7 @@ class StrainLog:
         self._notify = notify
         self.oom_kills = self._told_kills = self._machines_kills = 0
         self.thrashing = False
-        self._machine: Callable[[], Machine | None] = lambda: None
+        self._machine: Callable[[], object] = lambda: None
         # When the present window began, and the bytes read again by then.
         self._window = (0.0, 0)
         self._told_at = dict.fromkeys((Notice.KIND_OOM_KILL, Notice.KIND_THRASHING), -math.inf)
@@ -35,10 +35,11 @@ class StrainLog:
         self.oom_kills = self._told_kills = 0
         self._said.clear()
 
-    def note(self, machine: Machine, strain: Strain, scale: float) -> None:
+    def note(self, counter: object, strain: Strain, scale: float) -> None:
+        """`counter` is the machine or the guest that the figures began with."""
         now = time.monotonic()
-        if self._machine() is not machine or strain.oom_kills < self._machines_kills:
-            self._machine, self._machines_kills, self.thrashing = weakref.ref(machine), 0, False
+        if self._machine() is not counter or strain.oom_kills < self._machines_kills:
+            self._machine, self._machines_kills, self.thrashing = weakref.ref(counter), 0, False
             self._window = now, strain.refaulted_bytes
         self.oom_kills += strain.oom_kills - self._machines_kills
         self._machines_kills = strain.oom_kills

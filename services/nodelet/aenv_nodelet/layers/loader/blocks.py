@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import re
+import shutil
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aenv_nodelet.layers.block_file import BLOCK, BlockFile
+from aenv_nodelet.layers.disk_space import DiskMargins
 from aenv_nodelet.layers.remote import Remote
 
 # Below this, reads could evict one another's blocks before any had all of its own.
@@ -59,6 +61,15 @@ class Blocks:
                 self._keep(self.used // 2)
             # Too much if it mended a block, until the next count.
             self.used += size
+
+    def give_way(self) -> None:
+        """While the disk is filling, drops blocks down to what running guests may need at once. For threads."""
+        disk = shutil.disk_usage(self._folder)
+        margins = DiskMargins.of(disk.total)
+        wanted = max(self.used + disk.free - margins.evict, margins.floor, MIN_BYTES)
+        if wanted < self.used - MIN_BYTES:
+            with self._writing:
+                self._keep(wanted)
 
     def _keep(self, size: int) -> None:
         """Drops all but the `size` bytes that were read last, and counts what is left."""

@@ -25,6 +25,7 @@ from aenv_nodelet.layers.loader.fetching import Fetcher, Origin
 from aenv_nodelet.layers.loader.store import StoreOrigin
 from aenv_nodelet.layers.remote import Remote, failure
 
+GIVE_WAY_SECONDS = 2
 REPORT_SECONDS = 0.5
 
 
@@ -45,6 +46,12 @@ class Loader:
             "fetched": dict(self._store.fetched),
             "peers": len(self._store.peers.connected) if self._store.peers else 0,
         }
+
+    async def give_way_forever(self) -> None:
+        while True:
+            await asyncio.sleep(GIVE_WAY_SECONDS)
+            with contextlib.suppress(OSError):
+                await asyncio.to_thread(self._blocks.give_way)
 
     async def share(self, listen: Address) -> None:
         # Imported only when it is used, as it loads a large library.
@@ -103,6 +110,7 @@ async def serve(channel: socket.socket, listener: socket.socket, layers: Path) -
             loader = Loader(layers, orders)
             server = await asyncio.start_unix_server(loader.answer, sock=listener, backlog=socket.SOMAXCONN)
             tasks.spawn(server.serve_forever())
+            tasks.spawn(loader.give_way_forever())
             tasks.spawn(_report_forever(loader, reports))
             while line := await nodelet.readline():
                 request = json.loads(line)

@@ -118,14 +118,27 @@ class Criu:
         code = self.process.returncode if self.process.is_dying() else None
         return code is not None and (-code in CRASHES or (code > 0 and "si_code=" in self._read_log()))
 
-    def dump(self, pid: int, images: Path, work: Path, external: Mapping[str, str], seconds: int) -> None:
-        """`external` names the mounts that a restore will be given; `seconds` is for stopping the tasks."""
+    def dump(
+        self,
+        pid: int,
+        images: Path,
+        work: Path,
+        external: Mapping[str, str],
+        seconds: int,
+        *,
+        keeps_connections: bool = False,
+    ) -> None:
+        """`external` names the mounts that a restore will be given; `seconds` is for stopping the tasks.
+
+        A connection from outside that is not accepted yet cannot be saved. It is dropped, unless the guest
+        `keeps_connections`: then the dump fails.
+        """
         options = pb.Options(
             pid=pid,
             leave_running=True,
             link_remap=True,
             max_deleted_file_bytes=MAX_DELETED_FILE_BYTES,
-            tcp_skip_in_flight=True,
+            tcp_skip_in_flight=not keeps_connections,
             seize_seconds=seconds,
             external=[os.fsencode(f"mnt[{point}]:{name}") for name, point in external.items()],
         )

@@ -387,7 +387,8 @@ class Container:
         points = {name: bind.point for name, bind in self._binds.items()}
         points |= {f"drive-{n}": point for n, point in enumerate(mount_points(pid, self._record.drives))}
         self._dumper = criu = self._deps.dumper()
-        criu.dump(pid, state, self._cell.folder, points, self._deps.seize_seconds)
+        keeps = self._cell.network.keeps_connections
+        criu.dump(pid, state, self._cell.folder, points, self._deps.seize_seconds, keeps_connections=keeps)
         try:
             # Every task is stopped here, and nothing has been saved yet.
             await criu.run_until("network-lock")
