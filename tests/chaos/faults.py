@@ -11,10 +11,11 @@ LASTS_SECONDS = 3 * SCALE
 
 def full_memory(cluster, dice):
     """Another program takes 400 MiB of the cluster's cap, or with no cap, of what guests may have."""
-    group = cluster.cap or f"/sys/fs/cgroup/aenv-{leaks.tag(cluster)}-other"
-    join = f"echo $$ >{group}/cgroup.procs" if cluster.cap else ""
-    hog = f"import time; held = b'x' * (400 << 20); time.sleep({LASTS_SECONDS})"
-    cluster.host.sh(f'{join}\npython3 -c "{hog}" || true')
+    hog = f"python3 -c \"import time; held = b'x' * (400 << 20); time.sleep({LASTS_SECONDS})\""
+    group = cluster.cap or f"/sys/fs/cgroup/aenv-{leaks.tag(cluster)}/other"
+    cluster.host.sh(f"mkdir -p {group}; (echo 0 >{group}/cgroup.procs; exec {hog}) || true")
+    if not cluster.cap:
+        cluster.host.sh(f"rmdir {group}")
 
 
 def full_disk(cluster, dice):
@@ -48,9 +49,11 @@ def killed_helper(cluster, dice):
 
 
 def killed_guest(cluster, dice):
+    """Its Firecracker, or its container's first process."""
+    children = set(map(int, cluster.host.sh(f"pgrep -P {leaks.nodelet_pid(cluster)}").split()))
     if cells := leaks.guests(cluster):
-        pids = " ".join(map(str, sorted(leaks.processes(cluster, dice.choice(cells)))[:1]))
-        cluster.host.sh(f"kill -KILL {pids} 2>/dev/null || true")
+        for pid in leaks.processes(cluster, dice.choice(cells)) & children:
+            cluster.host.sh(f"kill -KILL {pid} 2>/dev/null || true")
 
 
 def lost_database(cluster, dice):

@@ -5,8 +5,8 @@ credential>`, and waits for the reply. After 200 the connection carries the port
 that the sandbox does not run here, 502 that nothing listens on the port, 403 that the port is envd's
 control port, 407 that the credential is wrong, and 429 that the sandbox hibernates and cannot be woken yet.
 
-Nothing that a guest sends after a fault is passed on, and its sandbox ends before the connection does. A gateway
-resets a tunnel whose client has given up on a request, and closes any other in order.
+Nothing that a guest sends after a fault is passed on, and its sandbox ends before the connection does.
+A gateway resets a tunnel whose client has given up on a request, and closes any other in order.
 """
 
 import asyncio

@@ -13,7 +13,7 @@ from overlaybd import Disk
 
 T = TypeVar("T")
 
-# A write waits this long for the host's full disk. That is longer than the control loop takes to end a writer.
+# A write waits this long for the host's full disk. The control loop ends a writer sooner than that.
 ROOM_SECONDS = 15
 RETRY_SECONDS = 0.1
 

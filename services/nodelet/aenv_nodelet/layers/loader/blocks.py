@@ -63,7 +63,7 @@ class Blocks:
             self.used += size
 
     def give_way(self) -> None:
-        """While the disk is filling, drops blocks down to what running guests may need at once. For threads."""
+        """While the disk is filling, drops all but what running guests may need at once. For threads."""
         disk = shutil.disk_usage(self._folder)
         margins = DiskMargins.of(disk.total)
         wanted = max(self.used + disk.free - margins.evict, margins.floor, MIN_BYTES)
