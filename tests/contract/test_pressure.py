@@ -1,12 +1,16 @@
 """A node that is asked for more memory and disk than it has."""
 
 import contextlib
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from e2b import Sandbox, TimeoutException
 
 from tests.framework import leaks
-from tests.framework.sandboxes import PATIENCE, create, sh
+from tests.framework.hibernation import await_sleep, story
+from tests.framework.internet import ECHO_PORT, EXAMPLE, Internet
+from tests.framework.sandboxes import PATIENCE, create, resume, sh
 from tests.framework.small import count_in_log, events, is_masked, service_pids, small_cluster
 from tests.framework.waiting import SCALE, until
 
@@ -24,11 +28,11 @@ def cluster(shared_small_cluster, monkeypatch):
     cluster = shared_small_cluster
     for name, value in cluster.environment.items():
         monkeypatch.setenv(name, value)
-    before = service_pids(cluster)
+    cluster.pids = service_pids(cluster)
     yield cluster
     cluster.kill_all()
     until(lambda: not leaks.guests(cluster), "every cell is cleared")
-    assert service_pids(cluster) == before
+    assert service_pids(cluster) == cluster.pids
 
 
 def holding(mib, then):
@@ -58,6 +62,72 @@ def test_busy_guests_that_do_not_fit_take_turns_and_all_finish(cluster):
     assert count_in_log(cluster, "preempted")
 
 
+def crowd(cluster, before="", after="", count=4):
+    """Commands that hold more than fits until they are told to go. Returns once one is preempted."""
+    script = f"{before}\n{holding(300, 'until [ -e go ]; do sleep 0.2; done')} >held\n{after}\ncat held"
+    sandboxes = [create() for _ in range(count)]
+    commands = {it: it.commands.run(script, background=True, timeout=0) for it in sandboxes}
+    return commands, preempted(cluster, sandboxes)
+
+
+def preempted(cluster, sandboxes):
+    def find():
+        return next((it for it in sandboxes if story(cluster, it)[-1:] == ["preempted"]), None)
+
+    return until(find, "one is preempted", seconds=60)
+
+
+def go(sandbox):
+    sandbox.files.write("go", "", request_timeout=2 * PATIENCE)
+
+
+@pytest.mark.core
+def test_a_guest_that_never_ends_gives_others_a_turn_and_no_connection_is_lost(cluster):
+    with Internet():
+        dial, echo = f"exec 3<>/dev/tcp/{EXAMPLE}/{ECHO_PORT}", "echo still >&3; head -n 1 <&3"
+        commands, waiting = crowd(cluster, dial, echo)
+
+        for sandbox in sorted(commands, key=lambda it: it is not waiting):
+            go(sandbox)
+            output = commands[sandbox].wait().stdout
+            assert (output.split()[0], held(output)) == ("still", 300)
+
+    assert "delayed" in [event["type"] for event in events(cluster, waiting.sandbox_id)]
+    assert not any(is_masked(cluster, it.sandbox_id) for it in commands)
+
+
+def test_a_request_that_times_out_while_its_guest_waits_is_the_platforms_fault(cluster):
+    waiting, *_ = sandboxes = [create(), create(metadata=OPTED_OUT), create(metadata=OPTED_OUT)]
+    for sandbox in sandboxes:
+        sandbox.commands.run(holding(340, "touch full; sleep 9999"), background=True, timeout=0).disconnect()
+        sh(sandbox, "until [ -e full ]; do sleep 0.1; done")
+    assert preempted(cluster, sandboxes) is waiting
+    assert not is_masked(cluster, waiting.sandbox_id)
+    waiting.set_timeout(int(2 * SCALE))
+
+    with pytest.raises(TimeoutException):
+        sh(waiting, "true", timeout=2.5 * SCALE)
+
+    assert [it["type"] for it in events(cluster, waiting.sandbox_id) if it["platformFault"]] == ["starved"]
+    assert cluster.detail(waiting.sandbox_id)["state"] == "running", "its deadline does not count the wait"
+
+
+def test_a_preempted_sandbox_can_be_killed_or_paused_and_outlives_its_nodelet(cluster):
+    commands, paused = crowd(cluster, count=5)
+    paused.pause()
+    others = [it for it in commands if it is not paused]
+    others.remove(killed := preempted(cluster, others))
+    assert killed.kill()
+
+    cluster.host.restart_nodelet(cluster, signal.SIGKILL)
+    cluster.pids = service_pids(cluster)
+
+    for sandbox in [*others, paused]:
+        go(resume(sandbox))
+        assert held(sh(sandbox, "until [ -s held ]; do sleep 0.1; done; cat held")) == 300
+        sandbox.kill()
+
+
 def test_guests_that_opted_out_cannot_take_the_services_memory(cluster):
     def fill(sandbox):
         with contextlib.suppress(Exception):
@@ -79,12 +149,11 @@ def test_a_fork_wider_than_the_node_gives_each_child_room_or_a_429(cluster):
 
     reply = cluster.api.post(f"/sandboxes/{parent.sandbox_id}/fork", json={"count": 32}, timeout=3 * PATIENCE)
 
-    print(reply.text[:300], reply.text[-600:], reply.elapsed)
     children = [it["sandbox"]["sandboxID"] for it in reply.raise_for_status().json() if it.get("sandbox")]
     assert {it["error"]["code"] for it in reply.json() if not it.get("sandbox")} <= {429}
     assert len(children) > 4
     for child in children[:2] + children[-2:]:
-        assert sh(type(parent).connect(child), "cksum </dev/shm/data") == digest
+        assert sh(Sandbox.connect(child), "cksum </dev/shm/data") == digest
     assert sh(parent, "cksum </dev/shm/data") == digest
 
 
@@ -104,3 +173,21 @@ def test_only_the_guest_that_fills_the_disk_is_stopped(cluster):
     assert "ran out of disk" in last["detail"]
     assert sh(neighbour, "head -c 100M /dev/zero >large; sync large; wc -c <large") == str(100 << 20)
     assert not is_masked(cluster, neighbour.sandbox_id)
+
+
+def test_a_filling_disk_moves_hibernating_sandboxes_to_a_store_elsewhere(tmp_path):
+    settings = {"AENV_STORE_PATH": str(tmp_path), "AENV_NODE_HIBERNATE_AFTER_SECONDS": str(0.3 * SCALE)}
+    with small_cluster(**settings) as cluster:
+        sandbox = create(**cluster.options)
+        digest = sh(sandbox, "head -c 100M /dev/urandom | tee data | cksum")
+        await_sleep(cluster, sandbox)
+        folder = cluster.host.node_folder(cluster)
+        large = f"find {folder}/cache/layers -maxdepth 1 -newer {folder}/lock -size +99M -size -120M"
+        assert cluster.host.sh(large)
+
+        cluster.host.sh(
+            f"fallocate -l $(($(df -m --output=avail {folder} | tail -1) - 700))M {folder}/filler"
+        )
+
+        until(lambda: not cluster.host.sh(large), "the node has dropped its layer", seconds=60)
+        assert sh(sandbox, "cksum <data") == digest

@@ -22,6 +22,7 @@ from aenv_nodelet.layers.cache import Cache, new_part_id
 from aenv_nodelet.linux import mounts
 from aenv_nodelet.pressure.admission import Admission
 from aenv_nodelet.pressure.loop import ControlLoop
+from aenv_nodelet.runtimes.container.meminfo import UNUSED
 from aenv_nodelet.sandboxes.deps import SandboxDeps
 from aenv_nodelet.sandboxes.index import Sandboxes
 from aenv_nodelet.sandboxes.records import Records
@@ -69,12 +70,14 @@ async def fake_node(folder, running, stored, **node):
             status.state, status.durable_manifest = pb.SANDBOX_STATE_PAUSED, "sha256:0"
             record.paused.disk.layers.add(id=new_part_id())
         records.save(record)
-    admission = Admission(settings.node, Mock(ceilings=lambda below: []), folder)
-    fakes = Mock(recover=AsyncMock(return_value=guests)), Mock(), Mock()
+    admission = Admission(settings, Mock(ceilings=lambda below: [], memory_use=lambda: UNUSED), folder)
+    fake_guests = Mock(recover=AsyncMock(return_value=guests), largest_capture_mib=0)
+    fake_guests.throttling.throttled = {}
+    fakes = fake_guests, Mock(), Mock()
     sandboxes = Sandboxes(SandboxDeps(*fakes, Cache(folder / "cache", 0), Mock(), records, admission, 1))
     await sandboxes.recover(files_are_whole=True)
     try:
-        yield sandboxes, admission, ControlLoop(sandboxes, admission, settings)
+        yield sandboxes, admission, ControlLoop(sandboxes, admission, Mock(), settings)
     finally:
         await sandboxes.detach()
 

@@ -14,6 +14,7 @@ from aenv_core.v1.collection_pb2 import NodeLease
 from aenv_core.v1.collection_pb2_grpc import CollectionStub
 from aenv_core.v1.nodelet_pb2 import NodeInfo, NodeReport
 from aenv_core.v1.nodelet_pb2_grpc import NodeRegistryStub
+from aenv_nodelet.guests.throttler import DISK, MEMORY
 from aenv_nodelet.layers.loader.link import LoaderLink
 from aenv_nodelet.pressure.admission import Admission
 from aenv_nodelet.sandboxes.index import Sandboxes
@@ -54,6 +55,10 @@ def publish_gauges(sandboxes: Sandboxes, admission: Admission, loader: LoaderLin
     def pools() -> dict[str, int]:
         return {"cells": len(deps.guests.pool), "guests": len(deps.warm_pool)}
 
+    def waiting() -> dict[str, int]:
+        throttled = [it.resource for it in deps.guests.throttling.throttled.values()]
+        return {"claims": admission.waiting} | {it: throttled.count(it) for it in (MEMORY, DISK)}
+
     def free() -> dict[str, int]:
         node = admission.measured
         return {"memory": node.memory.free_mib << 20, "disk": node.disk.free_mib << 20}
@@ -62,6 +67,7 @@ def publish_gauges(sandboxes: Sandboxes, admission: Admission, loader: LoaderLin
     metrics.gauge("aenv_node_capacity", "What the node may promise", "resource", lambda: amounts(False))
     metrics.gauge("aenv_node_promised", "What the node has promised", "resource", lambda: amounts(True))
     metrics.gauge("aenv_node_free_bytes", "What is really free", "resource", free)
+    metrics.gauge("aenv_node_waiting", "What waits for room", "kind", waiting)
     metrics.gauge("aenv_node_pool", "What is kept ready for starts", "kind", pools)
     metrics.gauge("aenv_cache_bytes", "Bytes in the cache", "kind", cached)
     metrics.gauge("aenv_cache_reads_total", "Reads", "result", lambda: {"miss": loader.figures["misses"]})

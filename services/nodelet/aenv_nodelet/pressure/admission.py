@@ -63,6 +63,10 @@ class Admission:
         self.changed = asyncio.Event()
 
     @property
+    def waiting(self) -> int:
+        return len(self._line)
+
+    @property
     def shortage(self) -> str:
         """Why a start would have to wait, or ""."""
         if disk_refusal(self.measured, self.forecast.coming_mib):
