@@ -37,7 +37,7 @@ from aenv_nodelet.devices.memory import MemoryFiles
 from aenv_nodelet.devices.service import BlockService, server_count
 from aenv_nodelet.folders import Folders
 from aenv_nodelet.guests.cells import Cells
-from aenv_nodelet.guests.guest import GuestDeps
+from aenv_nodelet.guests.deps import GuestDeps
 from aenv_nodelet.guests.lifecycle import Guests
 from aenv_nodelet.guests.throttling import Throttling
 from aenv_nodelet.images.service import Images

@@ -5,28 +5,22 @@ import contextlib
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from aenv_core import metrics
 from aenv_core.errors import AenvError, InvalidArgument, NotFound, TimedOut
-from aenv_core.files import write_atomically
-from aenv_core.manifests import disks
 from aenv_core.tasks import Tasks
 from aenv_core.v1.record_pb2 import GuestRecord
 from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT, EgressPolicy
-from aenv_core.v1.store_pb2 import Layer, LayerStack, Manifest
-from aenv_nodelet.devices.memory import MemoryFiles, memory_name
-from aenv_nodelet.devices.service import BlockService
+from aenv_core.v1.store_pb2 import Manifest
+from aenv_nodelet.devices.memory import memory_name
 from aenv_nodelet.envd.control import Envd, Identity
 from aenv_nodelet.guests.delays import Delay
+from aenv_nodelet.guests.deps import GuestDeps
 from aenv_nodelet.guests.health import Health
-from aenv_nodelet.guests.room import CLAIM_SECONDS, Claim, Purpose, Room
-from aenv_nodelet.guests.throttling import Throttling
-from aenv_nodelet.layers.cache import Cache, Lease, new_part_id
-from aenv_nodelet.layers.merging import Merger
-from aenv_nodelet.layers.packers import Packers
+from aenv_nodelet.guests.room import CLAIM_SECONDS, Claim, Purpose
+from aenv_nodelet.guests.stacks import Stacks
+from aenv_nodelet.layers.cache import Lease, new_part_id
 from aenv_nodelet.layers.states import descend
 from aenv_nodelet.runtimes.interface import Cell, Drive, Ending, GuestFailed, Hardware, Machine
 
@@ -39,29 +33,8 @@ ENVD_SECONDS = 5
 SYNC_SECONDS = 45
 
 
-@dataclass(frozen=True)
-class GuestDeps:
-    """What all guests of a node share."""
-
-    blocks: BlockService
-    packers: Packers
-    cache: Cache
-    merger: Merger
-    memory: MemoryFiles
-    room: Room
-    throttling: Throttling
-    # Holds a GuestRecord for each cell.
-    records: Path
-    deadline_scale: float
-
-
 def now_ms() -> int:
     return time.time_ns() // 10**6
-
-
-def disks_by_device(cell_id: str, manifest: Manifest) -> dict[str, LayerStack]:
-    """The root disk's device has the cell's name, and each drive's has a number after that."""
-    return {f"{cell_id}.{number}" if number else cell_id: disk for number, disk in enumerate(disks(manifest))}
 
 
 class Guest:
@@ -71,8 +44,7 @@ class Guest:
         self._deps = deps
         self.cell = cell
         self.machine = machine
-        self.record = record
-        self.lease = deps.cache.lease(record.below)
+        self.stacks = Stacks(deps, cell.id, record)
         self.envd = Envd(cell.network)
         # Each of these closes a connection to the guest.
         self.connections: set[Callable[[], object]] = set()
@@ -98,8 +70,8 @@ class Guest:
         return not self.delay.over.is_set()
 
     @property
-    def disks(self) -> dict[str, LayerStack]:
-        return disks_by_device(self.cell.id, self.record.below)
+    def record(self) -> GuestRecord:
+        return self.stacks.record
 
     def fault(self) -> Ending | None:
         """Why its sandbox must end, if it must. Ask between reading from the guest and passing that on."""
@@ -110,8 +82,8 @@ class Guest:
 
     def renew(self, machine: Machine, record: GuestRecord) -> None:
         """Takes a new machine in the same cell, to be loaded with the capture of the last."""
-        self.machine, self.record, self._to_boot = machine, record, None
-        self.lease, self.health = self._deps.cache.lease(record.below), self._new_health()
+        self.machine, self.stacks, self._to_boot = machine, Stacks(self._deps, self.cell.id, record), None
+        self.health = self._new_health()
 
     async def load(self, state_id: str, *, reusable: bool) -> None:
         """Opens its disks, and restores the saved state if there is one. Nothing of the guest runs yet."""
@@ -120,7 +92,7 @@ class Guest:
             with metrics.stage("open_disks"):
                 root, *others = [
                     await deps.blocks.open_disk(name, [layer.id for layer in disk.layers], disk.size)
-                    for name, disk in self.disks.items()
+                    for name, disk in self.stacks.disks.items()
                 ]
                 memory = None
                 if below.machine.memory.layers:
@@ -146,7 +118,7 @@ class Guest:
         async with self._starting():
             with metrics.stage("policy"):
                 await self.cell.network.set_policy(egress, list(self.record.below.machine.admissions))
-            self._save()
+            self.stacks.save()
             with metrics.stage("boot" if self._to_boot else "release"):
                 await (self.machine.boot(self._to_boot) if self._to_boot else self.machine.release())
         with metrics.stage("greet"):
@@ -163,7 +135,7 @@ class Guest:
         network = self.cell.network
         async with self._starting():
             await network.set_policy(egress)
-            self._save()
+            self.stacks.save()
             self.check()
             network.let_through()
             await self.machine.release()
@@ -191,65 +163,6 @@ class Guest:
         self.health.condemn(Ending(END_REASON_NODE_FAULT, cause))
         self._deps.throttling.exempt(self)
         await self.machine.kill()
-
-    def _capture_claim(self) -> Claim:
-        size, cgroup = self.record.below.resources.memory_mib, self.cell.cgroup
-        with contextlib.suppress(OSError):  # it has gone, as the capture will say
-            if self.machine.memory_diff is None:
-                return Claim(Purpose.CAPTURE, 0, cgroup.memory_held() >> 20)
-            # The diff is written to memory, and has the pages that the guest has freed again too.
-            size = min(cgroup.memory_peak() >> 20, size)
-        return Claim(Purpose.CAPTURE, size, size)
-
-    async def _capture(
-        self, disk_only: bool, commit: Callable[[Manifest], None] | None
-    ) -> tuple[Manifest, Lease]:
-        cache = self._deps.cache
-        state_id = "" if disk_only else new_part_id()
-        lease = cache.lease()
-        frozen = False
-        try:
-            await self._shorten_chains()
-            state = lease.add(cache.state(state_id)) if state_id else None
-            if state:
-                state.mkdir()
-            else:
-                self._deps.throttling.exempt(self)
-                async with self._within(SYNC_SECONDS, "the guest did not flush its disk"):
-                    await self.envd.sync()
-            async with self._within(CAPTURE_SECONDS, "the guest was not saved"):
-                with metrics.stage("flush"):
-                    await self.machine.flush()
-                self._deps.throttling.exempt(self)
-                frozen = True
-                with metrics.stage("freeze"):
-                    await self.machine.freeze(state)
-            captured_at_ms = now_ms()
-            with metrics.stage("seal"):
-                await self._seal_disks()
-            self.check()
-            if commit is None:
-                frozen = False
-                with metrics.stage("thaw"):
-                    await self._thaw()
-            if state and (diff := self.machine.memory_diff):
-                with metrics.stage("pack_memory"):
-                    await self._pack_memory(diff)
-            manifest = self._manifest(state_id, captured_at_ms)
-            lease.update(cache.parts(manifest))
-            if commit:
-                commit(manifest)
-            descend(self.record.below.machine, state_id)
-            return manifest, lease
-        except BaseException as error:
-            lease.release()
-            if frozen:
-                await self._thaw()
-            elif disk_only:
-                self._deps.throttling.watch(self)
-            if isinstance(error, OSError):
-                raise AenvError(error.strerror or str(error)) from None
-            raise
 
     async def freeze_in_place(self, commit: Callable[[], None]) -> None:
         """Stops it until `run_on`, and cuts its connections. After any error it runs on."""
@@ -374,10 +287,69 @@ class Guest:
             raise kind(f"{error}; it last logged: {lines}" if lines else str(error)) from None
 
     def _new_health(self) -> Health:
-        deps, devices = self._deps, (list(self.disks), self.record.memory_device)
+        deps, devices = self._deps, (list(self.stacks.disks), self.record.memory_device)
         return Health(
             self.cell, self.machine, deps.blocks, *devices, lambda: self.held_back, deps.deadline_scale
         )
+
+    def _capture_claim(self) -> Claim:
+        size, cgroup = self.record.below.resources.memory_mib, self.cell.cgroup
+        with contextlib.suppress(OSError):  # it has gone, as the capture will say
+            if self.machine.memory_diff is None:
+                return Claim(Purpose.CAPTURE, 0, cgroup.memory_held() >> 20)
+            # The diff is written to memory, and has the pages that the guest has freed again too.
+            size = min(cgroup.memory_peak() >> 20, size)
+        return Claim(Purpose.CAPTURE, size, size)
+
+    async def _capture(
+        self, disk_only: bool, commit: Callable[[Manifest], None] | None
+    ) -> tuple[Manifest, Lease]:
+        cache = self._deps.cache
+        state_id = "" if disk_only else new_part_id()
+        lease = cache.lease()
+        frozen = False
+        try:
+            await self.stacks.shorten_chains()
+            state = lease.add(cache.state(state_id)) if state_id else None
+            if state:
+                state.mkdir()
+            else:
+                self._deps.throttling.exempt(self)
+                async with self._within(SYNC_SECONDS, "the guest did not flush its disk"):
+                    await self.envd.sync()
+            async with self._within(CAPTURE_SECONDS, "the guest was not saved"):
+                with metrics.stage("flush"):
+                    await self.machine.flush()
+                self._deps.throttling.exempt(self)
+                frozen = True
+                with metrics.stage("freeze"):
+                    await self.machine.freeze(state)
+            captured_at_ms = now_ms()
+            with metrics.stage("seal"):
+                await self.stacks.seal_disks()
+            self.check()
+            if commit is None:
+                frozen = False
+                with metrics.stage("thaw"):
+                    await self._thaw()
+            if state and (diff := self.machine.memory_diff):
+                with metrics.stage("pack_memory"):
+                    await self.stacks.pack_memory(diff)
+            manifest = self._manifest(state_id, captured_at_ms)
+            lease.update(cache.parts(manifest))
+            if commit:
+                commit(manifest)
+            descend(self.record.below.machine, state_id)
+            return manifest, lease
+        except BaseException as error:
+            lease.release()
+            if frozen:
+                await self._thaw()
+            elif disk_only:
+                self._deps.throttling.watch(self)
+            if isinstance(error, OSError):
+                raise AenvError(error.strerror or str(error)) from None
+            raise
 
     async def _greet(self, identity: Identity, *, restored: bool) -> None:
         below = self.record.below
@@ -403,43 +375,6 @@ class Guest:
                 async with self._within(ENVD_SECONDS, "envd did not answer"):
                     await self.envd.set_clock()
 
-    async def _seal_disks(self) -> None:
-        for name, disk in self.disks.items():
-            layer_id = self._new_layer()
-            if await self._deps.blocks.seal(name, layer_id):
-                disk.layers.append(Layer(id=layer_id))
-
-    async def _pack_memory(self, diff: Path) -> None:
-        layer_id, memory = self._new_layer(), self.record.below.machine.memory
-        memory.size = diff.stat().st_size
-        if await self._deps.packers.pack(diff, layer_id):
-            memory.layers.append(Layer(id=layer_id))
-            self._save()
-        # Only now that the record has them: the runtime will not give these pages again.
-        diff.unlink()
-
-    async def _shorten_chains(self) -> None:
-        deps, below = self._deps, self.record.below
-        changed = False
-        for name, disk in self.disks.items():
-            if merge := await deps.merger.advance(disk):
-                self.lease.add(deps.cache.layer(merge.new_id))
-                await deps.blocks.replace(name, merge.old_ids, merge.new_id)
-                merge.apply(disk)
-                changed = True
-        if merge := await deps.merger.advance(below.machine.memory):
-            self.lease.add(deps.cache.layer(merge.new_id))
-            merge.apply(below.machine.memory)
-            changed = True
-        if changed:
-            self._save()
-            self.lease.replace(deps.cache.parts(below))
-
-    def _new_layer(self) -> str:
-        layer_id = new_part_id()
-        self.lease.add(self._deps.cache.layer(layer_id))
-        return layer_id
-
     def _manifest(self, state_id: str, captured_at_ms: int) -> Manifest:
         manifest = Manifest()
         manifest.CopyFrom(self.record.below)
@@ -450,6 +385,3 @@ class Guest:
         else:
             manifest.ClearField("machine")
         return manifest
-
-    def _save(self) -> None:
-        write_atomically(self._deps.records / self.cell.id, self.record.SerializeToString())

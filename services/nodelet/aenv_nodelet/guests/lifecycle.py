@@ -20,8 +20,10 @@ from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources, RuntimeInfo
 from aenv_core.v1.store_pb2 import Layer, Manifest
 from aenv_nodelet.envd.control import Identity
 from aenv_nodelet.guests.cells import CellPool, Cells
-from aenv_nodelet.guests.guest import RECORD_VERSION, START_SECONDS, Guest, GuestDeps, disks_by_device
+from aenv_nodelet.guests.deps import GuestDeps
+from aenv_nodelet.guests.guest import RECORD_VERSION, START_SECONDS, Guest
 from aenv_nodelet.guests.room import CLAIM_SECONDS, Claim, Purpose
+from aenv_nodelet.guests.stacks import disks_by_device
 from aenv_nodelet.layers.cache import size_of
 from aenv_nodelet.layers.repository import Repository
 from aenv_nodelet.layers.states import descend
@@ -35,7 +37,7 @@ ADOPTIONS_AT_ONCE = 16
 # The reply to whoever stopped a guest gets the CPU first.
 REPLY_SECONDS = 0.01
 # What a start takes beyond the saved state, and what a boot does. Growth after that is the throttler's care.
-START_MIB = 24
+START_MIB = 12
 BOOT_MIB = 96
 MAX_REMEMBERED = 1024
 
@@ -126,7 +128,7 @@ class Guests:
             await guest.cell.network.unplug()
         finally:
             await guest.machine.stop()
-            await self._clear(guest.cell.id, guest.disks, guest, keep_slot=True)
+            await self._clear(guest.cell.id, guest.stacks.disks, guest, keep_slot=True)
 
     async def proceed(self, guest: Guest, source: Manifest, egress: EgressPolicy) -> None:
         """Restores a suspended guest from its capture. After an error it is suspended again."""
@@ -145,7 +147,7 @@ class Guests:
         """Returns once the guest's processes are gone. The rest is given back a moment later."""
         # It cannot end while a read of its disk waits for the store.
         impatience = asyncio.get_running_loop().call_later(
-            STUCK_SECONDS, lambda: self._clearing.spawn(self._abandon(guest.disks))
+            STUCK_SECONDS, lambda: self._clearing.spawn(self._abandon(guest.stacks.disks))
         )
 
         async def give_back() -> None:
@@ -154,7 +156,7 @@ class Guests:
                 await guest.machine.stop()
             finally:
                 impatience.cancel()
-                await self._clear(guest.cell.id, guest.disks, guest)
+                await self._clear(guest.cell.id, guest.stacks.disks, guest)
 
         try:
             self._remove(guest)
@@ -181,7 +183,9 @@ class Guests:
             async with asyncio.TaskGroup() as group:
                 for _ in range(ADOPTIONS_AT_ONCE):
                     group.create_task(work())
-        used = {name for guest in guests.values() for name in (*guest.disks, guest.record.memory_device)}
+        used = {
+            name for guest in guests.values() for name in (*guest.stacks.disks, guest.record.memory_device)
+        }
         for name in devices.keys() - used:
             await self._deps.blocks.close(name)
         return guests
@@ -311,7 +315,7 @@ class Guests:
         if (record := self._deps.records / cell_id).exists():
             record.unlink()
         if guest:
-            guest.lease.release()
+            guest.stacks.lease.release()
 
 
 def describe(runtime: RuntimeInfo) -> str:

@@ -13,6 +13,7 @@ import os
 import select
 import socket
 import sys
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -49,6 +50,7 @@ class Throttler:
         self._tops = tops
         self._watches: dict[str, _Watch] = {}
         self._limit = 0
+        self._due = 0.0
         # By resource. The nodelet has yet to say.
         self._headroom: dict[str, int] = {}
         # For each resource that is short: what was free at the last scan.
@@ -57,8 +59,9 @@ class Throttler:
     def run(self) -> None:
         received = b""
         while True:
-            seconds = min(map(self._check, self._headroom), default=MAX_SECONDS)
-            if select.select([self._channel], [], [], seconds)[0]:
+            if time.monotonic() >= self._due:
+                self._due = time.monotonic() + min(map(self._check, self._headroom), default=MAX_SECONDS)
+            if select.select([self._channel], [], [], max(self._due - time.monotonic(), 0))[0]:
                 if not (data := self._channel.recv(1 << 16)):
                     return
                 *lines, received = (received + data).split(b"\n")
@@ -69,7 +72,7 @@ class Throttler:
     def _obey(self, request: messages.Message) -> None:
         match request["verb"]:
             case "limit":
-                self._limit, self._headroom = request["limit"], request["headroom"]
+                self._limit, self._headroom, self._due = request["limit"], request["headroom"], 0
             case "watch":
                 self._watches[request["cell"]] = _Watch(request["allowance"])
                 for resource in self._scanned_at:

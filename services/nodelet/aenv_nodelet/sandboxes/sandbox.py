@@ -195,7 +195,7 @@ class Sandbox:
         assert guest
         await guest.run_on(self._identity())
         try:
-            await self._pause(disk_only=disk_only, loss=loss)
+            await self._pause(disk_only=disk_only, loss=loss, patience=0)
         except AenvError:
             await guest.freeze_in_place(lambda: None)
             raise
@@ -309,7 +309,7 @@ class Sandbox:
                     raise
                 await self._freeze(error, disk_only=disk_only)
 
-    async def _pause(self, *, disk_only: bool, loss: str = "") -> None:
+    async def _pause(self, *, disk_only: bool, loss: str = "", patience: float = CLAIM_SECONDS) -> None:
         def commit(manifest: Manifest) -> None:
             with self.moving(Verb.SAVE if self.state is FROZEN else Verb.PAUSE, report=False) as record:
                 records.mark_captured(record, manifest, disk_only, loss)
@@ -322,7 +322,7 @@ class Sandbox:
             guest = await self.sleep.awake()
             await self.journal.catch_up(guest)
             with self._naming_failure(Verb.PAUSE):
-                await self.capture_and_stop(guest, commit, disk_only=disk_only)
+                await self.capture_and_stop(guest, commit, disk_only=disk_only, patience=patience)
         self._index.report(self)
         self.journal.note("paused")
 
@@ -344,12 +344,7 @@ class Sandbox:
                     await self.capture_frozen(disk_only=self.status.disk_only)
 
     async def capture_and_stop(
-        self,
-        guest: Guest,
-        commit: Callable[[Manifest], None],
-        *,
-        disk_only: bool,
-        patience: float = CLAIM_SECONDS,
+        self, guest: Guest, commit: Callable[[Manifest], None], *, disk_only: bool, patience: float
     ) -> None:
         _, lease = await guest.capture(disk_only=disk_only, commit=commit, patience=patience)
         with lease:
