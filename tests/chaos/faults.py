@@ -4,14 +4,16 @@ import contextlib
 import time
 
 from tests.framework import leaks
+from tests.framework.small import GUESTS_MIB
 from tests.framework.waiting import SCALE
 
 LASTS_SECONDS = 3 * SCALE
 
 
 def full_memory(cluster, dice):
-    """Another program takes 400 MiB of the cluster's cap, or with no cap, of what guests may have."""
-    hog = f"python3 -c \"import time; held = b'x' * (400 << 20); time.sleep({LASTS_SECONDS})\""
+    """Another program takes nearly half of what guests may have, inside the cluster's cap if it has one."""
+    size = GUESTS_MIB * 4 // 9 << 20
+    hog = f"python3 -c \"import time; held = b'x' * {size}; time.sleep({LASTS_SECONDS})\""
     group = cluster.cap or f"/sys/fs/cgroup/aenv-{leaks.tag(cluster)}/other"
     cluster.host.sh(f"mkdir -p {group}; (echo 0 >{group}/cgroup.procs; exec {hog}) || true")
     if not cluster.cap:

@@ -17,15 +17,15 @@ import pytest
 from tests.chaos.faults import FAULTS, helpers, lost_database
 from tests.chaos.rollouts import FAILURES, Rollout
 from tests.framework import leaks
-from tests.framework.small import CAP_MIB, count_in_log, service_pids, small_cluster
+from tests.framework.small import CAP_MIB, GUESTS_MIB, count_in_log, service_pids, small_cluster
 from tests.framework.waiting import SCALE, until
 
-ROLLOUTS = int(os.environ.get("AENV_TEST_ROLLOUTS", "96" if SCALE == 1 else "32"))
+ROLLOUTS = int(os.environ.get("AENV_TEST_ROLLOUTS", "96" if SCALE == 1 else "16"))
 MINUTES = float(os.environ.get("AENV_TEST_MINUTES", "0"))
 SEED = int(os.environ.get("AENV_TEST_SEED", "1"))
 WITH_FAULTS = os.environ.get("AENV_TEST_FAULTS") != "0"
-AT_ONCE = 48 if SCALE == 1 else 24
-DISK_MIB = 2048
+AT_ONCE = 48 if SCALE == 1 else 12
+MEMORY_MIB, DISK_MIB = (CAP_MIB, 2048) if SCALE == 1 else (GUESTS_MIB, 1280)
 # What the node holds is measured after this many rollouts, with none running.
 ROUND = 500
 # Each fault follows the last by this many rollouts.
@@ -59,16 +59,17 @@ def settle(cluster):
 @pytest.mark.core
 @pytest.mark.timeout((600 + 2 * ROLLOUTS + 90 * MINUTES) * SCALE)
 def test_each_rollout_gets_its_own_result_or_is_told_that_the_platform_is_to_blame():
-    outcomes, inflicted, finished = [], Counter(), threading.Event()
+    outcomes, known, inflicted, finished = [], set(), Counter(), threading.Event()
     dice, seeds = random.Random(SEED), itertools.count(SEED * 10**6)
-    memory_mib, disk_mib = 3 * CAP_MIB // AT_ONCE, 3 * DISK_MIB // AT_ONCE
+    memory_mib, disk_mib = 3 * MEMORY_MIB // AT_ONCE, 3 * DISK_MIB // AT_ONCE
     # A node that is short of disk admits too few to be short of memory. So the work changes in waves, which
     # also take the node's forecast by surprise.
     waves = [(memory_mib, 2), (memory_mib, disk_mib), (memory_mib, 2), (8, disk_mib)]
 
     def play(seed):
         sizes = waves[seed % 10**6 // AT_ONCE % len(waves)]
-        outcomes.append(outcome := Rollout(cluster, seed, *sizes).play())
+        outcomes.append(outcome := (rollout := Rollout(cluster, seed, *sizes)).play())
+        known.update(rollout.ids)
         if outcome.wrong or outcome.blame:
             print(time.strftime("%T"), outcome)
 
@@ -98,6 +99,12 @@ def test_each_rollout_gets_its_own_result_or_is_told_that_the_platform_is_to_bla
                 finished.set()
                 pool.shutdown(wait=False, cancel_futures=True)
             faults.result()
+        # A create or a fork may have been under way when the database, and its reply, were lost.
+        unclaimed = {it["sandboxID"] for it in cluster.api.get("/v2/sandboxes").json()}
+        assert not unclaimed & known
+        assert len(unclaimed) <= AT_ONCE * inflicted[lost_database.__name__]
+        print("started, but never delivered:", len(unclaimed))
+        cluster.kill_all()
         settle(cluster)
         restarts = cluster.log("supervisor").count("restarting a service")
         after = service_pids(cluster)

@@ -11,9 +11,18 @@ from tests.framework import leaks
 from tests.framework.hibernation import await_sleep, story
 from tests.framework.internet import ECHO_PORT, EXAMPLE, Internet
 from tests.framework.sandboxes import PATIENCE, create, resume, sh
-from tests.framework.small import count_in_log, events, is_masked, service_pids, small_cluster
+from tests.framework.small import (
+    DISK_MIB,
+    GUESTS_MIB,
+    count_in_log,
+    events,
+    is_masked,
+    service_pids,
+    small_cluster,
+)
 from tests.framework.waiting import SCALE, until
 
+THIRD = GUESTS_MIB // 3
 OPTED_OUT = {"aenv.hibernate": "false"}
 
 
@@ -53,18 +62,18 @@ def held(output):
 @pytest.mark.core
 def test_busy_guests_that_do_not_fit_take_turns_and_all_finish(cluster):
     sandboxes = [create() for _ in range(8 if SCALE == 1 else 4)]
-    command = "echo before; " + holding(300, f"sleep {2 * SCALE}")
+    command = "echo before; " + holding(THIRD, f"sleep {2 * SCALE}")
 
     outputs = in_parallel(lambda it: sh(it, command, timeout=0), sandboxes)
 
-    assert [(output.split()[0], held(output)) for output in outputs] == [("before", 300)] * len(sandboxes)
+    assert [(output.split()[0], held(output)) for output in outputs] == [("before", THIRD)] * len(sandboxes)
     assert not any(is_masked(cluster, it.sandbox_id) for it in sandboxes)
     assert count_in_log(cluster, "preempted")
 
 
 def crowd(cluster, before="", after="", count=4):
     """Commands that hold more than fits until they are told to go. Returns once one is preempted."""
-    script = f"{before}\n{holding(300, 'until [ -e go ]; do sleep 0.2; done')} >held\n{after}\ncat held"
+    script = f"{before}\n{holding(THIRD, 'until [ -e go ]; do sleep 0.2; done')} >held\n{after}\ncat held"
     sandboxes = [create() for _ in range(count)]
     commands = {it: it.commands.run(script, background=True, timeout=0) for it in sandboxes}
     return commands, preempted(cluster, sandboxes)
@@ -90,7 +99,7 @@ def test_a_guest_that_never_ends_gives_others_a_turn_and_no_connection_is_lost(c
         for sandbox in sorted(commands, key=lambda it: it is not waiting):
             go(sandbox)
             output = commands[sandbox].wait().stdout
-            assert (output.split()[0], held(output)) == ("still", 300)
+            assert (output.split()[0], held(output)) == ("still", THIRD)
 
     assert "delayed" in [event["type"] for event in events(cluster, waiting.sandbox_id)]
     assert not any(is_masked(cluster, it.sandbox_id) for it in commands)
@@ -99,7 +108,9 @@ def test_a_guest_that_never_ends_gives_others_a_turn_and_no_connection_is_lost(c
 def test_a_request_that_times_out_while_its_guest_waits_is_the_platforms_fault(cluster):
     waiting, *_ = sandboxes = [create(), create(metadata=OPTED_OUT), create(metadata=OPTED_OUT)]
     for sandbox in sandboxes:
-        sandbox.commands.run(holding(340, "touch full; sleep 9999"), background=True, timeout=0).disconnect()
+        sandbox.commands.run(
+            holding(THIRD * 8 // 7, "touch full; sleep 9999"), background=True, timeout=0
+        ).disconnect()
         sh(sandbox, "until [ -e full ]; do sleep 0.1; done")
     assert preempted(cluster, sandboxes) is waiting
     assert not is_masked(cluster, waiting.sandbox_id)
@@ -124,20 +135,22 @@ def test_a_preempted_sandbox_can_be_killed_or_paused_and_outlives_its_nodelet(cl
 
     for sandbox in [*others, paused]:
         go(resume(sandbox))
-        assert held(sh(sandbox, "until [ -s held ]; do sleep 0.1; done; cat held")) == 300
+        assert held(sh(sandbox, "until [ -s held ]; do sleep 0.1; done; cat held")) == THIRD
         sandbox.kill()
 
 
 def test_guests_that_opted_out_cannot_take_the_services_memory(cluster):
+    mib = THIRD * 4 // 5
+
     def fill(sandbox):
         with contextlib.suppress(Exception):
-            return sh(sandbox, "head -c 240M /dev/zero >/dev/shm/data; wc -c </dev/shm/data", timeout=0)
+            return sh(sandbox, f"head -c {mib}M /dev/zero >/dev/shm/data; wc -c </dev/shm/data", timeout=0)
 
     sandboxes = [create(metadata=OPTED_OUT) for _ in range(5)]
 
     outputs = in_parallel(fill, sandboxes)
 
-    assert set(outputs) == {str(240 << 20), None}
+    assert set(outputs) == {str(mib << 20), None}
     for sandbox, output in zip(sandboxes, outputs, strict=True):
         last = events(cluster, sandbox.sandbox_id)[-1]
         assert output or (last["platformFault"], "ran out of memory" in last["detail"]) == (True, True)
@@ -145,7 +158,7 @@ def test_guests_that_opted_out_cannot_take_the_services_memory(cluster):
 
 def test_a_fork_wider_than_the_node_gives_each_child_room_or_a_429(cluster):
     parent = create()
-    digest = sh(parent, "head -c 200M /dev/urandom | tee /dev/shm/data | cksum")
+    digest = sh(parent, f"head -c {THIRD * 2 // 3}M /dev/urandom | tee /dev/shm/data | cksum")
 
     reply = cluster.api.post(f"/sandboxes/{parent.sandbox_id}/fork", json={"count": 32}, timeout=3 * PATIENCE)
 
@@ -185,9 +198,8 @@ def test_a_filling_disk_moves_hibernating_sandboxes_to_a_store_elsewhere(tmp_pat
         large = f"find {folder}/cache/layers -maxdepth 1 -newer {folder}/lock -size +99M -size -120M"
         assert cluster.host.sh(large)
 
-        cluster.host.sh(
-            f"fallocate -l $(($(df -m --output=avail {folder} | tail -1) - 700))M {folder}/filler"
-        )
+        free = int(cluster.host.sh(f"df -m --output=avail {folder}").split()[1])
+        cluster.host.sh(f"fallocate -l {free - DISK_MIB // 5}M {folder}/filler")
 
         until(lambda: not cluster.host.sh(large), "the node has dropped its layer", seconds=60)
         assert sh(sandbox, "cksum <data") == digest

@@ -10,12 +10,12 @@ from aenv_nodelet.linux.cgroups import Cgroup
 from tests.framework import leaks
 from tests.framework.cluster import Cluster, NativeHost
 from tests.framework.fixtures import watched
-from tests.framework.waiting import until
+from tests.framework.waiting import SCALE, until
 
 CAP_MIB = 1536
-# What guests get of that, beside the services.
-GUESTS_MIB = 900
-DISK_MIB = 3072
+# What guests get of that, beside the services. Emulated guests fill memory slowly, so they get less.
+GUESTS_MIB = 900 if SCALE == 1 else 450
+DISK_MIB = 3072 if SCALE == 1 else 1536
 
 
 @contextlib.contextmanager

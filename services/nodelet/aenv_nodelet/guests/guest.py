@@ -154,9 +154,19 @@ class Guest:
         With `commit`, which is the last step that may fail, the guest is left frozen for the caller to stop.
         It waits `patience` seconds for the memory and disk that it needs.
         """
-        claim = Claim(Purpose.CAPTURE, 0) if disk_only else self._capture_claim()
+        claim = Claim(Purpose.CAPTURE, 0) if disk_only else self.capture_claim()
         async with self._deps.room.claim(claim, patience):
             return await self._capture(disk_only, commit)
+
+    def capture_claim(self) -> Claim:
+        size, cgroup = self.record.below.resources.memory_mib, self.cell.cgroup
+        with contextlib.suppress(OSError):  # it has gone, as the capture will say
+            if self.machine.memory_diff is None:
+                return Claim(Purpose.CAPTURE, 0, cgroup.memory_held() >> 20)
+            # The diff is written to memory, and has the pages that the guest has freed again too.
+            use = cgroup.memory_use()
+            size = min(cgroup.memory_peak() - (use.charged - use.held) >> 20, size)
+        return Claim(Purpose.CAPTURE, size, size)
 
     async def evict(self, cause: str) -> None:
         """Kills a guest that is no sandbox's. Whoever uses it gets the cause as an error."""
@@ -291,15 +301,6 @@ class Guest:
         return Health(
             self.cell, self.machine, deps.blocks, *devices, lambda: self.held_back, deps.deadline_scale
         )
-
-    def _capture_claim(self) -> Claim:
-        size, cgroup = self.record.below.resources.memory_mib, self.cell.cgroup
-        with contextlib.suppress(OSError):  # it has gone, as the capture will say
-            if self.machine.memory_diff is None:
-                return Claim(Purpose.CAPTURE, 0, cgroup.memory_held() >> 20)
-            # The diff is written to memory, and has the pages that the guest has freed again too.
-            size = min(cgroup.memory_peak() >> 20, size)
-        return Claim(Purpose.CAPTURE, size, size)
 
     async def _capture(
         self, disk_only: bool, commit: Callable[[Manifest], None] | None

@@ -76,8 +76,8 @@ class Guests:
         return self._runtime.applies_lag
 
     @property
-    def largest_capture_mib(self) -> int:
-        """The most memory that capturing one of the guests could take."""
+    def largest_microvm_mib(self) -> int:
+        """No capture takes more memory than this."""
         return max(+self._microvms, default=0)
 
     async def start(

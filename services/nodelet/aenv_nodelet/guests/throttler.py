@@ -43,7 +43,8 @@ class _Watch:
 
 
 class Throttler:
-    def __init__(self, channel: socket.socket, cgroup: Cgroup, cells: Path, tops: Path) -> None:
+    def __init__(self, channel: socket.socket, cgroup: Cgroup, cells: Path, tops: Path, scale: float) -> None:
+        self._scale = scale
         self._channel = channel
         self._cgroup = cgroup
         self._cells = cells
@@ -96,7 +97,8 @@ class Throttler:
             self._scanned_at[resource] = free
             self._scan(resource, max(int(free * ALLOWED_SHARE), NOISE_BYTES))
         margin = max(free - self._headroom[resource], free // 4)
-        return min(max(margin / (BYTES_A_SECOND[resource] * cores()), MIN_SECONDS), MAX_SECONDS)
+        seconds = max(margin / (BYTES_A_SECOND[resource] * cores()), MIN_SECONDS)
+        return min(seconds * self._scale, MAX_SECONDS)
 
     def _scan(self, resource: str, share: int) -> None:
         written = sizes_of_tops(self._tops) if resource == DISK else {}
@@ -131,6 +133,7 @@ def sizes_of_tops(folder: Path) -> dict[str, int]:
 if __name__ == "__main__":
     with contextlib.suppress(PermissionError):
         os.nice(NICENESS)
-    cells, tops, *controllers = map(Path, sys.argv[2:])
+    cells, tops, *controllers = map(Path, sys.argv[3:])
     with contextlib.suppress(ConnectionError):
-        Throttler(socket.socket(fileno=int(sys.argv[1])), Cgroup(*controllers), cells, tops).run()
+        channel = socket.socket(fileno=int(sys.argv[1]))
+        Throttler(channel, Cgroup(*controllers), cells, tops, float(sys.argv[2])).run()

@@ -78,7 +78,7 @@ class Throttling:
     async def _replace(self) -> Helper:
         if self._helper:
             await self._helper.close()
-        arguments = (self._cells.folder, self._tops, *dataclasses.astuple(self._cells.cgroup))
+        arguments = (self._scale, self._cells.folder, self._tops, *dataclasses.astuple(self._cells.cgroup))
         self._helper = Helper.spawn(
             throttler.__name__, *arguments, gone=GONE, deadline_scale=self._scale, on_notice=self._note
         )

@@ -12,7 +12,7 @@ from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.guests.throttler import DISK, MEMORY
 from aenv_nodelet.layers.cache import size_of
 from aenv_nodelet.pressure.decide import Load
-from aenv_nodelet.pressure.forecast import DiskForecast
+from aenv_nodelet.pressure.forecast import SURVEY_SECONDS, DiskForecast
 from aenv_nodelet.pressure.measurement import Measurement
 from aenv_nodelet.pressure.turns import PATIENCE, TURN, Favour, Runner, Turns, take_turns
 from aenv_nodelet.sandboxes.index import Sandboxes
@@ -23,6 +23,8 @@ from aenv_nodelet.sandboxes.states import RUNNING, STARTING
 AFTER_FAILURE_SECONDS = 15
 # What a released guest was promised is kept from others for this long, by when it has taken it.
 PROMISE_SECONDS = 0.25
+# Guests grow into the headroom before they are throttled, so a capture is left more than it needs now.
+CAPTURE_MARGIN = 1.3
 
 
 class Contention:
@@ -37,10 +39,22 @@ class Contention:
         # By resource: the last guest that was favoured or evicted, and when.
         self._favours: dict[str, tuple[str, float]] = {}
         self._promised_mib, self._promised_until = 0, 0.0
+        self._largest_mib, self._largest_until = 0, 0.0
 
     @property
     def freeing_mib(self) -> int:
         return sum(self._preempting.values())
+
+    def largest_capture_mib(self, node: Measurement) -> int:
+        """The memory to keep for capturing any one guest. Guests are measured only once that matters."""
+        size, now = self._guests.largest_microvm_mib, time.monotonic()
+        if not size or node._replace(capture_mib=size).memory_budget.spare_mib > size:
+            return size
+        if now > self._largest_until:
+            claims = (guest.capture_claim().memory_mib for guest in self._guests.running.values())
+            self._largest_mib = int(max(claims) * CAPTURE_MARGIN)
+            self._largest_until = now + SURVEY_SECONDS * self._scale
+        return min(self._largest_mib, size)
 
     def settle(self, node: Measurement, load: Load) -> Load:
         """Returns the load with what busy guests want. It visits them only while some wait."""

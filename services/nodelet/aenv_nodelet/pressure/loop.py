@@ -31,6 +31,7 @@ class ControlLoop:
         self._sandboxes = sandboxes
         self._admission = admission
         self._limits = limits
+        self._scale = settings.deadline_scale
         self._hibernation = Hibernation(sandboxes, admission, settings)
         self._contention = Contention(sandboxes, settings)
         self._offloading = Offloading(sandboxes, settings)
@@ -54,7 +55,7 @@ class ControlLoop:
         sandboxes, admission, hibernation = self._sandboxes, self._admission, self._hibernation
         guests = sandboxes.deps.guests
         with contextlib.suppress(OSError):  # as when it is out of descriptors: the last measurement stands
-            admission.measure(guests.largest_capture_mib)
+            admission.measure(self._contention.largest_capture_mib(admission.measured))
         node = admission.measured
         self._limits.follow(node)
         load = admission.load()._replace(freeing_mib=hibernation.leaving_mib + self._contention.freeing_mib)
@@ -77,5 +78,5 @@ class ControlLoop:
         if node.disk_is_filling:
             self._offloading.make_room()
         if lacking > 0 or load.line or guests.throttling.throttled or decision.forget or hibernation.behind:
-            return SHORT_TICK_SECONDS
+            return SHORT_TICK_SECONDS * self._scale
         return LONG_TICK_SECONDS if decision.may_prewarm else TICK_SECONDS

@@ -77,7 +77,7 @@ class Measurement(NamedTuple):
         limit = self.limit_mib
         headroom = _share(limit, HEADROOM_SHARE, HEADROOM_MIB)
         floor = headroom // 4
-        headroom = max(headroom, floor + min(self.capture_mib, limit // 3))
+        headroom = max(headroom, floor + min(self.capture_mib, limit // 2))
         return Budget(limit - self.held_mib, headroom, floor)
 
     @property
