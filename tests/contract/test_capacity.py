@@ -38,7 +38,7 @@ def test_creates_beyond_a_nodes_limit_or_its_disk_are_told_why_and_may_try_again
     cluster.kill_all()
 
     records = cluster.host.node_folder(cluster) / "sandboxes"
-    cluster.host.sh(f"mount -t tmpfs -o size=4m full {records}; head -c 3800k /dev/zero >{records}/.filler")
+    cluster.host.sh(f"mount -t tmpfs -o size=32m full {records}; head -c 30M /dev/zero >{records}/.filler")
     try:
         until(lambda: cluster.kill_all() or "of its disk are free" in post_create(cluster).text, "it refuses")
     finally:

@@ -61,7 +61,7 @@ def held(output):
 
 @pytest.mark.core
 def test_busy_guests_that_do_not_fit_take_turns_and_all_finish(cluster):
-    sandboxes = [create() for _ in range(8 if SCALE == 1 else 4)]
+    sandboxes = [create() for _ in range(8 if SCALE == 1 else 3)]
     command = "echo before; " + holding(THIRD, f"sleep {2 * SCALE}")
 
     outputs = in_parallel(lambda it: sh(it, command, timeout=0), sandboxes)
@@ -94,7 +94,7 @@ def go(sandbox):
 def test_a_guest_that_never_ends_gives_others_a_turn_and_no_connection_is_lost(cluster):
     with Internet():
         dial, echo = f"exec 3<>/dev/tcp/{EXAMPLE}/{ECHO_PORT}", "echo still >&3; head -n 1 <&3"
-        commands, waiting = crowd(cluster, dial, echo)
+        commands, waiting = crowd(cluster, dial, echo, count=4 if SCALE == 1 else 2)
 
         for sandbox in sorted(commands, key=lambda it: it is not waiting):
             go(sandbox)

@@ -11,7 +11,7 @@ from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.guests.throttler import DISK, MEMORY
 from aenv_nodelet.layers.cache import size_of
-from aenv_nodelet.pressure.decide import Load
+from aenv_nodelet.pressure.decide import Load, shortfall
 from aenv_nodelet.pressure.forecast import SURVEY_SECONDS, DiskForecast
 from aenv_nodelet.pressure.measurement import Measurement
 from aenv_nodelet.pressure.turns import PATIENCE, TURN, Favour, Runner, Turns, take_turns
@@ -101,7 +101,8 @@ class Contention:
                     held_mib,
                     0 if tops is None else self._footprint_mib(guest.record.below, tops.get(cell_id, 0)),
                     now - guest.started_at,
-                    self._is_preemptible(sandbox, cell_id) and held_mib < node.disk_budget.last_mib,
+                    self._is_preemptible(sandbox, cell_id)
+                    and not shortfall(node, Load(), guest.capture_claim()),
                     throttled.resource if throttled else "",
                     now - throttled.since if throttled else 0,
                 )

@@ -52,8 +52,12 @@ class Limits:
         if self._services or abs(wanted.guests - self._wanted.guests) >= STEP_MIB:
             self._wanted = wanted
             self._changed.set()
-        headroom = {MEMORY: node.memory_budget.headroom_mib << 20, DISK: node.disk_budget.headroom_mib << 20}
-        self._throttling.set_limits(min(node.limit_mib, self._enforced_mib) << 20, headroom)
+        kept = node.kept_for_capture_mib
+        headroom = {
+            MEMORY: node.memory_budget.headroom_mib - kept << 20,
+            DISK: node.disk_budget.headroom_mib << 20,
+        }
+        self._throttling.set_limits(min(node.limit_mib, self._enforced_mib) - kept << 20, headroom)
 
     async def enforce_forever(self) -> None:
         try:

@@ -77,8 +77,14 @@ class Measurement(NamedTuple):
         limit = self.limit_mib
         headroom = _share(limit, HEADROOM_SHARE, HEADROOM_MIB)
         floor = headroom // 4
-        headroom = max(headroom, floor + min(self.capture_mib, limit // 2))
-        return Budget(limit - self.held_mib, headroom, floor)
+        return Budget(
+            limit - self.held_mib, max(headroom, headroom - floor + self.kept_for_capture_mib), floor
+        )
+
+    @property
+    def kept_for_capture_mib(self) -> int:
+        """The part of the headroom that growing guests leave alone, so that one of them can be preempted."""
+        return min(self.capture_mib, self.limit_mib * 2 // 5)
 
     @property
     def disk_budget(self) -> Budget:
