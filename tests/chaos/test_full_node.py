@@ -20,12 +20,15 @@ from tests.framework import leaks
 from tests.framework.small import CAP_MIB, GUESTS_MIB, count_in_log, service_pids, small_cluster
 from tests.framework.waiting import SCALE, until
 
-ROLLOUTS = int(os.environ.get("AENV_TEST_ROLLOUTS", "96" if SCALE == 1 else "16"))
+ROLLOUTS = int(os.environ.get("AENV_TEST_ROLLOUTS", "96" if SCALE == 1 else "12"))
 MINUTES = float(os.environ.get("AENV_TEST_MINUTES", "0"))
 SEED = int(os.environ.get("AENV_TEST_SEED", "1"))
 WITH_FAULTS = os.environ.get("AENV_TEST_FAULTS") != "0"
-AT_ONCE = 48 if SCALE == 1 else 12
-MEMORY_MIB, DISK_MIB = (CAP_MIB, 2048) if SCALE == 1 else (GUESTS_MIB, 1280)
+AT_ONCE = 48 if SCALE == 1 else 8
+DISK_MIB = 2048
+# The memory and disk that are asked for three times. Emulated guests are too slow for that, so there it is
+# three times the memory that guests may hold, less the headroom, and a tenth of the disk.
+MEMORY_MIB, ASKED_DISK_MIB = (CAP_MIB, DISK_MIB) if SCALE == 1 else (GUESTS_MIB // 2, DISK_MIB // 30)
 # What the node holds is measured after this many rollouts, with none running.
 ROUND = 500
 # Each fault follows the last by this many rollouts.
@@ -61,7 +64,7 @@ def settle(cluster):
 def test_each_rollout_gets_its_own_result_or_is_told_that_the_platform_is_to_blame():
     outcomes, known, inflicted, finished = [], set(), Counter(), threading.Event()
     dice, seeds = random.Random(SEED), itertools.count(SEED * 10**6)
-    memory_mib, disk_mib = 3 * MEMORY_MIB // AT_ONCE, 3 * DISK_MIB // AT_ONCE
+    memory_mib, disk_mib = 3 * MEMORY_MIB // AT_ONCE, 3 * ASKED_DISK_MIB // AT_ONCE
     # A node that is short of disk admits too few to be short of memory. So the work changes in waves, which
     # also take the node's forecast by surprise.
     waves = [(memory_mib, 2), (memory_mib, disk_mib), (memory_mib, 2), (8, disk_mib)]

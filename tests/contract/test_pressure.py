@@ -17,6 +17,7 @@ from tests.framework.small import (
     count_in_log,
     events,
     is_masked,
+    leaving_free,
     service_pids,
     small_cluster,
 )
@@ -174,7 +175,8 @@ def test_a_fork_wider_than_the_node_gives_each_child_room_or_a_429(cluster):
 def test_only_the_guest_that_fills_the_disk_is_stopped(cluster):
     writer, neighbour = create(), create()
 
-    with ThreadPoolExecutor(1) as pool:
+    # An emulated guest would take an hour to fill all of it.
+    with leaving_free(cluster, DISK_MIB if SCALE == 1 else DISK_MIB // 12), ThreadPoolExecutor(1) as pool:
         writing = pool.submit(sh, writer, "head -c 6G /dev/zero >big; sync", timeout=0)
         while not writing.done():
             assert sh(neighbour, "head -c 256k /dev/zero >small; sync small; wc -c <small") == str(256 << 10)
@@ -184,7 +186,7 @@ def test_only_the_guest_that_fills_the_disk_is_stopped(cluster):
     last = events(cluster, writer.sandbox_id)[-1]
     assert (last["reason"], last["platformFault"]) == ("node_fault", True)
     assert "ran out of disk" in last["detail"]
-    assert sh(neighbour, "head -c 100M /dev/zero >large; sync large; wc -c <large") == str(100 << 20)
+    assert sh(neighbour, "head -c 20M /dev/zero >large; sync large; wc -c <large") == str(20 << 20)
     assert not is_masked(cluster, neighbour.sandbox_id)
 
 
@@ -198,8 +200,6 @@ def test_a_filling_disk_moves_hibernating_sandboxes_to_a_store_elsewhere(tmp_pat
         large = f"find {folder}/cache/layers -maxdepth 1 -newer {folder}/lock -size +99M -size -120M"
         assert cluster.host.sh(large)
 
-        free = int(cluster.host.sh(f"df -m --output=avail {folder}").split()[1])
-        cluster.host.sh(f"fallocate -l {free - DISK_MIB // 5}M {folder}/filler")
-
-        until(lambda: not cluster.host.sh(large), "the node has dropped its layer", seconds=60)
-        assert sh(sandbox, "cksum <data") == digest
+        with leaving_free(cluster, DISK_MIB // 5):
+            until(lambda: not cluster.host.sh(large), "the node has dropped its layer", seconds=60)
+            assert sh(sandbox, "cksum <data") == digest

@@ -96,6 +96,18 @@ def _inside(group):
             (group.parent / "cgroup.procs").write_text(str(os.getpid()))
 
 
+@contextlib.contextmanager
+def leaving_free(cluster, mib):
+    """Fills the node's disk but for that much."""
+    folder = cluster.host.node_folder(cluster)
+    free = int(cluster.host.sh(f"df -m --output=avail {folder}").split()[1])
+    cluster.host.sh(f"fallocate -l {max(free - mib, 1)}M {folder}/ballast")
+    try:
+        yield
+    finally:
+        cluster.host.sh(f"rm {folder}/ballast")
+
+
 def service_pids(cluster):
     return {name: service["pid"] for name, service in cluster.services().items()}
 
