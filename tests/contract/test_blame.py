@@ -137,7 +137,9 @@ def test_a_guest_that_is_killed_from_the_host_ends_as_the_platforms_fault(cluste
 
 
 @pytest.mark.parametrize("adopted", [False, True])
-def test_a_kill_for_a_limit_above_the_sandboxs_own_is_the_platforms_fault(cluster, sandbox, adopted):
+def test_a_kill_for_a_limit_above_the_sandboxs_own_is_the_platforms_fault(own_cluster, adopted):
+    # With a limit that does not follow the host's free memory, the node leaves ours in place.
+    cluster, sandbox = own_cluster(AENV_NODE_MAX_MEMORY="2GiB"), create()
     if adopted:
         with pytest.raises(CommandExitException):
             sh(sandbox, "exec tail /dev/zero")
