@@ -123,11 +123,12 @@ def test_each_rollout_gets_its_own_result_or_is_told_that_the_platform_is_to_bla
     print(
         "masked:", len(masked), "wrong and not masked:", len(unblamed), "own failures masked:", len(excused)
     )
-    assert unblamed == []
-    # A fault may end a sandbox between its own failure and the look at its events. And a command that the
-    # node has kept waiting for all of its timeout has not failed by its own doing.
-    starved = [it for it in excused if it.kind == "times out" and "had delayed it" in it.blame[0]]
-    assert [it for it in excused if not (WITH_FAULTS and it.ended) and it not in starved] == []
-    assert WITH_FAULTS or len(masked) < max(len(outcomes) / 100, 2)
     assert restarts == inflicted[lost_database.__name__]
     assert {name for name in before if before[name] != after[name]} <= {"scheduler"}
+    assert unblamed == []
+    # A fault may end a sandbox between its own failure and the look at its events. And of one that the node
+    # has starved, nobody can say that it failed by its own doing.
+    assert [
+        it for it in excused if not (WITH_FAULTS and it.ended) and "short of room" not in it.blame[0]
+    ] == []
+    assert WITH_FAULTS or len(masked) < max(len(outcomes) / 100, 2)
