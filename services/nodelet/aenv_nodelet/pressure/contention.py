@@ -6,7 +6,6 @@ import time
 
 from aenv_core.config import Settings
 from aenv_core.errors import AenvError, NoCapacity
-from aenv_core.guest import HIBERNATE_KEY
 from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.guests.throttler import DISK, MEMORY
@@ -118,7 +117,7 @@ class Contention:
             and cell_id not in self._not_before
             and sandbox is not None
             and sandbox.state is RUNNING
-            and sandbox.record.sandbox.spec.metadata.get(HIBERNATE_KEY) != "false"
+            and sandbox.sleep.allowed
         )
 
     def _act(self, turns: Turns, runners: dict[str, Runner], owners: dict[str, Sandbox], now: float) -> None:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from aenv_core.config import Settings
 from aenv_core.errors import AenvError, NoCapacity
-from aenv_core.guest import HIBERNATE_KEY
 from aenv_nodelet.linux.processes import cores
 from aenv_nodelet.pressure.admission import Admission
 from aenv_nodelet.pressure.decide import Candidate
@@ -124,7 +123,7 @@ class Hibernation:
             self._due.pop(sandbox.id, None)
             if watch.timer:
                 watch.timer.cancel()
-        willing = sandbox.record.sandbox.spec.metadata.get(HIBERNATE_KEY) != "false"
+        willing = sandbox.sleep.allowed
         if sandbox.guest and sandbox.state is RUNNING and willing and sandbox.id not in self._watches:
             self._watches[sandbox.id] = _Watch(sandbox, Idleness(sandbox.guest))
             self._set_timer(self._watches[sandbox.id])

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from aenv_core import metrics
 from aenv_core.errors import AenvError, InvalidArgument, NoCapacity, NotFound, Unavailable
+from aenv_core.guest import HIBERNATE_KEY
 from aenv_core.v1 import sandbox_pb2 as pb
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.guests.guest import Guest, now_ms
@@ -45,6 +46,11 @@ class Sleep:
         self._last_traffic = time.monotonic()
         # Whether it was put to sleep because the node lacked room, for all that this nodelet knows.
         self._for_room = True
+
+    @property
+    def allowed(self) -> bool:
+        """False if its user has opted out."""
+        return self._sandbox.record.sandbox.spec.metadata.get(HIBERNATE_KEY) != "false"
 
     @property
     def capture(self) -> Manifest:
