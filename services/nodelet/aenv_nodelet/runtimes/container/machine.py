@@ -18,12 +18,11 @@ from pydantic import BaseModel, ValidationError
 
 from aenv_core.errors import AenvError, Uncapturable, WrongState
 from aenv_core.files import write_atomically
-from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED, END_REASON_NODE_FAULT, END_REASON_OUT_OF_MEMORY
 from aenv_nodelet.children.process import Process
 from aenv_nodelet.linux.oom import OomKills, refaulted_bytes
 from aenv_nodelet.linux.processes import status_of
 from aenv_nodelet.linux.threads import Threads
-from aenv_nodelet.runtimes.container import guest_network, handles, layout, meminfo
+from aenv_nodelet.runtimes.container import blame, guest_network, handles, layout, meminfo
 from aenv_nodelet.runtimes.container import state as capture
 from aenv_nodelet.runtimes.container.boot import Launcher
 from aenv_nodelet.runtimes.container.cpus import Pinning
@@ -33,7 +32,7 @@ from aenv_nodelet.runtimes.container.handles import Handles, mount_points
 from aenv_nodelet.runtimes.container.sessions import stray_process
 from aenv_nodelet.runtimes.container.stage import CellStage
 from aenv_nodelet.runtimes.container.traces import Traces
-from aenv_nodelet.runtimes.interface import STOPPED, Cell, Ending, GuestFailed, Hardware, Strain
+from aenv_nodelet.runtimes.interface import STOPPED, Cell, Ending, Hardware, Strain
 
 log = structlog.get_logger()
 
@@ -44,8 +43,6 @@ CRIU_BYTES = 64 << 20
 CRIU_PROCESSES = 64
 # How long a CRIU that is no longer wanted gets to say what it has made.
 ABANDON_SECONDS = 30
-# Process 1 was the victim of an OOM kill that was noticed no longer than this before its death.
-OOM_SECONDS = 2
 
 
 class Record(BaseModel):
@@ -184,7 +181,7 @@ class Container:
             # It may need more than the original did, as some pages that were shared come back as copies.
             cgroup.tighten(*self._limits)
 
-        with _cannot("restore the container"), self._blaming(criu, state):
+        with _cannot("restore the container"), blame.restoring(criu, state, self._oom):
             description = await self._threads.run(capture.load, state)
             self._record.first_open_port = description.first_open_port
             # CRIU reads its first images meanwhile. It looks at no mount until we let it leave a stage.
@@ -274,7 +271,7 @@ class Container:
 
     def fault(self) -> Ending | None:
         if self._init and not self._ending and not self._killing:
-            self._ending = self._find_fault(self._init)
+            self._ending = blame.find_fault(self._init, self._oom, self._record.memory_bytes)
         return self._ending
 
     def strain(self) -> Strain:
@@ -302,39 +299,6 @@ class Container:
     @property
     def _limits(self) -> tuple[int, int, int]:
         return self._record.cpu_count, self._record.memory_bytes, self._deps.max_processes
-
-    def _find_fault(self, init: Process) -> Ending | None:
-        # In this order, as the kernel counts a kill before it sends the signal.
-        dying = init.is_dying()
-        if self._oom.any_from_above():
-            return Ending(
-                END_REASON_NODE_FAULT, "its node ran out of memory, and killed one of its processes"
-            )
-        if not dying:
-            return None
-        code = init.returncode
-        if code is not None and (code != -signal.SIGKILL or init.killed_itself):
-            how = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code}"
-            return Ending(END_REASON_GUEST_CRASHED, f"the guest's first process {how}")
-        if time.monotonic() - self._oom.own_at < OOM_SECONDS:
-            size = self._record.memory_bytes >> 20
-            return Ending(END_REASON_OUT_OF_MEMORY, f"the sandbox ran out of its {size} MiB of memory")
-        how = "was killed from the host" if code else "ended, and its node cannot tell why"
-        return Ending(END_REASON_NODE_FAULT, f"the guest's first process {how}")
-
-    @contextlib.contextmanager
-    def _blaming(self, restorer: Criu, state: Path) -> Iterator[None]:
-        """If whole images do not restore on a host that lacks nothing, the cause is in the guest."""
-        try:
-            yield
-        except (CriuFailed, CriuDied) as error:
-            if isinstance(error, CriuFailed):
-                ours = error.is_the_hosts_fault or error.lost_a_task
-            else:
-                ours = not restorer.crashed
-            if self._oom.any_from_above() or (ours and not self._oom.own) or not capture.is_undamaged(state):
-                raise
-            raise GuestFailed(f"cannot restore the container: {error}") from None
 
     def _take_share(self, hardware: Hardware) -> None:
         self._record.cpu_count = hardware.resources.cpu_count
@@ -430,9 +394,8 @@ class Container:
 
     def _kill_because(self, dumper: Criu, error: CriuDied) -> None:
         """The tasks may have been left in the middle of CRIU's own code."""
-        reason = END_REASON_GUEST_CRASHED if dumper.crashed else END_REASON_NODE_FAULT
-        detail = f"a capture broke off and left the guest unfit to run: {error}"
-        self._ending = (self.fault() if dumper.crashed else self._ending) or Ending(reason, detail)
+        earlier = self.fault() if dumper.crashed else self._ending
+        self._ending = earlier or blame.broken_capture(dumper, error)
         self._cell.cgroup.kill()
 
     async def _close_criu(self) -> None:
