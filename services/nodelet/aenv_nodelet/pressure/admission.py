@@ -122,9 +122,14 @@ class Admission:
     @contextlib.asynccontextmanager
     async def claim(self, claim: Claim, seconds: float | None = CLAIM_SECONDS) -> AsyncIterator[None]:
         """As `Room.claim`."""
-        if claim.purpose is Purpose.WAKE:
-            # A guest that was larger than the node can spare wakes once it has most of that to itself.
-            node = self.measured
+        node = self.measured
+        if claim.purpose is Purpose.START and claim.memory_mib > node.limit_mib:
+            # In the line it would only hold up the others.
+            raise NoCapacity(
+                f"it needs {claim.memory_mib} MiB of memory, and its node has {node.limit_mib} for all guests"
+            )
+        if claim.purpose is not Purpose.CAPTURE:
+            # A guest that is larger than the node can spare runs once it has most of that to itself.
             most = min([node.limit_mib - node.memory_budget.headroom_mib, node.memory.total_mib])
             claim = claim._replace(memory_mib=max(min(claim.memory_mib, most * 3 // 4), 1))
         ahead = claim.purpose is not Purpose.CAPTURE and (self._line or self.contended)

@@ -49,7 +49,7 @@ class Limits:
 
     def follow(self, node: Measurement) -> None:
         wanted = divide(node)
-        if self._services or abs(wanted.guests - self._wanted.guests) >= STEP_MIB:
+        if self._services or abs(wanted.guests - self._enforced_mib) >= STEP_MIB:
             self._wanted = wanted
             self._changed.set()
         kept = node.kept_for_capture_mib
@@ -64,7 +64,8 @@ class Limits:
             while True:
                 await self._changed.wait()
                 self._changed.clear()
-                # Lowering a limit waits for the page cache to be written. Under cgroup v1 it can fail.
+                # Lowering a limit waits for the page cache to be written. Under cgroup v1 it can fail,
+                # and then the next tick tries again.
                 with contextlib.suppress(OSError):
                     await asyncio.to_thread(self._enforce, self._wanted)
         finally:
