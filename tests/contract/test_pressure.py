@@ -2,12 +2,13 @@
 
 import contextlib
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from e2b import Sandbox, TimeoutException
+from e2b import CommandExitException, Sandbox, TimeoutException
 
-from tests.framework import leaks
+from tests.framework import faults, leaks
 from tests.framework.hibernation import await_sleep, story
 from tests.framework.internet import ECHO_PORT, EXAMPLE, Internet
 from tests.framework.sandboxes import PATIENCE, create, resume, sh
@@ -25,6 +26,15 @@ from tests.framework.waiting import SCALE, until
 
 THIRD = GUESTS_MIB // 3
 OPTED_OUT = {"aenv.hibernate": "false"}
+# Takes ten steps of so many MiB, with an alarm for each unless its seconds are 0.
+GROWS = """
+import signal, sys
+held, (mib, seconds) = [], map(int, sys.argv[1:])
+for _ in range(10):
+    signal.alarm(seconds)
+    held.append(b"x" * (mib << 20))
+sys.exit(7)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +134,48 @@ def test_a_request_that_times_out_while_its_guest_waits_is_the_platforms_fault(c
     assert cluster.detail(waiting.sandbox_id)["state"] == "running", "its deadline does not count the wait"
 
 
+def test_a_timeout_inside_a_throttled_guest_is_the_platforms_fault_and_its_own_failure_is_not(cluster):
+    timed, failing, *holders = [create(metadata=OPTED_OUT) for _ in range(4)]
+    for holder in holders:
+        holder.commands.run(holding(THIRD, "touch full; sleep 9999"), background=True, timeout=0).disconnect()
+        sh(holder, "until [ -e full ]; do sleep 0.1; done")
+    throttled_seconds = watch_throttle(cluster, timed)
+
+    def grow(sandbox, seconds):
+        with pytest.raises(CommandExitException) as failure:
+            sandbox.commands.run(f"exec python -Sc '{GROWS}' {THIRD // 10} {seconds:.0f}", timeout=0)
+        return failure.value.error
+
+    with ThreadPoolExecutor(2) as pool:
+        errors = [pool.submit(grow, timed, 3 * SCALE), pool.submit(grow, failing, 0)]
+        try:
+            until(
+                lambda: errors[0].done() or throttled_seconds() > 3 * SCALE, "its alarm has rung", seconds=60
+            )
+        finally:
+            for holder in holders:
+                holder.kill()
+
+    assert [error.result() for error in errors] == ["signal: alarm clock", "exit status 7"]
+    assert {it["type"] for it in events(cluster, timed.sandbox_id) if it["platformFault"]} == {"starved"}
+    assert not is_masked(cluster, failing.sandbox_id)
+
+
+def watch_throttle(cluster, sandbox):
+    """Returns what tells, if it is called often, for how long the guest has been throttled at a stretch."""
+    names = "-name cpu.max -o -name cpu.cfs_quota_us"
+    script = f"find /sys/fs/cgroup -path '*/{faults.cell_of(cluster, sandbox)}/*' \\( {names} \\) || true"
+    quota, since = cluster.host.sh(script).split()[0], None
+
+    def seconds():
+        nonlocal since
+        now = time.monotonic()
+        since = (since or now) if cluster.host.sh(f"cat {quota}").split()[0] == "1000" else None
+        return now - (since or now)
+
+    return seconds
+
+
 def test_a_preempted_sandbox_can_be_killed_or_paused_and_outlives_its_nodelet(cluster):
     commands, paused = crowd(cluster, count=5)
     paused.pause()
@@ -151,10 +203,12 @@ def test_guests_that_opted_out_cannot_take_the_services_memory(cluster):
 
     outputs = in_parallel(fill, sandboxes)
 
-    assert set(outputs) == {str(mib << 20), None}
-    for sandbox, output in zip(sandboxes, outputs, strict=True):
-        last = events(cluster, sandbox.sandbox_id)[-1]
-        assert output or (last["platformFault"], "ran out of memory" in last["detail"]) == (True, True)
+    # One that has finished still holds its memory, and may be the one to go.
+    lasts = [events(cluster, sandbox.sandbox_id)[-1] for sandbox in sandboxes]
+    evicted = [last["platformFault"] and "ran out of memory" in last["detail"] for last in lasts]
+    assert 0 < sum(evicted) < len(sandboxes)
+    for output, was_evicted in zip(outputs, evicted, strict=True):
+        assert output == str(mib << 20) or (output, was_evicted) == (None, True)
 
 
 def test_a_fork_wider_than_the_node_gives_each_child_room_or_a_429(cluster):

@@ -105,6 +105,9 @@ class FakeNode:
         try:
             head = (await reader.readuntil(b"\r\n\r\n")).decode()
             assert f"Proxy-Authorization: Bearer {TOKEN}\r\n" in head
+            if head.startswith("OPTIONS"):  # the gateway's lifeline
+                await reader.read()
+                return
             sandbox_id = head.split()[1].partition(":")[0]
             if sandbox_id not in self.guests:
                 writer.write(b"HTTP/1.1 404 Not Found\r\n\r\n")

@@ -74,7 +74,9 @@ async def fake_node(folder, running, stored, **node):
     fake_guests = Mock(recover=AsyncMock(return_value=guests), largest_microvm_mib=0)
     fake_guests.throttling.throttled = {}
     fakes = fake_guests, Mock(), Mock()
-    sandboxes = Sandboxes(SandboxDeps(*fakes, Cache(folder / "cache", 0), Mock(), records, admission, 1))
+    sandboxes = Sandboxes(
+        SandboxDeps(*fakes, Cache(folder / "cache", 0), Mock(), records, admission, folder / "requests", 1)
+    )
     await sandboxes.recover(files_are_whole=True)
     try:
         yield sandboxes, admission, ControlLoop(sandboxes, admission, Mock(), settings)

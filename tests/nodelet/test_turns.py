@@ -97,7 +97,7 @@ def test_waits_that_overlap_count_once_and_only_a_harmful_one_blames_the_platfor
             clock.now += 2
     assert account.owed() == account.delay.seconds == 10 * HARMFUL_SECONDS + 2
     account.settle()
-    account.note_given_up(account.delay.seconds)
+    account.note_given_up(account.read())
     assert (account.owed(), [call.args[0] for call in notify.mock_calls]) == (0, [Notice.KIND_DELAYED])
 
     with account.delay.waiting(clocks_run=True):

@@ -447,22 +447,26 @@ class Notice(_message.Message):
         KIND_DELAYED: Notice._Kind.ValueType  # 1
         """Its node was short of memory or disk, and made it wait."""
         KIND_STARVED: Notice._Kind.ValueType  # 2
-        """A request that the node had delayed timed out or was given up. This is the platform's fault."""
+        """Such a wait may have made something time out. This is the platform's fault."""
         KIND_OOM_KILL: Notice._Kind.ValueType  # 3
         """The kernel killed one of its processes at the sandbox's own memory limit."""
         KIND_THRASHING: Notice._Kind.ValueType  # 4
         """It is at its own memory limit, and spends its time reading back what it had to drop."""
+        KIND_INTERRUPTED: Notice._Kind.ValueType  # 5
+        """A request to it was cut off, as a service stopped or its node was drained. This is the platform's fault."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: Notice.Kind.ValueType  # 0
     KIND_DELAYED: Notice.Kind.ValueType  # 1
     """Its node was short of memory or disk, and made it wait."""
     KIND_STARVED: Notice.Kind.ValueType  # 2
-    """A request that the node had delayed timed out or was given up. This is the platform's fault."""
+    """Such a wait may have made something time out. This is the platform's fault."""
     KIND_OOM_KILL: Notice.Kind.ValueType  # 3
     """The kernel killed one of its processes at the sandbox's own memory limit."""
     KIND_THRASHING: Notice.Kind.ValueType  # 4
     """It is at its own memory limit, and spends its time reading back what it had to drop."""
+    KIND_INTERRUPTED: Notice.Kind.ValueType  # 5
+    """A request to it was cut off, as a service stopped or its node was drained. This is the platform's fault."""
 
     KIND_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int

@@ -49,10 +49,11 @@ class _EventTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EventType.V
     EVENT_TYPE_MEMORY_LOST: _EventType.ValueType  # 6
     """Its node was stopped and could not capture it, so only its disk was kept."""
     EVENT_TYPE_DELAYED: _EventType.ValueType  # 7
-    """One for each `Notice.Kind`. Only EVENT_TYPE_STARVED is the platform's fault."""
+    """One for each `Notice.Kind`. Only STARVED and INTERRUPTED are the platform's fault."""
     EVENT_TYPE_STARVED: _EventType.ValueType  # 8
     EVENT_TYPE_OOM_KILL: _EventType.ValueType  # 9
     EVENT_TYPE_THRASHING: _EventType.ValueType  # 10
+    EVENT_TYPE_INTERRUPTED: _EventType.ValueType  # 11
 
 class EventType(_EventType, metaclass=_EventTypeEnumTypeWrapper): ...
 
@@ -67,10 +68,11 @@ EVENT_TYPE_ROLLED_BACK: EventType.ValueType  # 5
 EVENT_TYPE_MEMORY_LOST: EventType.ValueType  # 6
 """Its node was stopped and could not capture it, so only its disk was kept."""
 EVENT_TYPE_DELAYED: EventType.ValueType  # 7
-"""One for each `Notice.Kind`. Only EVENT_TYPE_STARVED is the platform's fault."""
+"""One for each `Notice.Kind`. Only STARVED and INTERRUPTED are the platform's fault."""
 EVENT_TYPE_STARVED: EventType.ValueType  # 8
 EVENT_TYPE_OOM_KILL: EventType.ValueType  # 9
 EVENT_TYPE_THRASHING: EventType.ValueType  # 10
+EVENT_TYPE_INTERRUPTED: EventType.ValueType  # 11
 Global___EventType: _TypeAlias = EventType  # noqa: Y015
 
 @_typing.final
@@ -493,7 +495,7 @@ class Event(_message.Message):
     reason: _sandbox_pb2.EndReason.ValueType
     """Only for EVENT_TYPE_ENDED."""
     platform_fault: _builtins.bool
-    """The platform ended it, starved it or lost its memory: mask the sample, do not score it."""
+    """The platform ended it, starved it, cut off a request or lost its memory: mask the sample, do not score it."""
     detail: _builtins.str
     """What happened in a sentence, or the id of the snapshot that it was rolled back to."""
     node_id: _builtins.str

@@ -15,6 +15,7 @@ from aenv_core import credentials, metrics, rpc
 from aenv_core.config import Settings
 from aenv_core.errors import InvalidArgument, Unavailable
 from aenv_core.settings_types import Address
+from aenv_core.sockets import probe_when_idle
 from aenv_core.tables import LOCAL_DOMAIN, GatewaySettings
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 from aenv_core.v1.templates_pb2_grpc import TemplatesStub
@@ -25,7 +26,6 @@ from aenv_gateway.proxy.app import Proxy
 from aenv_gateway.proxy.directory import Directory
 from aenv_gateway.proxy.search import Search
 from aenv_gateway.proxy.tunnels import Tunnels
-from aenv_gateway.wire import probe_when_idle
 
 log = structlog.get_logger()
 _BACKLOG = 4096
@@ -89,7 +89,8 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             config.load()
             config.ssl = tls
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(_Server(config, stop).serve([listener]))
+                server = tasks.create_task(_Server(config, stop).serve([listener]))
+                server.add_done_callback(lambda _: tunnels.cut_lifelines())
                 sweeper = tasks.create_task(tunnels.close_idle_forever())
                 # Whatever the scheduler does, as traffic to sandboxes needs none.
                 metrics.ready()

@@ -14,14 +14,6 @@ _READ_AHEAD_BYTES = 256 << 10
 _FLUSH_SECONDS = 30
 
 
-def probe_when_idle(connection: socket.socket) -> None:
-    """Has the kernel notice, in about a minute, a silent peer whose host has gone."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 4)
-
-
 class Wire(asyncio.Protocol):
     """One task may read while another writes. uvloop sets TCP_NODELAY."""
 

@@ -113,8 +113,9 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         warm = WarmSnapshots(guests, warm_pool, repository, cache, _boot_recipe(settings, assets, version))
         images = Images(settings, blocks, packers, cache, repository)
         stack.push_async_callback(images.close)
+        marks = folders.run / "requests"
         sandboxes = Sandboxes(
-            SandboxDeps(guests, warm_pool, warm, cache, repository, records, admission, scale)
+            SandboxDeps(guests, warm_pool, warm, cache, repository, records, admission, marks, scale)
         )
         await sandboxes.recover(files_are_whole=files_are_whole)
         folders.mark_unsynced()
@@ -135,7 +136,7 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
 
         def register(server: grpc.aio.Server) -> None:
             add_NodeletServicer_to_server(service, server)
-            add_GuestServicer_to_server(GuestService(sandboxes), server)
+            add_GuestServicer_to_server(GuestService(sandboxes, stop), server)
             reflection.enable_server_reflection(["aenv.v1.Guest", reflection.SERVICE_NAME], server)
 
         address = await stack.enter_async_context(rpc.serve(settings.node.listen, token, register))

@@ -28,7 +28,9 @@ _NOTICE_EVENTS = {
     pb.Notice.KIND_STARVED: scheduler_pb2.EVENT_TYPE_STARVED,
     pb.Notice.KIND_OOM_KILL: scheduler_pb2.EVENT_TYPE_OOM_KILL,
     pb.Notice.KIND_THRASHING: scheduler_pb2.EVENT_TYPE_THRASHING,
+    pb.Notice.KIND_INTERRUPTED: scheduler_pb2.EVENT_TYPE_INTERRUPTED,
 }
+_OUR_FAULT = (pb.Notice.KIND_STARVED, pb.Notice.KIND_INTERRUPTED)
 
 
 class Notice(NamedTuple):
@@ -287,7 +289,7 @@ class Entry:
         for notice in sorted(status.notices, key=lambda notice: notice.time.ToNanoseconds()):
             if notice.kind in _NOTICE_EVENTS and notice not in self.status.notices:
                 event = self._note(_NOTICE_EVENTS[notice.kind], notice.time)
-                event.platform_fault, event.detail = notice.kind == pb.Notice.KIND_STARVED, notice.detail
+                event.platform_fault, event.detail = notice.kind in _OUR_FAULT, notice.detail
         del self.status.notices[:]
         self.status.notices.extend(status.notices)
 

@@ -264,7 +264,7 @@ class Event(Model):
     time: datetime
     type: str = Field(
         description="`created`, `paused`, `resumed`, `rolled_back`, `memory_lost`, `delayed`, `starved`, "
-        "`oom_kill`, `thrashing` or `ended`."
+        "`interrupted`, `oom_kill`, `thrashing` or `ended`."
     )
     node_id: str
     reason: Omitted[str] = Field(description="Why it ended, such as `killed` or `node_lost`.")

@@ -1,6 +1,8 @@
 """Connections to guests' ports, through their nodelets, and the pool of those that are idle.
 
-A tunnel belongs to one sandbox and port for life, and the nodelet closes it when that sandbox stops.
+A tunnel belongs to one sandbox and port for life, and the nodelet closes it when that sandbox stops. One
+more connection to each node, the lifeline, carries nothing: its end tells the node that this gateway is gone,
+and so is to blame for the requests that were open.
 """
 
 import asyncio
@@ -10,9 +12,11 @@ import time
 
 from aenv_core.errors import AenvError, NoCapacity, NotFound, Unavailable
 from aenv_core.guest import ENVD_PORT
+from aenv_core.ids import new_id
 from aenv_core.settings_types import Address
+from aenv_core.sockets import probe_when_idle
 from aenv_gateway.proxy.directory import Directory, Route
-from aenv_gateway.wire import Wire, probe_when_idle
+from aenv_gateway.wire import Wire
 
 _MAX_IDLE_PER_PORT = 8
 _ENVD_IDLE_SECONDS = 60
@@ -48,7 +52,9 @@ class Tunnel(Wire):
 class Tunnels:
     def __init__(self, directory: Directory, cluster_token: str, deadline_scale: float) -> None:
         self._directory = directory
-        self._credential = cluster_token.encode()
+        self._headers = f"Proxy-Authorization: Bearer {cluster_token}\r\nGateway: {new_id()}\r\n\r\n".encode()
+        # By the node's address. None while it is being opened.
+        self._lifelines: dict[str, Wire | None] = {}
         self._scale = deadline_scale
         self._idle: dict[tuple[str, int], list[Tunnel]] = {}
 
@@ -78,6 +84,13 @@ class Tunnels:
                     idle.pop(0).close()
                 if not idle:
                     del self._idle[key]
+            for address, lifeline in list(self._lifelines.items()):
+                if lifeline and lifeline.transport.is_closing():
+                    del self._lifelines[address]
+
+    def cut_lifelines(self) -> None:
+        for lifeline in filter(None, self._lifelines.values()):
+            lifeline.close()
 
     async def open(self, route: Route, port: int, *, wake: bool = True) -> Tunnel:
         """Follows the sandbox to its present node, and with `wake` resumes it if it allows that.
@@ -128,24 +141,35 @@ class Tunnels:
         route = self._directory.remembered(route.sandbox_id) or route
         return not route.running or route.epoch != broken.route.epoch
 
-    async def _dial(self, route: Route, port: int) -> Tunnel:
-        tunnel = Tunnel(route, port)
-        node = f"the node of sandbox {route.sandbox_id}"
+    async def _connect(self, wire: Wire, route: Route, request: bytes) -> None:
         try:
             async with asyncio.timeout(_DIAL_SECONDS * self._scale):
                 await asyncio.get_running_loop().create_connection(
-                    lambda: tunnel, *Address.parse(route.address)
+                    lambda: wire, *Address.parse(route.address)
                 )
+            probe_when_idle(wire.transport.get_extra_info("socket"))
         except (OSError, ValueError) as error:
-            raise Unavailable(
-                f"cannot reach {node}: {getattr(error, 'strerror', None) or 'no answer'}"
-            ) from None
+            cause = getattr(error, "strerror", None) or "no answer"
+            raise Unavailable(f"cannot reach the node of sandbox {route.sandbox_id}: {cause}") from None
+        wire.write(request, b" HTTP/1.1\r\n", self._headers)
+
+    async def _hold_lifeline(self, route: Route) -> None:
+        held = self._lifelines.get(route.address)
+        if route.address not in self._lifelines or (held and held.transport.is_closing()):
+            self._lifelines[route.address] = None
+            try:
+                await self._connect(lifeline := Wire(), route, b"OPTIONS *")
+            except BaseException:
+                del self._lifelines[route.address]
+                raise
+            self._lifelines[route.address] = lifeline
+
+    async def _dial(self, route: Route, port: int) -> Tunnel:
+        tunnel = Tunnel(route, port)
+        node = f"the node of sandbox {route.sandbox_id}"
+        await self._hold_lifeline(route)
+        await self._connect(tunnel, route, b"CONNECT %s:%d" % (route.sandbox_id.encode(), port))
         try:
-            probe_when_idle(tunnel.transport.get_extra_info("socket"))
-            tunnel.write(
-                b"CONNECT %s:%d HTTP/1.1\r\nProxy-Authorization: Bearer %s\r\n\r\n"
-                % (route.sandbox_id.encode(), port, self._credential)
-            )
             async with asyncio.timeout(_ANSWER_SECONDS * self._scale):
                 status = await _read_status(tunnel)
         except OSError:

@@ -21,8 +21,9 @@ MAX_COMMAND_BYTES = 2 << 20
 
 
 class GuestService(GuestServicer):
-    def __init__(self, sandboxes: Sandboxes) -> None:
+    def __init__(self, sandboxes: Sandboxes, stop: asyncio.Event) -> None:
         self._sandboxes = sandboxes
+        self._stop = stop
 
     async def RunCommand(
         self, request: pb.RunCommandRequest, context: object
@@ -31,11 +32,15 @@ class GuestService(GuestServicer):
             raise InvalidArgument("cannot run the command: it names no program, or takes more than 2 MiB")
         _check_names(request.user, request.cwd)
         command = commands.Command(list(request.argv), request.user, request.cwd, dict(request.env))
+        delays = self._sandboxes.find(request.sandbox_id).delays
+        before, starved = delays.read(), False
         async with (
             self._reach(request.sandbox_id) as (guest, token),
             contextlib.aclosing(commands.follow(guest, token, command, request.timeout_seconds)) as events,
         ):
             async for event in events:
+                output = event.stdout or event.stderr or event.exit.error.encode()
+                starved = starved or delays.note_output(before, output)
                 yield event
 
     async def ReadFile(self, request: pb.File, context: object) -> AsyncIterator[pb.FilePiece]:
@@ -74,7 +79,8 @@ class GuestService(GuestServicer):
     @contextlib.asynccontextmanager
     async def _reach(self, sandbox_id: str) -> AsyncIterator[tuple[Guest, str]]:
         sandbox = self._sandboxes.find(sandbox_id)
-        delay_before = sandbox.delay.seconds
+        before = sandbox.delays.read()
+        sandbox.requests.begin()
         try:
             async with sandbox.visit() as guest:
                 try:
@@ -83,9 +89,13 @@ class GuestService(GuestServicer):
                     if guest.fault():
                         await sandbox.settle()
                     raise
-        except (TimedOut, asyncio.CancelledError):
-            sandbox.delays.note_given_up(delay_before)
+        except (TimedOut, asyncio.CancelledError, GeneratorExit):
+            if self._stop.is_set():
+                sandbox.requests.note_cut("its nodelet was restarted")
+            sandbox.delays.note_given_up(before)
             raise
+        finally:
+            sandbox.requests.end()
 
 
 def _check_names(*names: str) -> None:

@@ -53,7 +53,9 @@ class NodeletService(NodeletServicer):
         return self._sandboxes.find(request.sandbox_id).record.sandbox
 
     async def Pause(self, request: pb.NodePauseRequest, context: Any) -> SandboxStatus:
-        return await self._move(request.target, Verb.PAUSE, lambda it: it.pause(disk_only=request.disk_only))
+        return await self._move(
+            request.target, Verb.PAUSE, lambda it: it.pause(disk_only=request.disk_only, cause=request.cause)
+        )
 
     async def Kill(self, request: pb.Target, context: Any) -> SandboxStatus:
         return await self._move(request, Verb.END, lambda it: it.end(END_REASON_KILLED, "it was killed"))

@@ -6,7 +6,9 @@ that the sandbox does not run here, 502 that nothing listens on the port, 403 th
 control port, 407 that the credential is wrong, and 429 that the sandbox hibernates and cannot be woken yet.
 
 Nothing that a guest sends after a fault is passed on, and its sandbox ends before the connection does.
-A gateway resets a tunnel whose client has given up on a request, and closes any other in order.
+
+A gateway names itself in the header `Gateway`. It opens the lifeline that `exchanges` describes with
+`OPTIONS * HTTP/1.1` and the same headers, and gets no reply.
 """
 
 import asyncio
@@ -22,20 +24,21 @@ from aenv_core.errors import AenvError, NoCapacity, NotFound, TimedOut, Unavaila
 from aenv_core.guest import CONTROL_PORT, ENVD_PORT
 from aenv_core.ids import same_token
 from aenv_core.settings_types import Address
+from aenv_core.sockets import probe_when_idle
 from aenv_core.tasks import Tasks
+from aenv_nodelet.api.exchanges import Exchanges, Lifeline, Lifelines
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.sandboxes.index import Sandboxes
-from aenv_nodelet.sandboxes.sandbox import Sandbox
 
 MAX_HEAD_BYTES = 4096
 HEAD_SECONDS = 30
 DIAL_SECONDS = 20
 # What is read of a request that has to wait for its guest.
 MAX_EARLY_BYTES = 256 << 10
-# How envd ends a stream whose timeout has run out.
-TIMED_OUT = b'"deadline_exceeded"'
 _REQUEST = re.compile(rb"CONNECT ([a-z0-9]{1,64}):([0-9]{1,5}) HTTP/1\.1\r\n")
 _CREDENTIAL = re.compile(rb"\r\nproxy-authorization: *Bearer ([^\r]*)\r\n", re.IGNORECASE)
+_GATEWAY = re.compile(rb"\r\ngateway: *([^\r]*)\r\n", re.IGNORECASE)
+_LIFELINE = b"OPTIONS * HTTP/1.1\r\n"
 
 
 class _End(asyncio.Protocol):
@@ -81,10 +84,11 @@ class _GuestEnd(_End):
     def data_received(self, data: bytes) -> None:
         if self._may_pass():
             self.guest.last_heard = time.monotonic()
-            self._client.note_reply(data)
+            self._client.exchanges.note_received(data)
             super().data_received(data)
 
     def eof_received(self) -> bool:
+        self._client.exchanges.finish()
         return self._may_pass() and super().eof_received()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -98,6 +102,8 @@ class _GuestEnd(_End):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.guest.connections.discard(self.transport.abort)
+        if self.peer:
+            self._client.exchanges.finish()
         if self.peer and self.guest.fault():
             self._client.close_once_settled()
         elif self.peer:
@@ -115,15 +121,14 @@ class _ClientEnd(_End):
     So it is parked: it keeps the gateway's side open, and finds the guest again when bytes come.
     """
 
-    def __init__(self, transport: asyncio.Transport, sandbox: Sandbox, port: int, tasks: Tasks) -> None:
+    def __init__(self, transport: asyncio.Transport, exchanges: Exchanges, port: int, tasks: Tasks) -> None:
         self.transport = transport
-        self._sandbox = sandbox
+        self.exchanges = exchanges
+        self._sandbox = exchanges.sandbox
         self._port = port
         self._tasks = tasks
         # What came while it was parked, or its guest held back. None until it first has a peer.
         self._early: bytes | None = None
-        # The sandbox's total delay when the present request began, and whether its reply has.
-        self._delay_before, self._answered = sandbox.delay.seconds, False
 
     @property
     def can_park(self) -> bool:
@@ -170,14 +175,8 @@ class _ClientEnd(_End):
             self._pass_early()
         self._early = b""
 
-    def note_reply(self, data: bytes) -> None:
-        self._answered = True
-        if self._sandbox.delay.seconds > self._delay_before and self._port == ENVD_PORT and TIMED_OUT in data:
-            self._sandbox.delays.note_given_up(self._delay_before)
-
     def data_received(self, data: bytes) -> None:
-        if self._answered:
-            self._delay_before, self._answered = self._sandbox.delay.seconds, False
+        self.exchanges.note_sent(data)
         if self.peer and not self._early and not self.guest.held_back:
             super().data_received(data)
             return
@@ -189,6 +188,7 @@ class _ClientEnd(_End):
             self.transport.pause_reading()
 
     def eof_received(self) -> bool:
+        self.exchanges.note_hang_up(reset=False)
         if not self._early:
             return super().eof_received()
         self.at_eof = True
@@ -196,8 +196,7 @@ class _ClientEnd(_End):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._sandbox.tunnels.discard(self)
-        if exc:
-            self._sandbox.delays.note_given_up(self._delay_before)
+        self.exchanges.note_hang_up(reset=exc is not None)
         if self.peer:
             self.peer.transport.close()
 
@@ -233,8 +232,9 @@ def _answer(transport: asyncio.Transport, status: HTTPStatus, body: bytes = b"")
 
 
 class _Handshake(asyncio.Protocol):
-    def __init__(self, sandboxes: Sandboxes, token: str, tasks: Tasks) -> None:
+    def __init__(self, sandboxes: Sandboxes, token: str, lifelines: Lifelines, tasks: Tasks) -> None:
         self._sandboxes = sandboxes
+        self._lifelines = lifelines
         self._token = token
         self._tasks = tasks
         self._head = b""
@@ -260,8 +260,13 @@ class _Handshake(asyncio.Protocol):
 
     async def _open(self) -> None:
         request, credential = _REQUEST.match(self._head), _CREDENTIAL.search(self._head)
+        gateway = named[1] if (named := _GATEWAY.search(self._head)) else b""
         if not credential or not same_token(credential[1].decode(errors="replace"), self._token):
             self._refuse(HTTPStatus.PROXY_AUTHENTICATION_REQUIRED)
+        elif gateway and self._head.startswith(_LIFELINE):
+            if not self._transport.is_closing():
+                probe_when_idle(self._transport.get_extra_info("socket"))
+                self._transport.set_protocol(Lifeline(gateway, self._lifelines))
         elif not request or not 0 < (port := int(request[2])) < 65536:
             self._refuse(HTTPStatus.BAD_REQUEST)
         elif port == CONTROL_PORT:
@@ -269,7 +274,8 @@ class _Handshake(asyncio.Protocol):
         else:
             try:
                 sandbox = self._sandboxes.find(request[1].decode())
-                self._end = _ClientEnd(self._transport, sandbox, port, self._tasks)
+                exchanges = Exchanges(sandbox, port, gateway, self._lifelines)
+                self._end = _ClientEnd(self._transport, exchanges, port, self._tasks)
                 await self._end.join()
             except NoCapacity:
                 self._refuse(HTTPStatus.TOO_MANY_REQUESTS)
@@ -284,10 +290,10 @@ class _Handshake(asyncio.Protocol):
 
 @contextlib.asynccontextmanager
 async def serve_tunnel(listen: Address, token: str, sandboxes: Sandboxes) -> AsyncIterator[Address]:
-    tasks = Tasks()
+    tasks, lifelines = Tasks(), Lifelines(sandboxes.deps.deadline_scale)
     try:
         server = await asyncio.get_running_loop().create_server(
-            lambda: _Handshake(sandboxes, token, tasks), listen.host, listen.port, backlog=4096
+            lambda: _Handshake(sandboxes, token, lifelines, tasks), listen.host, listen.port, backlog=4096
         )
     except OSError as error:
         raise Unavailable(f"cannot listen on {listen}: {error.strerror}") from None

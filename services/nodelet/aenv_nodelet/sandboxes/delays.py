@@ -1,14 +1,23 @@
 """What a sandbox is told and owed for the time that its node has made it wait."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from aenv_core.v1.sandbox_pb2 import Notice
 from aenv_nodelet.guests.delays import Delay
+from aenv_nodelet.sandboxes.timeouts import shows_timeout
 
 # Less than this is as a busy CPU, and goes unmentioned.
 NOTABLE_SECONDS = 1
-# A guest whose clocks run through a longer wait may have had its own timeouts run out.
+# A guest whose clocks run through a longer wait is taken to have had a timeout run out, sign or no sign.
 HARMFUL_SECONDS = 30
+
+
+class Reading(NamedTuple):
+    """A sandbox's delay so far, as a request begins."""
+
+    seconds: float
+    felt_seconds: float
 
 
 class DelayAccount:
@@ -30,9 +39,20 @@ class DelayAccount:
     def settle(self) -> None:
         self._settled = self.delay.seconds
 
-    def note_given_up(self, delay_at_request: float) -> None:
-        """A request has timed out, or its client has hung up. It began when the delay's total was that."""
-        if (seconds := self.delay.seconds - delay_at_request) >= NOTABLE_SECONDS * self._scale:
+    def read(self) -> Reading:
+        return Reading(self.delay.seconds, self.delay.felt_seconds)
+
+    def note_output(self, before: Reading, output: bytes) -> bool:
+        """Takes the blame if a command that was delayed tells of a timeout. Returns whether it did."""
+        seconds = self.delay.felt_seconds - before.felt_seconds
+        if starved := seconds >= NOTABLE_SECONDS * self._scale and shows_timeout(output):
+            detail = f"a command showed a timeout after its node, short of room, had cost it {seconds:.0f} s"
+            self._notify(Notice.KIND_STARVED, detail)
+        return starved
+
+    def note_given_up(self, before: Reading) -> None:
+        """A request has timed out, or its client has hung up."""
+        if (seconds := self.delay.seconds - before.seconds) >= NOTABLE_SECONDS * self._scale:
             detail = (
                 f"a request was given up after its node, short of room, had delayed it by {seconds:.0f} s"
             )

@@ -1,6 +1,7 @@
 """What all sandboxes of a node share, and what they need of the floors above them."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from aenv_core.tasks import Tasks
@@ -47,6 +48,8 @@ class SandboxDeps:
     repository: Repository
     records: Records
     room: Admission
+    # The folder of the marks that `OpenRequests` makes.
+    request_marks: Path
     deadline_scale: float
     # An exiting nodelet waits for the operations, and cancels the watchers.
     operations: Tasks = field(default_factory=Tasks)

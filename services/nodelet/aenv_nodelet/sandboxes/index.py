@@ -131,6 +131,11 @@ class Sandboxes:
                 if guest:
                     await guest.cell.network.set_policy(spec.egress)
                 sandbox.carry_on(guest)
+        self.deps.request_marks.mkdir(exist_ok=True)
+        for mark in self.deps.request_marks.iterdir():
+            if mark.name in self.by_id:
+                self.by_id[mark.name].requests.note_cut("its nodelet was restarted")
+            mark.unlink()
 
     async def detach(self) -> None:
         """Finishes the operations under way, and leaves the guests to the next nodelet."""

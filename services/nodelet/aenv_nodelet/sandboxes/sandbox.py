@@ -6,6 +6,7 @@ Each public coroutine here must be run by the sandbox's owner. `visit` and `sett
 import asyncio
 import contextlib
 import contextvars
+import functools
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
@@ -25,6 +26,7 @@ from aenv_nodelet.sandboxes.delays import DelayAccount
 from aenv_nodelet.sandboxes.deps import SandboxDeps, Tunnel
 from aenv_nodelet.sandboxes.journal import Journal
 from aenv_nodelet.sandboxes.owner import Owner, Timer
+from aenv_nodelet.sandboxes.requests import OpenRequests
 from aenv_nodelet.sandboxes.sleep import Sleep
 from aenv_nodelet.sandboxes.states import (
     CAPTURED,
@@ -65,6 +67,7 @@ class Sandbox:
         self.guest: Guest | None = None
         self.visitors = 0
         self.tunnels: set[Tunnel] = set()
+        self.requests = OpenRequests(self.notify, deps.request_marks, self.id)
         # On the captured state.
         self._lease: Lease | None = None
         # The background work that belongs to the present state.
@@ -174,16 +177,19 @@ class Sandbox:
             await frozen.run_on(identity)
         self.journal.note("resumed" if resumed else "started")
 
-    async def pause(self, *, disk_only: bool) -> None:
+    async def pause(self, *, disk_only: bool, cause: str = "") -> None:
+        """A `cause` says why the platform pauses it, when its user has not asked."""
         try:
             async with self._deps.repository.backlog.room(f"pause sandbox {self.id}"):
-                await self._pause(disk_only=disk_only)
+                await self._pause(disk_only=disk_only, cause=cause)
         except Uncapturable as error:
+            self._own_up(cause)
             await self._freeze(error)
 
     async def vacate(self) -> None:
         """Pauses it for a node that is about to stop, where nothing can stay frozen."""
-        save = self.capture_frozen if self.state is FROZEN else self._pause
+        pause = functools.partial(self._pause, cause="its node was stopped")
+        save = self.capture_frozen if self.state is FROZEN else pause
         try:
             await save(disk_only=self.state is FROZEN and self.status.disk_only)
         except Uncapturable as error:
@@ -309,8 +315,15 @@ class Sandbox:
                     raise
                 await self._freeze(error, disk_only=disk_only)
 
-    async def _pause(self, *, disk_only: bool, loss: str = "", patience: float = CLAIM_SECONDS) -> None:
+    def _own_up(self, cause: str) -> None:
+        if cause and self.requests.count:
+            self.requests.note_cut(cause)
+
+    async def _pause(
+        self, *, disk_only: bool, cause: str = "", loss: str = "", patience: float = CLAIM_SECONDS
+    ) -> None:
         def commit(manifest: Manifest) -> None:
+            self._own_up(cause)
             with self.moving(Verb.SAVE if self.state is FROZEN else Verb.PAUSE, report=False) as record:
                 records.mark_captured(record, manifest, disk_only, loss)
 

@@ -131,9 +131,8 @@ async def _move(deps: Dependencies, seen: Entry) -> None:
             return
         try:
             async with deps.fleet.calling(home) as nodelet:
-                status = await nodelet.Pause(
-                    NodePauseRequest(target=seen.target), timeout=deps.timeouts.transfer
-                )
+                pause = NodePauseRequest(target=seen.target, cause="its node was drained")
+                status = await nodelet.Pause(pause, timeout=deps.timeouts.transfer)
             await running.record(deps, seen, status)
             moved = await _run_again(deps, seen.id, reservation)
         except (Unavailable, TimedOut):
