@@ -116,13 +116,16 @@ def test_a_guest_that_never_ends_gives_others_a_turn_and_no_connection_is_lost(c
     assert not any(is_masked(cluster, it.sandbox_id) for it in commands)
 
 
+def occupy(sandbox, mib):
+    sandbox.commands.run(holding(mib, "touch full; sleep 9999"), background=True, timeout=0).disconnect()
+    sh(sandbox, "until [ -e full ]; do sleep 0.1; done")
+
+
 def test_a_request_that_times_out_while_its_guest_waits_is_the_platforms_fault(cluster):
-    waiting, *_ = sandboxes = [create(), create(metadata=OPTED_OUT), create(metadata=OPTED_OUT)]
+    # A node keeps room for the capture of a microVM, so there one neighbour is enough.
+    waiting, *_ = sandboxes = [create(), *(create(metadata=OPTED_OUT) for _ in range(2 if SCALE == 1 else 1))]
     for sandbox in sandboxes:
-        sandbox.commands.run(
-            holding(THIRD * 8 // 7, "touch full; sleep 9999"), background=True, timeout=0
-        ).disconnect()
-        sh(sandbox, "until [ -e full ]; do sleep 0.1; done")
+        occupy(sandbox, THIRD if sandbox is waiting else THIRD * 6 // 5)
     assert preempted(cluster, sandboxes) is waiting
     assert not is_masked(cluster, waiting.sandbox_id)
     waiting.set_timeout(int(2 * SCALE))
@@ -137,8 +140,7 @@ def test_a_request_that_times_out_while_its_guest_waits_is_the_platforms_fault(c
 def test_a_timeout_inside_a_throttled_guest_is_the_platforms_fault_and_its_own_failure_is_not(cluster):
     timed, failing, *holders = [create(metadata=OPTED_OUT) for _ in range(4)]
     for holder in holders:
-        holder.commands.run(holding(THIRD, "touch full; sleep 9999"), background=True, timeout=0).disconnect()
-        sh(holder, "until [ -e full ]; do sleep 0.1; done")
+        occupy(holder, THIRD if SCALE == 1 else THIRD * 5 // 6)
     throttled_seconds = watch_throttle(cluster, timed)
 
     def grow(sandbox, seconds):
