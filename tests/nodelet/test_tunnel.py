@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import os
 import socket
@@ -9,7 +10,8 @@ from aenv_core.guest import CONTROL_PORT, ENVD_PORT
 from aenv_core.settings_types import Address
 from aenv_core.v1.scheduler_pb2 import SandboxId
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
-from tests.framework.sandboxes import PATIENCE, sh
+from tests.framework.hibernation import await_sleep, story
+from tests.framework.sandboxes import PATIENCE, create, sh
 
 # Greets first, as many servers do, and answers only once its client has finished sending.
 SERVER = """
@@ -25,6 +27,12 @@ while True:
 
 @pytest.fixture
 async def dial(cluster, sandbox):
+    async with dialling(cluster, sandbox) as dial:
+        yield dial
+
+
+@contextlib.asynccontextmanager
+async def dialling(cluster, sandbox):
     async with cluster.connect("scheduler") as connection:
         found = await connection.stub(SchedulerStub).GetSandbox(SandboxId(sandbox_id=sandbox.sandbox_id))
     opened = []
@@ -75,3 +83,19 @@ def test_a_pause_closes_the_tunnels(sandbox, dial):
     sandbox.pause()
 
     assert (status, reader.read(), dial(ENVD_PORT)[0]) == (200, b"", 404)
+
+
+async def test_a_request_that_has_yet_to_reach_envd_keeps_its_sandbox_awake(hibernating_cluster):
+    """As when the guest's kernel, short of memory, has dropped a packet of it."""
+    cluster, sandbox = hibernating_cluster, create()
+    async with dialling(cluster, sandbox) as dial:
+        _, client, reader = dial(ENVD_PORT)
+        client.sendall(b"GET /health HTTP/1.1\r\n")
+        for _ in range(2):
+            await_sleep(cluster, create())
+        assert story(cluster, sandbox)[-1:] != ["hibernated"]
+
+        client.sendall(b"Host: guest\r\n\r\n")
+
+        assert reader.readline().split()[1] == b"204"
+        await_sleep(cluster, sandbox)

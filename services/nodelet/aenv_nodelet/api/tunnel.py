@@ -135,7 +135,7 @@ class _ClientEnd(_End):
         peer = self.peer
         ends = (self, peer) if peer else ()
         unsettled = any(end.at_eof or end.backed_up or end.transport.get_write_buffer_size() for end in ends)
-        # Only envd can say that no request is open.
+        # Only envd is known to keep no state in an idle connection.
         return self._port == ENVD_PORT and not self._early and not unsettled
 
     def park(self) -> None:

@@ -51,7 +51,7 @@ class _Watch:
     def ready_under_pressure(self, now: float) -> bool:
         if self.idleness.guest.last_traffic > self.idleness.looked_at:
             self.backoff = 0
-        at_work = self.sandbox.visitors or self.idleness.guest.held_back
+        at_work = self.sandbox.visitors or self.sandbox.requests.count or self.idleness.guest.held_back
         return not at_work and self.ready_at(self.backoff) <= now
 
 

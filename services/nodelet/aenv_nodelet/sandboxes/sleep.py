@@ -112,7 +112,9 @@ class Sleep:
         def commit(manifest: Manifest) -> None:
             self._mark_asleep(manifest, held_mib, wake_at() - time.monotonic())
 
-        if sandbox.guest and not sandbox.visitors and all(tunnel.can_park for tunnel in sandbox.tunnels):
+        # envd cannot know of a request that is still on its way, as after a lost packet.
+        in_use = sandbox.visitors or sandbox.requests.count
+        if sandbox.guest and not in_use and all(tunnel.can_park for tunnel in sandbox.tunnels):
             for tunnel in sandbox.tunnels:
                 tunnel.park()
             self._last_traffic, self._for_room = sandbox.guest.last_traffic, for_room
