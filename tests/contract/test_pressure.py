@@ -246,6 +246,20 @@ def test_only_the_guest_that_fills_the_disk_is_stopped(cluster):
     assert not is_masked(cluster, neighbour.sandbox_id)
 
 
+def test_writers_that_do_not_fit_on_the_disk_together_finish_one_after_another(cluster):
+    count, mib, free_mib = (10, DISK_MIB // 16, DISK_MIB // 3) if SCALE == 1 else (4, 48, DISK_MIB // 7)
+    sandboxes = [create() for _ in range(count)]
+
+    def write(sandbox):
+        try:
+            return sh(sandbox, f"dd if=/dev/zero of=big bs=1M count={mib} conv=fsync; wc -c <big", timeout=0)
+        finally:
+            sandbox.kill()
+
+    with leaving_free(cluster, free_mib):
+        assert in_parallel(write, sandboxes) == [str(mib << 20)] * count
+
+
 def test_a_filling_disk_moves_hibernating_sandboxes_to_a_store_elsewhere(tmp_path):
     settings = {"AENV_STORE_PATH": str(tmp_path), "AENV_NODE_HIBERNATE_AFTER_SECONDS": str(0.3 * SCALE)}
     with small_cluster(**settings) as cluster:

@@ -13,7 +13,7 @@ from aenv_nodelet.guests.throttler import DISK, MEMORY
 from aenv_nodelet.pressure import forecast
 from aenv_nodelet.pressure.decide import Load, Waiting
 from aenv_nodelet.pressure.measurement import Measurement, Supply
-from aenv_nodelet.pressure.turns import STALLED, TURN, Favour, Runner, take_turns
+from aenv_nodelet.pressure.turns import SINKING, STALLED, TURN, Favour, Runner, take_turns
 from aenv_nodelet.sandboxes.delays import HARMFUL_SECONDS, DelayAccount
 
 
@@ -64,7 +64,9 @@ def test_no_guest_is_let_into_the_floor_and_one_is_ended_only_after_a_stall_ther
             assert not mib or mib < budgets[runners[name].throttled].last_mib
         for resource in turns.evict:
             assert budgets[resource].last_mib < 16
-            assert any(it.throttled == resource and it.waited > STALLED for it in runners.values())
+            sinking = resource == DISK and budgets[DISK].free_mib < budgets[DISK].floor_mib / 2
+            seconds = SINKING if sinking else STALLED
+            assert any(it.throttled == resource and it.waited > seconds for it in runners.values())
             ended.add(resource)
         if MEMORY in turns.evict:
             assert sum(it.preemptible and it.id not in turns.release for it in runners.values()) <= 1

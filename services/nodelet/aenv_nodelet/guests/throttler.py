@@ -28,7 +28,8 @@ QUOTA_FILE = "cpu-quota"
 BYTES_A_SECOND = {MEMORY: 4 << 30, DISK: 1 << 30}
 MIN_SECONDS = 0.004
 MAX_SECONDS = 1
-# A guest may grow by this share of what is free. However many do, they never use it up.
+# A guest may grow by this share of what is free. However many do, they never use it up. Writers divide one
+# share among them: no preemption gives disk back, so one of them must be left the room to finish.
 ALLOWED_SHARE = 1 / 8
 # What a guest may always grow by, and the least change in free room that is worth a scan.
 NOISE_BYTES = 1 << 20
@@ -56,6 +57,8 @@ class Throttler:
         self._headroom: dict[str, int] = {}
         # For each resource that is short: what was free at the last scan.
         self._scanned_at: dict[str, int] = {}
+        # The cells whose guests have written since the disk became short.
+        self._writers: set[str] = set()
 
     def run(self) -> None:
         received = b""
@@ -80,6 +83,7 @@ class Throttler:
                     self._scanned_at[resource] = -NOISE_BYTES
             case "forget":
                 self._watches.pop(request["cell"], None)
+                self._writers.discard(request["cell"])
 
     def _check(self, resource: str) -> float:
         """Returns how long the next check may wait."""
@@ -93,9 +97,11 @@ class Throttler:
             if self._scanned_at.pop(resource, None) is not None:
                 for watch in self._watches.values():
                     watch.least.pop(resource, None)
+                if resource == DISK:
+                    self._writers.clear()
         elif not free or abs(free - self._scanned_at.get(resource, -NOISE_BYTES)) >= NOISE_BYTES:
             self._scanned_at[resource] = free
-            self._scan(resource, max(int(free * ALLOWED_SHARE), NOISE_BYTES))
+            self._scan(resource, int(free * ALLOWED_SHARE))
         margin = max(free - self._headroom[resource], free // 4)
         seconds = max(margin / (BYTES_A_SECOND[resource] * cores()), MIN_SECONDS)
         return min(seconds * self._scale, MAX_SECONDS)
@@ -107,7 +113,10 @@ class Throttler:
                 use = self._cgroup.child(cell_id).memory_use()
                 used = use.held if resource == MEMORY else written.get(cell_id, 0) + use.dirty
                 least = watch.least[resource] = min(watch.least.get(resource, used), used)
-                if used - least > max(share, watch.allowance.get(resource, 0)):
+                if resource == DISK and used - least > NOISE_BYTES:
+                    self._writers.add(cell_id)
+                own = share // max(len(self._writers), 1) if resource == DISK else share
+                if used - least > max(own, watch.allowance.get(resource, 0), NOISE_BYTES):
                     self._throttle(cell_id, resource)
 
     def _throttle(self, cell_id: str, resource: str) -> None:

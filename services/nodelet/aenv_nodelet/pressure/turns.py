@@ -26,6 +26,9 @@ TURN_PER_MIB = 0.02
 # A wake that has waited this long has a guest preempted for it, even though the line moves.
 OVERDUE = 20
 STALLED = 10
+# A throttled guest still writes a MiB or two a second. So once half of the disk's floor is gone, a longer
+# stall would only take the rest, and cost more guests in the end.
+SINKING = 2
 # A guest that is still growing is ended sooner than one that holds this many times as much and is not.
 GROWING_WEIGHT = 4
 
@@ -139,11 +142,13 @@ def _last_resort(
     scale: float,
 ) -> None:
     """Lets one guest at a time have half of what is left above the floor. With nothing left, ends one."""
+    sinking = resource == DISK and budget.free_mib < budget.floor_mib // 2
     if budget.last_mib >= 2 * STEP_MIB:
-        if favour.id == first.id or favour.age > 2 * PATIENCE * scale:
+        another_runs = any(it.id == favour.id != first.id for it in runners)
+        if not another_runs or favour.age > 2 * PATIENCE * scale:
             turns.release[first.id] = budget.last_mib // 2
             turns.favoured[resource] = first.id
-    elif min(first.waited, favour.age) > STALLED * scale:
+    elif min(first.waited, favour.age) > (SINKING if sinking else STALLED) * scale:
 
         def blame(runner: Runner) -> int:
             return runner.use_mib(resource) * (GROWING_WEIGHT if runner.throttled == resource else 1)
