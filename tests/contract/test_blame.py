@@ -153,9 +153,11 @@ def test_a_kill_for_a_limit_above_the_sandboxs_own_is_the_platforms_fault(own_cl
     if cluster.host.sh(f"ls {cells}").count("memory.limit_in_bytes"):
         limit, usage = "memory.limit_in_bytes", "memory.usage_in_bytes"
     before = cluster.host.sh(f"cat {cells}/{limit}").strip()
+    # A microVM that grew into the limit would read its memory's file again and again, and never be killed.
+    tight = f"$(cat {cells}/{usage}) + (32 << 20)" if RUNTIME == "container" else "16 << 20"
 
     try:
-        cluster.host.sh(f"echo $(($(cat {cells}/{usage}) + (32 << 20))) >{cells}/{limit}")
+        cluster.host.sh(f"echo $(({tight})) >{cells}/{limit}")
         with contextlib.suppress(SandboxException):
             sandbox.files.write("go", "")
         assert_gives_no_result(command)
