@@ -6,6 +6,7 @@ import pytest
 from google.protobuf.empty_pb2 import Empty
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+from sqlalchemy import select
 
 from aenv_core.errors import AenvError, InvalidArgument, NotFound, Unauthenticated, WrongState
 from aenv_core.rpc import Connection
@@ -14,6 +15,7 @@ from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources, Sandbox
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 from aenv_scheduler import upkeep
+from aenv_scheduler.db.schema import prunings
 from aenv_scheduler.entry import PAUSED, RUNNING
 from tests.framework.waiting import eventually
 from tests.scheduler.plane import TOKEN, on_both
@@ -235,6 +237,18 @@ async def test_a_paused_ref_goes_once_it_is_superseded_or_ended(plane, scheduler
     assert node.calls["Kill"]
     await plane.start_store()
     await eventually(lambda: not any(plane.home.glob("repository/refs/paused")), "the last ref is gone")
+
+
+async def test_a_ref_that_lands_after_its_sandbox_has_ended_goes_too(plane, scheduler, node):
+    sandbox = await plane.durable(scheduler, "first")
+    await scheduler.kill(sandbox)
+    pending = select(prunings.c.id)
+    while await scheduler.deps.database.read(lambda connection: connection.scalars(pending).all()):
+        await asyncio.sleep(0.01)
+
+    await scheduler.deps.sandbox_refs.put_labels(f"paused/{sandbox.id}/1", {})
+
+    await plane.until_refs("paused/", [])
 
 
 @on_both

@@ -1,7 +1,9 @@
 """Periodic jobs: heartbeats, expiry and clean-up. Every replica runs them all, and each is idempotent."""
 
 import asyncio
+import itertools
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -48,7 +50,7 @@ def start(deps: Dependencies, tasks: Tasks) -> None:
     for job in (watch_nodes, deps.claims.renew, tidy):
         tasks.spawn(repeat(job, tick))
     tasks.spawn(repeat(finish_moves, deps.timeouts.slow_tick))
-    tasks.spawn(repeat(partial(prune, deps), deps.timeouts.slow_tick, deps.directory.prunable))
+    tasks.spawn(repeat(partial(prune, deps, deque()), deps.timeouts.slow_tick, deps.directory.prunable))
     tasks.spawn(repeat(lambda: deps.sandbox_refs.forget_stale(time.time()), 3600 * tick))
     tasks.spawn(repeat(lambda: forget(deps, time.time()), 10 * tick))
 
@@ -136,8 +138,12 @@ async def forget(deps: Dependencies, now: float) -> None:
     await deps.database.write(lambda connection: nodes.forget_long_lost(connection, now))
 
 
-async def prune(deps: Dependencies) -> None:
-    """Deletes the refs of paused states that are void, and marks the void copies that silent nodes hold."""
+async def prune(deps: Dependencies, again: deque[tuple[float, str]]) -> None:
+    """Deletes the refs of paused states that are void, and marks the void copies that silent nodes hold.
+
+    A ref that a node was writing as its sandbox ended may land afterwards. So `again` holds the ended
+    sandboxes that get a second look, and when.
+    """
     query = select(prunings).order_by(prunings.c.id).limit(_PRUNINGS_AT_ONCE)
     refs, fleet = deps.sandbox_refs, deps.fleet
     while rows := await deps.database.read(lambda connection: connection.execute(query).all()):
@@ -149,3 +155,10 @@ async def prune(deps: Dependencies) -> None:
         )
         done = delete(prunings).where(prunings.c.id.in_([row.id for row in rows]))
         await deps.database.write(partial(lambda statement, connection: connection.execute(statement), done))
+        soon = time.monotonic() + deps.timeouts.report
+        again.extend((soon, row.sandbox_id) for row in rows if row.below == EVERY_EPOCH)
+    now = time.monotonic()
+    while due := [name for when, name in itertools.islice(again, _PRUNINGS_AT_ONCE) if when < now]:
+        await asyncio.gather(*(refs.prune(name, Pruning(EVERY_EPOCH)) for name in due))
+        for _ in due:
+            again.popleft()
