@@ -147,6 +147,23 @@ async def test_a_kill_holds_while_the_node_cannot_be_reached_or_is_resuming(sche
     assert await scheduler.promised() == 0
 
 
+@pytest.mark.parametrize("report_comes_first", [False, True])
+async def test_a_kill_whose_reply_is_lost_succeeds(scheduler, node, report_comes_first):
+    async def lose_reply():
+        if report_comes_first:
+            await node.report()
+        raise Unavailable("the connection broke")
+
+    sandbox = await scheduler.create()
+    node.reporting = False
+    await node.report()
+    node.after["Kill"].append(lose_reply)
+    await scheduler.kill(sandbox)
+    assert await scheduler.story(sandbox) == "created ended"
+    with pytest.raises(NotFound, match="killed"):
+        await scheduler.kill(sandbox)
+
+
 async def test_a_failed_start_leaves_nothing(scheduler, node):
     node.before["restore"].append(AenvError("envd did not answer"))
     with pytest.raises(AenvError, match="envd did not answer"):

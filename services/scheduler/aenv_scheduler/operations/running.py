@@ -19,7 +19,7 @@ from aenv_core.errors import (
 )
 from aenv_core.v1 import nodelet_pb2
 from aenv_core.v1 import scheduler_pb2 as pb
-from aenv_core.v1.sandbox_pb2 import SandboxStatus
+from aenv_core.v1.sandbox_pb2 import END_REASON_KILLED, SandboxStatus
 from aenv_scheduler import limits
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, PAUSED, RUNNING, Entry, existing
@@ -179,10 +179,13 @@ async def kill(deps: Dependencies, sandbox_id: str) -> None:
             await deps.directory.change(sandbox_id, lambda now: _end(now, entry.node_id, status))
             return
 
+    def end(now: Entry) -> None:
+        # The node may have carried the kill out, although its reply was lost.
+        if now.status.end_reason != END_REASON_KILLED:
+            existing(now, sandbox_id).kill(time.time(), unasked)
+
     unasked = await catch_up(deps, entry, deps.timeouts.report)
-    ended = await deps.directory.change(
-        sandbox_id, lambda now: existing(now, sandbox_id).kill(time.time(), unasked)
-    )
+    ended = await deps.directory.change(sandbox_id, end)
     # The node would hear of it at its next report. Asking now frees its disk before the caller goes on.
     node, untold = deps.fleet.nodes.get(ended.node_id), ended.void_copies
     if node and not deps.fleet.is_silent(node):
