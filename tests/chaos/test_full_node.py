@@ -56,7 +56,11 @@ def settle(cluster):
     until(lambda: not cluster.api.get("/v2/sandboxes").json(), "no sandbox is listed")
     until(lambda: not leaks.guests(cluster), "no guest is left")
     left = f"find {folder}/sandboxes {folder}/cache/drafts -mindepth 1"
-    until(lambda: not cluster.host.sh(left), "no record or draft is left")
+    try:
+        until(lambda: not cluster.host.sh(left), "no record or draft is left")
+    except AssertionError as error:
+        error.add_note(cluster.host.sh(left))
+        raise
 
 
 @pytest.mark.core

@@ -65,10 +65,10 @@ async def test_a_new_database_adopts_what_the_nodes_and_the_repository_hold(plan
         node.end(sandbox.id, sandbox_pb2.END_REASON_NODE_FAULT)
     await plane.replace_database(scheduler)
 
+    assert set(await scheduler.listed()) == {sandbox.id for sandbox in alive}
     assert [await scheduler.get(sandbox) for sandbox in alive] == before
     assert await scheduler.story(running) == "created starved!"
     assert await scheduler.story(ending) == "created ended!"
-    assert set(await scheduler.listed()) == {sandbox.id for sandbox in alive}
     assert await scheduler.listed(metadata={"job": "7"}) == [running.id]
     assert (await scheduler.resume(local)).resumed
     for sandbox, data in ((stored, "stored"), (forgotten, "forgotten"), (damaged, "damaged")):
@@ -190,6 +190,8 @@ async def test_nothing_is_given_up_while_the_store_cannot_say_how_old_the_databa
     scheduler.deps.timeouts.verdict = 0.5
     with pytest.raises(Unavailable, match="still checking"):
         await scheduler.resume(sandbox)
+    with pytest.raises(Unavailable, match="still checking"):
+        await scheduler.listed()
     assert (await scheduler.get(sandbox)).status.state == PAUSED
     await plane.start_store()
     await scheduler.until_status(sandbox, lambda status: status.state == RUNNING, "it is known to run")

@@ -57,6 +57,7 @@ class Scheduler(SchedulerServicer):
         self, request: pb.ListSandboxesRequest, context: object
     ) -> pb.ListSandboxesResponse:
         limits.check_metadata(request.metadata)
+        await self._deps.directory.until_trusted()
         page = await self._deps.database.read(lambda connection: listing.page(connection, request))
         for sandbox in page.sandboxes:
             await self._deps.directory.addressed(sandbox)
