@@ -165,6 +165,7 @@ def test_down_pauses_everything_and_leaves_nothing_and_up_finds_it_all(cluster):
     pids = [service["pid"] for service in cluster.services().values()]
     node = leaks.tag(cluster)
     assert leaks.traces(cluster, node)
+    assert len(leaks.network(cluster)) > 1
 
     cluster.down()
 

@@ -5,7 +5,9 @@ import hashlib
 import subprocess
 from pathlib import Path
 
+from aenv_core.folders import RUN_ROOT
 from aenv_core.v1.record_pb2 import GuestRecord
+from aenv_nodelet.network.node import link_group
 
 
 def tag(cluster):
@@ -52,8 +54,10 @@ def record(cluster, cell_id):
 
 
 def network(cluster):
-    """The links and firewall tables of any node on the host."""
-    return cluster.host.sh("(ip -o link; nft list tables) | grep aenv || true").splitlines()
+    """The node's links and its firewall table. Other tests' clusters may be running beside it."""
+    group = link_group(RUN_ROOT / tag(cluster))
+    script = f"ip -o link show group {group}; nft list tables | grep aenv_{group:x} || true"
+    return cluster.host.sh(script).splitlines()
 
 
 def is_alive(pid):

@@ -29,6 +29,11 @@ RECORD = "record.json"
 IP_BIND_ADDRESS_NO_PORT = 24
 
 
+def link_group(run: Path) -> int:
+    """The group that marks a node's links, far above the groups that people number by hand."""
+    return 1 << 30 | int.from_bytes(hashlib.sha256(bytes(run)).digest()[:4]) >> 2
+
+
 class Slot:
     """One sandbox's network, as its runtime and its lifecycle use it."""
 
@@ -98,8 +103,7 @@ class Network:
     def __init__(self, settings: Settings, run: Path) -> None:
         self._settings = settings
         self._folder = run / "network"
-        # The link group that marks this node's links, far above the groups that people number by hand.
-        self._group = 1 << 30 | int.from_bytes(hashlib.sha256(bytes(run)).digest()[:4]) >> 2
+        self._group = link_group(run)
         self._closed = tuple(rules.closed_spans(settings.network))
         # Apart, so that a running sandbox never queues behind a fork's new slots, nor those behind
         # removals, which spend most of their time waiting for RCU grace periods.
