@@ -116,6 +116,7 @@ def test_each_rollout_gets_its_own_result_or_is_told_that_the_platform_is_to_bla
         restarts = cluster.log("supervisor").count("restarting a service")
         after = service_pids(cluster)
         acts = {act: count_in_log(cluster, act) for act in ("hibernated", "preempted")}
+        assert leaks.network(cluster)
         cluster.down()
         assert (leaks.traces(cluster, leaks.tag(cluster)), leaks.network(cluster)) == ([], [])
 

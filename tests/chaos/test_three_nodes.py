@@ -158,5 +158,6 @@ def test_every_sandbox_keeps_its_data_or_ends_with_a_reason_and_nothing_is_left(
     assert trial.get("/snapshots") == []
     assert "none is damaged" in trial.cluster.aenv("store", "check", "--quick").stdout
     for node in trial.nodes:
+        assert leaks.network(node)
         trial.shut_down(node)
         assert (leaks.traces(node, leaks.tag(node)), leaks.network(node)) == ([], [])
