@@ -1,8 +1,9 @@
 """A tool that speaks only gRPC: it creates a sandbox, writes a file, runs a command, and reads the result.
 
-    python examples/grpc_client.py 127.0.0.1:9090 ~/.aenv/cluster-token [authority.pem]
+    python examples/grpc_client.py 127.0.0.1:9090 ~/.aenv/cluster-token [authority.pem [name]]
 
-`aenv status` shows the scheduler's address. In another language, generate the stubs from protos/.
+`aenv status` shows the scheduler's address. From another host, pass what `aenv authority` prints, and the
+name `aenv`. In another language, generate the stubs from protos/.
 """
 
 import asyncio
@@ -17,15 +18,15 @@ from aenv_core.v1.guest_pb2_grpc import GuestStub
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 
 
-async def main(address: str, token_file: str, authority_file: str = "") -> None:
+async def main(address: str, token_file: str, authority_file: str = "", name: str = "") -> None:
     credential = (("authorization", f"Bearer {Path(token_file).read_text().strip()}"),)
 
     def dial(target: str) -> grpc.aio.Channel:
         if not authority_file:
             return grpc.aio.insecure_channel(target)
-        return grpc.aio.secure_channel(
-            target, grpc.ssl_channel_credentials(Path(authority_file).read_bytes())
-        )
+        trusted = grpc.ssl_channel_credentials(Path(authority_file).read_bytes())
+        named = [("grpc.ssl_target_name_override", name)] if name else []
+        return grpc.aio.secure_channel(target, trusted, named)
 
     scheduler = SchedulerStub(dial(address))
     # With a key, the request is safe to send again after an error.
@@ -58,6 +59,6 @@ async def main(address: str, token_file: str, authority_file: str = "") -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) not in (3, 4):
+    if len(sys.argv) not in (3, 4, 5):
         sys.exit(__doc__)
     asyncio.run(main(*sys.argv[1:]))

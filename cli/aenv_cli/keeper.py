@@ -22,7 +22,7 @@ from aenv_core.assets import Assets
 from aenv_core.config import Settings
 from aenv_core.errors import AenvError, NotFound
 from aenv_core.folders import node_folders
-from aenv_core.rpc import Connection
+from aenv_core.rpc import Connection, secure
 from aenv_core.settings_types import Address
 from aenv_core.v1.nodelet_pb2 import ShutdownRequest
 from aenv_core.v1.nodelet_pb2_grpc import NodeletStub
@@ -47,6 +47,7 @@ class Keeper:
         self._settings = settings
         # Were this process killed, a nodelet left behind would keep the next from starting.
         self._command = ["setpriv", "--pdeathsig", "TERM", *command]
+        secure(settings.tls)
         self._token = credentials.cluster_token(settings)
         self._listen = settings.node.listen
         if not self._listen.port:

@@ -28,6 +28,7 @@ for command in (
     cluster.up,
     cluster.down,
     cluster.env,
+    cluster.authority,
     cluster.status,
     serve,
     bench,

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import certifi
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from aenv_core.certificates import Holder, issue
 from aenv_core.config import Settings
 from aenv_core.files import write_atomically
 from aenv_core.ids import new_id
@@ -83,48 +83,9 @@ def _fits(identity: Path, names: list[x509.GeneralName]) -> bool:
 
 
 def _issue(names: list[x509.GeneralName]) -> bytes:
-    authority_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-    issuer = _subject(f"aenv local authority {new_id()[:8]}")
-    now = datetime.now(UTC)
-
-    def draft(subject: x509.Name, holder: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
-        is_authority = holder is authority_key
-        usage = x509.KeyUsage(
-            digital_signature=not is_authority,
-            key_cert_sign=is_authority,
-            crl_sign=is_authority,
-            content_commitment=False,
-            key_encipherment=False,
-            data_encipherment=False,
-            key_agreement=False,
-            encipher_only=False,
-            decipher_only=False,
-        )
-        return (
-            x509.CertificateBuilder()
-            .issuer_name(issuer)
-            .subject_name(subject)
-            .public_key(holder.public_key())
-            .serial_number(x509.random_serial_number())
-            .not_valid_before(now - timedelta(days=1))
-            .not_valid_after(now + _LIFETIME)
-            .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)
-            .add_extension(usage, critical=True)
-            .add_extension(x509.SubjectKeyIdentifier.from_public_key(holder.public_key()), critical=False)
-            .add_extension(
-                x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key()), critical=False
-            )
-        )
-
-    server = (
-        draft(_subject("aenv gateway"), key)
-        .add_extension(x509.SubjectAlternativeName(names), critical=False)
-        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+    authority, server = (
+        Holder(name, ec.generate_private_key(ec.SECP256R1()))
+        for name in (f"aenv local authority {new_id()[:8]}", "aenv gateway")
     )
-    chain = (each.sign(authority_key, hashes.SHA256()) for each in (server, draft(issuer, authority_key)))
-    private = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    return private + b"".join(certificate.public_bytes(_PEM) for certificate in chain)
-
-
-def _subject(common_name: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+    now = datetime.now(UTC)
+    return b"".join(issue(authority, server, names, now - timedelta(days=1), now + _LIFETIME))

@@ -7,7 +7,7 @@ import webencodings
 from pydantic import SecretStr
 
 from aenv_core.config import Settings
-from aenv_core.errors import InvalidArgument
+from aenv_core.errors import InvalidArgument, NotFound
 from aenv_core.files import write_atomically
 from aenv_core.ids import new_token
 
@@ -17,8 +17,11 @@ def api_key(settings: Settings) -> str:
     return _secret(settings.api_key, settings.home / "api-key", prefix="e2b_")
 
 
-def cluster_token(settings: Settings) -> str:
-    return _secret(settings.cluster_token, settings.home / "cluster-token", prefix="")
+def cluster_token(settings: Settings, *, create: bool = True) -> str:
+    path = settings.home / "cluster-token"
+    if not (create or settings.cluster_token or path.exists()):
+        raise NotFound(f"{path} does not exist: set AENV_HOME to the cluster's home, or AENV_CLUSTER_TOKEN")
+    return _secret(settings.cluster_token, path, prefix="")
 
 
 def _secret(given: SecretStr | None, path: Path, prefix: str) -> str:

@@ -5,6 +5,7 @@ Handlers raise our errors and callers catch them; nothing else in aenv sees a gR
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import ssl
 import time
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import grpc
 import structlog
 
-from aenv_core import errors, metrics, timings
+from aenv_core import cluster_tls, errors, metrics, timings
 from aenv_core.ids import new_id, same_token
 from aenv_core.settings_types import Address
 from aenv_core.tables import TlsSettings
@@ -59,6 +60,7 @@ class _Tls(NamedTuple):
     name: str
 
 
+# The operator's certificate. Without one, `cluster_tls` decides.
 _tls: _Tls | None = None
 _scale = 1.0
 
@@ -88,7 +90,7 @@ def _keep_alive() -> list[tuple[str, int]]:
 
 
 def secure(settings: TlsSettings) -> None:
-    """Has every later server and connection of this process use TLS, if the settings name a certificate."""
+    """Has every later server and connection of this process use the settings' certificate, if any."""
     global _tls
     if not (authority := settings.authority or settings.certificate):
         return
@@ -142,27 +144,19 @@ class Connection:
 
     def __init__(self, service: str, address: Address | str, token: str) -> None:
         self._peer = f"{service} at {address}"
+        self._address, self._token = address, token
         self._authorization = ("authorization", f"Bearer {token}")
-        options = [
-            *_LIMITS,
-            *_keep_alive(),
-            ("grpc.enable_http_proxy", 0),
-            ("grpc.use_local_subchannel_pool", 1),
-            # A restarted service is found again promptly; the default waits up to two minutes.
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", 500),
-        ]
-        if _tls:
-            named = [("grpc.ssl_target_name_override", _tls.name)] if _tls.name else []
-            self._channel = grpc.aio.secure_channel(str(address), _tls.client, [*options, *named])
-        else:
-            self._channel = grpc.aio.insecure_channel(str(address), options)
+        # Made by the first call, since choosing its kind may take a look-up of the host's name.
+        self._channel: grpc.aio.Channel | None = None
+        self._closed = False
 
     def stub(self, kind: Callable[[Any], Stub]) -> Stub:
         return kind(self)
 
     async def close(self) -> None:
-        await self._channel.close()
+        self._closed = True
+        if self._channel:
+            await self._channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -172,15 +166,16 @@ class Connection:
 
     # Generated stubs build their methods through these three.
     def unary_unary(self, *args: Any, **kwargs: Any) -> Callable[..., Awaitable[Any]]:
-        return self._awaited(self._channel.unary_unary(*args, **kwargs))
+        return self._awaited(lambda channel: channel.unary_unary(*args, **kwargs))
 
     def stream_unary(self, *args: Any, **kwargs: Any) -> Callable[..., Awaitable[Any]]:
-        return self._awaited(self._channel.stream_unary(*args, **kwargs))
+        return self._awaited(lambda channel: channel.stream_unary(*args, **kwargs))
 
     def unary_stream(self, *args: Any, **kwargs: Any) -> Callable[..., AsyncIterator[Any]]:
-        method = self._channel.unary_stream(*args, **kwargs)
+        bind = functools.cache(lambda channel: channel.unary_stream(*args, **kwargs))
 
         async def call(request: Any, **options: Any) -> AsyncIterator[Any]:
+            method = bind(await self._open())
             stream = method(request, metadata=self._metadata(), **options)
             try:
                 async for reply in stream:
@@ -192,8 +187,42 @@ class Connection:
 
         return call
 
-    def _awaited(self, method: Any) -> Callable[..., Awaitable[Any]]:
+    async def _open(self) -> grpc.aio.Channel:
+        if not self._channel:
+            try:
+                endpoint = await cluster_tls.endpoint(Address.parse(self._address))
+            except ValueError as error:
+                raise errors.Unavailable(f"cannot reach {self._peer}: {error}") from None
+            if self._closed:
+                raise errors.Unavailable(f"the connection to {self._peer} is closed")
+            self._channel = self._channel or self._dial(endpoint)
+        return self._channel
+
+    def _dial(self, endpoint: cluster_tls.Endpoint) -> grpc.aio.Channel:
+        options = [
+            *_LIMITS,
+            *_keep_alive(),
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.use_local_subchannel_pool", 1),
+            # A restarted service is found again promptly; the default waits up to two minutes.
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 500),
+        ]
+        if _tls:
+            address, trusted, name = self._address, _tls.client, _tls.name
+        elif endpoint.tls:
+            trusted = grpc.ssl_channel_credentials(cluster_tls.identity(self._token).authority)
+            address, name = endpoint.address, cluster_tls.NAME
+        else:
+            return grpc.aio.insecure_channel(str(endpoint.address), options)
+        named = [("grpc.ssl_target_name_override", name)] if name else []
+        return grpc.aio.secure_channel(str(address), trusted, [*options, *named])
+
+    def _awaited(self, method_of: Callable[[grpc.aio.Channel], Any]) -> Callable[..., Awaitable[Any]]:
+        bind = functools.cache(method_of)
+
         async def call(request: Any, **options: Any) -> Any:
+            method = bind(await self._open())
             try:
                 if not timings.wanted():
                     return await method(request, metadata=self._metadata(), **options)
@@ -219,6 +248,8 @@ class Connection:
             return kind(detail)
         if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
             return errors.TimedOut(f"{self._peer} did not answer in time")
+        if not _tls and "CERTIFICATE_VERIFY_FAILED" in detail:
+            detail = cluster_tls.NOT_OURS
         return errors.Unavailable(f"cannot reach {self._peer}: {detail}")
 
 
@@ -279,22 +310,34 @@ async def serve(
     listen: Address, token: str, register: Callable[[grpc.aio.Server], object]
 ) -> AsyncIterator[Address]:
     """Serves what `register` adds until the block ends, and yields the address that was bound."""
-    options = [*_LIMITS, *_keep_alive(), ("grpc.so_reuseport", 0)]
-    server = grpc.aio.server(interceptors=[_Guard(token)], options=options)
-    register(server)
     try:
-        if not _tls:
-            port = server.add_insecure_port(str(listen))
-        elif _tls.server:
-            port = server.add_secure_port(str(listen), _tls.server)
-        else:
-            raise errors.InvalidArgument(
-                "cannot serve with tls.authority alone: set tls.certificate and tls.key"
+        ports = await _ports(listen, token)
+        options = [*_LIMITS, *_keep_alive(), ("grpc.so_reuseport", int(len(ports) > 1))]
+        server = grpc.aio.server(interceptors=[_Guard(token)], options=options)
+        for address, identity in ports:
+            port = (
+                server.add_secure_port(address, identity) if identity else server.add_insecure_port(address)
             )
-    except RuntimeError:
+    except (OSError, RuntimeError):
         raise errors.Unavailable(f"cannot listen on {listen}: it is in use, or not this host's") from None
+    register(server)
     await server.start()
     try:
         yield Address(listen.host, port)
     finally:
         await server.stop(grace=2)
+
+
+async def _ports(listen: Address, token: str) -> list[tuple[str, grpc.ServerCredentials | None]]:
+    if _tls and not _tls.server:
+        raise errors.InvalidArgument("cannot serve with tls.authority alone: set tls.certificate and tls.key")
+    if _tls:
+        return [(str(listen), _tls.server)]
+
+    def derived() -> grpc.ServerCredentials:
+        identity = cluster_tls.identity(token)
+        return grpc.ssl_server_credentials([(identity.key, identity.certificate)])
+
+    return [
+        (str(address), derived() if tls else None) for address, tls in await cluster_tls.listeners(listen)
+    ]

@@ -1,23 +1,11 @@
-"""Metrics, probes, and gRPC over TLS."""
+"""Metrics and probes."""
 
 import os
 import signal
-import subprocess
-import sys
 
-import grpc
 import httpx
-import pytest
-from google.protobuf.empty_pb2 import Empty
 from prometheus_client.parser import text_string_to_metric_families
 
-from aenv_cli import tls
-from aenv_core import rpc
-from aenv_core.config import load_settings
-from aenv_core.errors import InvalidArgument
-from aenv_core.tables import TlsSettings
-from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
-from tests.contract.test_grpc import EXAMPLE
 from tests.framework.waiting import until
 
 
@@ -64,21 +52,3 @@ def test_a_node_that_cannot_report_is_alive_but_not_ready(cluster):
         os.kill(supervisor, signal.SIGCONT)
     until(lambda: get(services, "node-1", "/readyz").is_success, "it is ready again", seconds=60)
     until(lambda: cluster.api.get("/nodes").is_success, "the gateway has found the scheduler")
-
-
-def test_a_cluster_speaks_only_tls_once_it_has_a_certificate(own_cluster, tmp_path):
-    settings = load_settings({"AENV_HOME": str(tmp_path)})
-    identity = tls.ensure(settings)["AENV_GATEWAY_TLS_KEY"]
-    authority = tls.trust(settings)["NODE_EXTRA_CA_CERTS"]
-    for wrong, cause in ((authority, "not PEM certificates and the"), (tmp_path / "none", "No such file")):
-        with pytest.raises(InvalidArgument, match=cause):
-            rpc.secure(TlsSettings(certificate=identity, key=wrong))
-
-    cluster = own_cluster(AENV_TLS_CERTIFICATE=identity, AENV_TLS_KEY=identity, AENV_TLS_NAME="localhost")
-
-    address = cluster.services()["scheduler"]["address"]
-    example = [sys.executable, EXAMPLE, address, cluster.home / "cluster-token", authority]
-    assert "exit code: 0" in subprocess.run(example, capture_output=True, text=True, check=True).stdout
-    assert "templates" in cluster.aenv("store", "usage").stdout
-    with grpc.insecure_channel(address) as plain, pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
-        SchedulerStub(plain).ListNodes(Empty(), metadata=[("authorization", f"Bearer {cluster.token}")])

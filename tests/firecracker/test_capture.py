@@ -1,17 +1,16 @@
 import contextlib
 import hashlib
 import random
-import socket
 
 import pytest
 from e2b import Sandbox, SandboxException
 
-from aenv_core.settings_types import Address
 from aenv_core.v1 import scheduler_pb2
 from tests.firecracker.microvm import MIB, MicroVm, ask_scheduler, fields, layer_bytes, saved_state
 from tests.framework import leaks
 from tests.framework.memory import remember, start_rememberer
 from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh
+from tests.framework.tunnels import dial_node
 from tests.framework.waiting import SCALE, until
 
 
@@ -114,11 +113,10 @@ print(hashlib.md5(connection.recv(int(sys.argv[1]), socket.MSG_WAITALL)).hexdige
 
 @contextlib.contextmanager
 def cluster_tunnel(cluster, sandbox, port):
-    address = Address.parse(cluster.host.nodelets[0].traffic_address)
     head = (
         f"CONNECT {sandbox.sandbox_id}:{port} HTTP/1.1\r\nProxy-Authorization: Bearer {cluster.token}\r\n\r\n"
     )
-    with socket.create_connection(address, timeout=PATIENCE) as connection:
+    with dial_node(cluster, cluster.host.nodelets[0].traffic_address) as connection:
         connection.sendall(head.encode())
         assert connection.recv(4096).startswith(b"HTTP/1.1 200")
         yield connection

@@ -58,7 +58,10 @@ def shared_cluster():
 
 @pytest.fixture(scope="session")
 def shared_hibernating_cluster():
-    with running_cluster(AENV_NODE_HIBERNATE_AFTER_SECONDS=str(IDLE_SECONDS)) as cluster:
+    # At this address its tunnels use TLS, as they do between hosts. The other shared cluster's are plain.
+    with running_cluster(
+        AENV_NODE_HIBERNATE_AFTER_SECONDS=str(IDLE_SECONDS), AENV_NODE_TRAFFIC_LISTEN="127.0.0.2:0"
+    ) as cluster:
         yield cluster
 
 

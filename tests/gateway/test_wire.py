@@ -92,6 +92,14 @@ async def test_a_body_that_was_cut_never_looks_whole(client, node, sandbox):
             (await client.get("/", headers=to(sandbox))).raise_for_status()
 
 
+async def test_a_body_with_no_length_is_not_whole_if_its_nodelet_died(client, node, sandbox):
+    node.guests[sandbox.id] = answering(b"HTTP/1.0 200 OK\r\n\r\nsome")
+    async with client.stream("GET", "/", headers=to(sandbox, 80)) as response:
+        node.close()
+        with pytest.raises(httpx.RemoteProtocolError):
+            await response.aread()
+
+
 async def test_a_body_with_no_length_is_whole_unless_its_sandbox_stopped(client, node, sandbox):
     node.guests[sandbox.id] = answering(b"HTTP/1.0 200 OK\r\n\r\nall", then_close=True)
     assert (await client.get("/", headers=to(sandbox, 80))).text == "all"

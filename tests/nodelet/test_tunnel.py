@@ -7,11 +7,12 @@ import threading
 import pytest
 
 from aenv_core.guest import CONTROL_PORT, ENVD_PORT
-from aenv_core.settings_types import Address
 from aenv_core.v1.scheduler_pb2 import SandboxId
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 from tests.framework.hibernation import await_sleep, story
-from tests.framework.sandboxes import PATIENCE, create, sh
+from tests.framework.sandboxes import create, sh
+from tests.framework.tunnels import dial_node
+from tests.framework.waiting import until
 
 # Greets first, as many servers do, and answers only once its client has finished sending.
 SERVER = """
@@ -38,7 +39,7 @@ async def dialling(cluster, sandbox):
     opened = []
 
     def dial(port, sandbox_id=sandbox.sandbox_id, token=cluster.token):
-        client = socket.create_connection(Address.parse(found.traffic_address), timeout=PATIENCE)
+        client = dial_node(cluster, found.traffic_address)
         opened.append(client)
         head = f"CONNECT {sandbox_id}:{port} HTTP/1.1\r\nProxy-Authorization: Bearer {token}\r\n\r\n"
         client.sendall(head.encode())
@@ -99,3 +100,20 @@ async def test_a_request_that_has_yet_to_reach_envd_keeps_its_sandbox_awake(hibe
 
         assert reader.readline().split()[1] == b"204"
         await_sleep(cluster, sandbox)
+
+
+async def test_a_request_that_was_only_sent_off_reaches_a_sandbox_that_hibernates(hibernating_cluster):
+    cluster, sandbox = hibernating_cluster, create()
+    token = cluster.detail(sandbox.sandbox_id)["envdAccessToken"]
+    async with dialling(cluster, sandbox) as dial:
+        _, client, _ = dial(ENVD_PORT)
+        await_sleep(cluster, sandbox)
+
+        head = f"POST /files?path=note&username=user HTTP/1.1\r\nX-Access-Token: {token}\r\n"
+        client.sendall(
+            f"{head}Content-Type: application/octet-stream\r\nContent-Length: 2\r\n\r\nhi".encode()
+        )
+        client.unwrap().close()
+
+        until(lambda: "woke" in story(cluster, sandbox), "it wakes")
+        until(lambda: sh(sandbox, "cat note || true") == "hi", "the file is written")

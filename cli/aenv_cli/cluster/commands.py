@@ -1,4 +1,4 @@
-"""`aenv up`, `down`, `env` and `status`."""
+"""`aenv up`, `down`, `env`, `authority` and `status`."""
 
 import contextlib
 import json
@@ -102,6 +102,18 @@ def env() -> None:
     variables |= {"E2B_MAX_CONNECTIONS": "4096", "E2B_ENVD_RPC_CONNECTIONS": "4096"}
     for name, value in (variables | state.trust).items():
         typer.echo(f"export {name}={shlex.quote(value)}")
+
+
+def authority() -> None:
+    """Print the certificate that a gRPC client on another host must trust."""
+    from aenv_core import cluster_tls, credentials
+    from aenv_core.config import load_settings
+
+    settings = load_settings()
+    if own := settings.tls.authority or settings.tls.certificate:
+        raise AenvError(f"this cluster has a certificate of your own: trust {own}")
+    token = credentials.cluster_token(settings, create=False)
+    typer.echo(cluster_tls.identity(token).authority, nl=False)
 
 
 def status(output: Annotated[Output, typer.Option(help="How to print the services.")] = "text") -> None:

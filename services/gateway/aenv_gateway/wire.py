@@ -5,10 +5,10 @@ asyncio's streams would do, but they copy every byte twice more.
 
 import asyncio
 import os
-import socket
-import struct
 from collections import deque
 from typing import cast
+
+from aenv_core import sockets
 
 _READ_AHEAD_BYTES = 256 << 10
 _FLUSH_SECONDS = 30
@@ -76,11 +76,7 @@ class Wire(asyncio.Protocol):
         self._end()
 
     def reset(self) -> None:
-        """Closes it in a way that the peer can tell from an orderly end. Unsent bytes are lost."""
-        if not self.transport.is_closing():
-            connection = self.transport.get_extra_info("socket")
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            self.transport.abort()
+        sockets.reset(self.transport)
         self._end()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -98,7 +94,7 @@ class Wire(asyncio.Protocol):
         self.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.broken = exc is not None and not self._ended
+        self.broken = not self._ended  # TLS that is cut short gives no `exc`
         self._end()
 
     def pause_writing(self) -> None:

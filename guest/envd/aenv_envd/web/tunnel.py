@@ -32,7 +32,6 @@ async def _copy(source: socket.socket, target: socket.socket, first: bytes) -> N
     while data := await loop.sock_recv(source, 64 * limits.KIB):
         await loop.sock_sendall(target, data)
         await turns.give_way()
-    target.shutdown(socket.SHUT_WR)
 
 
 async def tunnel(request: Request, port: int) -> None:
@@ -41,19 +40,26 @@ async def tunnel(request: Request, port: int) -> None:
         request.answered = True
         await client.send(b"HTTP/1.1 200 OK\r\n\r\n")
 
+        broken = False
+
         async def send_requests() -> None:
+            nonlocal broken
             try:
                 await _copy(client.socket, target, client.tunnelled)
-            except OSError:
+                target.shutdown(socket.SHUT_WR)
+            except OSError as error:
+                # The kernel reports a reset only once, so the other direction will see an orderly end.
+                broken |= isinstance(error, ConnectionResetError)
                 # If it was the application that stopped reading, its reply is still to be passed on.
                 with contextlib.suppress(OSError):
                     target.shutdown(socket.SHUT_RDWR)
 
-        broken = False
         try:
             async with asyncio.TaskGroup() as directions:
                 directions.create_task(send_requests())
                 await _copy(target, client.socket, b"")
+                if not broken:
+                    client.socket.shutdown(socket.SHUT_WR)
         except* OSError:
             broken = True
     client.close(reset=broken)

@@ -6,6 +6,7 @@ import time
 from starlette.types import Receive, Scope, Send
 
 from aenv_core.guest import ENVD_PORT
+from aenv_core.sockets import reset_once_delivered
 from aenv_gateway.connection import ClientConnection
 from aenv_gateway.proxy.access import is_our_credential
 from aenv_gateway.proxy.directory import Route
@@ -102,7 +103,7 @@ class Exchange:
                 await self._send({"type": "http.response.body", "body": body, "more_body": True})
             body = b""
             if not (data := await self._tunnel.read()):
-                whole = reply.ends_at_close and not self._tunnel.broken and not await self._was_stopped()
+                whole = reply.ends_at_close and await self._was_closed_by_guest()
                 break
             try:
                 body = reply.feed(data)
@@ -130,6 +131,9 @@ class Exchange:
     async def _was_stopped(self) -> bool:
         return not self._client.hung_up and await self._tunnels.has_stopped(self._tunnel)
 
+    async def _was_closed_by_guest(self) -> bool:
+        return not self._client.hung_up and await self._tunnels.was_closed_by_guest(self._tunnel)
+
     async def _splice(self) -> None:
         if self._client.hung_up:
             return
@@ -138,14 +142,16 @@ class Exchange:
         self._tunnel.unread(self._reply.rest)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(_copy(client, self._tunnel))
-            tasks.create_task(_copy(self._tunnel, client))
+            tasks.create_task(_copy(self._tunnel, client, pass_reset=True))
 
 
-async def _copy(source: Wire, sink: Wire) -> None:
+async def _copy(source: Wire, sink: Wire, *, pass_reset: bool = False) -> None:
     try:
         while data := await source.read():
             sink.write(data)
             await sink.drain()
+        if pass_reset and source.broken:
+            await reset_once_delivered(sink.transport)
     finally:
         sink.close()
 

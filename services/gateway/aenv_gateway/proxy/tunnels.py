@@ -8,8 +8,11 @@ and so is to blame for the requests that were open.
 import asyncio
 import contextlib
 import re
+import ssl
 import time
+from typing import Literal
 
+from aenv_core import cluster_tls
 from aenv_core.errors import AenvError, NoCapacity, NotFound, Unavailable
 from aenv_core.guest import ENVD_PORT
 from aenv_core.ids import new_id
@@ -52,6 +55,7 @@ class Tunnel(Wire):
 class Tunnels:
     def __init__(self, directory: Directory, cluster_token: str, deadline_scale: float) -> None:
         self._directory = directory
+        self._token = cluster_token
         self._headers = f"Proxy-Authorization: Bearer {cluster_token}\r\nGateway: {new_id()}\r\n\r\n".encode()
         # By the node's address. None while it is being opened.
         self._lifelines: dict[str, Wire | None] = {}
@@ -125,7 +129,14 @@ class Tunnels:
 
     async def has_stopped(self, broken: Tunnel) -> bool:
         """Whether a tunnel broke because its sandbox was paused or ended, as far as can be told."""
-        route = self._directory.remembered(broken.route.sandbox_id) or broken.route
+        return await self._closer(broken) == "stop"
+
+    async def was_closed_by_guest(self, ended: Tunnel) -> bool:
+        return not ended.broken and await self._closer(ended) == "guest"
+
+    async def _closer(self, ended: Tunnel) -> Literal["guest", "stop", "node"]:
+        route = self._directory.remembered(ended.route.sandbox_id) or ended.route
+        answered = True
         try:
             for delay in _DYING_DELAYS:
                 try:
@@ -134,22 +145,33 @@ class Tunnels:
                 except PortClosed:  # envd is process 1, so its node is about to find the guest dead
                     await asyncio.sleep(delay * self._scale)
                 except Unavailable:
-                    route = await self._directory.look_up(route.sandbox_id)
+                    answered, route = False, await self._directory.look_up(route.sandbox_id)
                     break
-        except AenvError as error:
-            return isinstance(error, NotFound)
+        except NotFound:
+            return "stop"
+        except AenvError:
+            return "guest" if answered else "node"
         route = self._directory.remembered(route.sandbox_id) or route
-        return not route.running or route.epoch != broken.route.epoch
+        if not route.running or route.epoch != ended.route.epoch:
+            return "stop"
+        return "guest" if answered else "node"
 
     async def _connect(self, wire: Wire, route: Route, request: bytes) -> None:
         try:
             async with asyncio.timeout(_DIAL_SECONDS * self._scale):
+                address, tls = await cluster_tls.endpoint(Address.parse(route.address))
                 await asyncio.get_running_loop().create_connection(
-                    lambda: wire, *Address.parse(route.address)
+                    lambda: wire,
+                    *address,
+                    ssl=cluster_tls.client_context(self._token) if tls else None,
+                    server_hostname=cluster_tls.NAME if tls else None,
                 )
-            probe_when_idle(wire.transport.get_extra_info("socket"))
+            if not wire.transport.is_closing():
+                probe_when_idle(wire.transport.get_extra_info("socket"))
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or "no answer"
+            if isinstance(error, ssl.SSLCertVerificationError):
+                cause = cluster_tls.NOT_OURS
             raise Unavailable(f"cannot reach the node of sandbox {route.sandbox_id}: {cause}") from None
         wire.write(request, b" HTTP/1.1\r\n", self._headers)
 

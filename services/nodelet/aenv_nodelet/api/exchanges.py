@@ -32,7 +32,7 @@ class Exchanges:
         self.gateway = gateway
         self._to_envd = port == ENVD_PORT
         self._lifelines = lifelines
-        self._is_open = self._is_head = self._answered = False
+        self.is_open = self._is_head = self._answered = False
         # None unless a reply is awaited. After a change of protocol a request is open for good.
         self._parser: httptools.HttpResponseParser | None = None
         # From before the tunnel was joined, so that the first request counts the wait for its guest.
@@ -43,8 +43,8 @@ class Exchanges:
     def note_sent(self, data: bytes) -> None:
         if self._answered:
             self._before, self._answered = self.sandbox.delays.read(), False
-        if not self._is_open and _REQUEST.match(data):
-            self._is_open, self._is_head = True, data.startswith(b"HEAD ")
+        if not self.is_open and _REQUEST.match(data):
+            self.is_open, self._is_head = True, data.startswith(b"HEAD ")
             self._parser = httptools.HttpResponseParser(self)
             self._tail = b"" if self._to_envd and data.startswith(_COMMAND) else None
             self.sandbox.requests.begin()
@@ -71,13 +71,13 @@ class Exchanges:
         """The gateway's side has closed. It resets a tunnel whose client has given up on a request."""
         if reset:
             self.sandbox.delays.note_given_up(self._before)
-        if self._is_open:
+        if self.is_open:
             self._lifelines.note_dropped(self)
             self.finish()
 
     def finish(self) -> None:
-        if self._is_open:
-            self._is_open, self._parser = False, None
+        if self.is_open:
+            self.is_open, self._parser = False, None
             self.sandbox.requests.end()
             self._lifelines.open.discard(self)
 

@@ -5,7 +5,9 @@ credential>`, and waits for the reply. After 200 the connection carries the port
 that the sandbox does not run here, 502 that nothing listens on the port, 403 that the port is envd's
 control port, 407 that the credential is wrong, and 429 that the sandbox hibernates and cannot be woken yet.
 
-Nothing that a guest sends after a fault is passed on, and its sandbox ends before the connection does.
+Beyond loopback all of this is inside TLS, where to close one direction closes both. A guest that resets its
+connection in the middle of a reply has the tunnel reset too. Nothing that a guest sends after a fault is
+passed on, and its sandbox ends before the connection does.
 
 A gateway names itself in the header `Gateway`. It opens the lifeline that `exchanges` describes with
 `OPTIONS * HTTP/1.1` and the same headers, and gets no reply.
@@ -20,11 +22,12 @@ from collections.abc import AsyncIterator
 from http import HTTPStatus
 from typing import cast
 
+from aenv_core import cluster_tls
 from aenv_core.errors import AenvError, NoCapacity, NotFound, TimedOut, Unavailable, WrongState
 from aenv_core.guest import CONTROL_PORT, ENVD_PORT
 from aenv_core.ids import same_token
 from aenv_core.settings_types import Address
-from aenv_core.sockets import probe_when_idle
+from aenv_core.sockets import probe_when_idle, reset_once_delivered
 from aenv_core.tasks import Tasks
 from aenv_nodelet.api.exchanges import Exchanges, Lifeline, Lifelines
 from aenv_nodelet.guests.guest import Guest
@@ -33,6 +36,8 @@ from aenv_nodelet.sandboxes.index import Sandboxes
 MAX_HEAD_BYTES = 4096
 HEAD_SECONDS = 30
 DIAL_SECONDS = 20
+# How long a slow client may take over the end of a reply, after the guest has closed a tunnel with TLS.
+CLOSE_SECONDS = 24 * 3600
 # What is read of a request that has to wait for its guest.
 MAX_EARLY_BYTES = 256 << 10
 _REQUEST = re.compile(rb"CONNECT ([a-z0-9]{1,64}):([0-9]{1,5}) HTTP/1\.1\r\n")
@@ -59,8 +64,8 @@ class _End(asyncio.Protocol):
     def eof_received(self) -> bool:
         self.at_eof = True
         if onward := self._onward():
-            onward.write_eof()
-        return self.peer is not None and not self.peer.at_eof
+            (onward.write_eof if onward.can_write_eof() else onward.close)()
+        return self.transport.can_write_eof() and self.peer is not None and not self.peer.at_eof
 
     def pause_writing(self) -> None:
         self.backed_up = True
@@ -95,19 +100,24 @@ class _GuestEnd(_End):
         self.transport = cast(asyncio.Transport, transport)
         # A stopped guest takes no more bytes, so there is no use in waiting to send them.
         self.guest.connections.add(self.transport.abort)
-        if self.guest.stopped or self._client.transport.is_closing():
+        if self.guest.stopped or (self._client.transport.is_closing() and not self._client.left_a_request):
             self.transport.abort()
         else:
             self._client.pair(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.guest.connections.discard(self.transport.abort)
-        if self.peer:
-            self._client.exchanges.finish()
-        if self.peer and self.guest.fault():
+        if not self.peer:
+            return
+        # A reset after a whole reply says nothing, and could overtake that reply.
+        cut_short = exc is not None and self._client.exchanges.is_open
+        self._client.exchanges.finish()
+        if self.guest.fault():
             self._client.close_once_settled()
-        elif self.peer:
-            self.peer.transport.close()
+        elif cut_short:
+            self._client.reset_once_delivered()
+        else:
+            self._client.transport.close()
 
     def _may_pass(self) -> bool:
         if fault := self.guest.fault():
@@ -138,6 +148,11 @@ class _ClientEnd(_End):
         # Only envd is known to keep no state in an idle connection.
         return self._port == ENVD_PORT and not self._early and not unsettled
 
+    @property
+    def left_a_request(self) -> bool:
+        """Whether the client sent off a request and closed, and the guest has yet to get that request."""
+        return self.at_eof and bool(self._early)
+
     def park(self) -> None:
         if peer := self.peer:
             self.peer = peer.peer = None
@@ -149,6 +164,9 @@ class _ClientEnd(_End):
 
     def close_once_settled(self) -> None:
         self._tasks.spawn(self._sandbox.settle()).add_done_callback(lambda _: self.transport.close())
+
+    def reset_once_delivered(self) -> None:
+        self._tasks.spawn(reset_once_delivered(self.transport))
 
     async def join(self) -> None:
         async with self._sandbox.visit() as guest:
@@ -192,22 +210,23 @@ class _ClientEnd(_End):
         if not self._early:
             return super().eof_received()
         self.at_eof = True
-        return True
+        return self.transport.can_write_eof()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._sandbox.tunnels.discard(self)
         self.exchanges.note_hang_up(reset=exc is not None)
-        if self.peer:
+        if self.peer and not self.left_a_request:
             self.peer.transport.close()
 
     def _pass_early(self) -> None:
         early, self._early = self._early, b""
-        if early and not self.transport.is_closing():
+        if early and (self.at_eof or not self.transport.is_closing()):
             if len(early) > MAX_EARLY_BYTES and not self.at_eof:
                 self.transport.resume_reading()
             super().data_received(early)
             if self.at_eof and not super().eof_received():
-                self.transport.close()
+                for end in filter(None, (self, self.peer)):
+                    end.transport.close()
 
     async def _await_guest(self) -> None:
         await self._sandbox.delay.over.wait()
@@ -265,7 +284,6 @@ class _Handshake(asyncio.Protocol):
             self._refuse(HTTPStatus.PROXY_AUTHENTICATION_REQUIRED)
         elif gateway and self._head.startswith(_LIFELINE):
             if not self._transport.is_closing():
-                probe_when_idle(self._transport.get_extra_info("socket"))
                 self._transport.set_protocol(Lifeline(gateway, self._lifelines))
         elif not request or not 0 < (port := int(request[2])) < 65536:
             self._refuse(HTTPStatus.BAD_REQUEST)
@@ -291,14 +309,22 @@ class _Handshake(asyncio.Protocol):
 @contextlib.asynccontextmanager
 async def serve_tunnel(listen: Address, token: str, sandboxes: Sandboxes) -> AsyncIterator[Address]:
     tasks, lifelines = Tasks(), Lifelines(sandboxes.deps.deadline_scale)
-    try:
-        server = await asyncio.get_running_loop().create_server(
-            lambda: _Handshake(sandboxes, token, lifelines, tasks), listen.host, listen.port, backlog=4096
-        )
-    except OSError as error:
-        raise Unavailable(f"cannot listen on {listen}: {error.strerror}") from None
-    try:
-        yield Address(listen.host, server.sockets[0].getsockname()[1])
-    finally:
-        server.close()
-        await tasks.cancel()
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(tasks.cancel)
+        try:
+            endpoints = await cluster_tls.listeners(listen)
+            for address, tls in endpoints:
+                server = await asyncio.get_running_loop().create_server(
+                    lambda: _Handshake(sandboxes, token, lifelines, tasks),
+                    *address,
+                    backlog=4096,
+                    reuse_port=len(endpoints) > 1,
+                    ssl=cluster_tls.server_context(token) if tls else None,
+                    ssl_shutdown_timeout=CLOSE_SECONDS if tls else None,
+                )
+                stack.callback(server.close)
+                for listener in server.sockets:
+                    probe_when_idle(listener)  # accepted connections inherit it
+        except OSError as error:
+            raise Unavailable(f"cannot listen on {listen}: {error.strerror}") from None
+        yield Address(listen.host, listener.getsockname()[1])
