@@ -10,6 +10,8 @@ PREFIX_LENGTH = 30
 ENVD_PORT = 49983
 # envd's port for the nodelet alone. The traffic tunnel refuses it.
 CONTROL_PORT = 49982
+# Where the code interpreter's SDKs send code to be run. The gateway guards it as it does envd's port.
+INTERPRETER_PORT = 49999
 # The release of E2B's envd whose features ours has.
 ENVD_VERSION = "0.6.4"
 

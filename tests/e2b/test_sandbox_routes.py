@@ -110,12 +110,14 @@ def test_set_timeout_moves_the_deadline_and_connect_and_refresh_only_extend_it(c
 def test_the_first_generation_of_routes(cluster, web):
     made = cluster.api.post("/sandboxes", json={"templateID": "base", "timeout": 3600})
     path = f"/sandboxes/{made.json()['sandboxID']}"
-    assert (made.status_code, "envdAccessToken" in made.json()) == (201, False)
+    assert made.status_code == 201
     envd = {"E2b-Sandbox-Id": made.headers["x-agentenv-sandbox-id"], "E2b-Sandbox-Port": "49983"}
+    envd["X-Access-Token"] = made.json()["envdAccessToken"]
     assert "Debian" in web.get(f"{cluster.url}/files?path=/etc/os-release", headers=envd).text
 
     def post(verb, **body):
-        return cluster.api.post(f"{path}/{verb}", json={"timeout": 3600, **body}).status_code
+        timeout = {} if verb == "pause" else {"timeout": 3600}
+        return cluster.api.post(f"{path}/{verb}", json=timeout | body).status_code
 
     assert [post("resume"), post("connect"), post("pause"), post("pause")] == [409, 200, 204, 409]
     assert [post("connect"), post("pause"), post("resume", autoPause=False)] == [201, 204, 201]

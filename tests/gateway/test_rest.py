@@ -79,7 +79,7 @@ BAD_BODIES = {
     b'{"templateID": "base", "metadata": {"a": 1}}': "metadata.a is wrong",
     b'{"templateID": "base", "network": {"allowOut": "x"}}': "network.allowOut is wrong",
     b'{"templateID": "base", "autoPauseMemory": false, "autoResume": {"enabled": true}}': "autoResume",
-    b'{"templateID": "base", "network": {"allowPublicTraffic": false}}': "needs secure=true",
+    b'{"templateID": "base", "secure": false, "network": {"allowPublicTraffic": false}}': "secure=false",
 }
 
 

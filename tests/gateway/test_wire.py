@@ -8,7 +8,7 @@ import struct
 import httpx
 import pytest
 
-from aenv_core.guest import CONTROL_PORT
+from aenv_core.guest import CONTROL_PORT, INTERPRETER_PORT
 from tests.framework.waiting import eventually
 from tests.gateway.fakes import KEY, answering, saying, to
 
@@ -228,11 +228,17 @@ async def test_the_gateway_checks_tokens_itself(client, scheduler, node):
         ("/metrics", to(sandbox, CONTROL_PORT) | right, 403),
         ("/", to(sandbox, 80), 403),
         ("/", to(sandbox, 80) | wrong, 403),
+        ("/contexts", to(sandbox, INTERPRETER_PORT) | wrong, 401),
+        ("/execute", to(sandbox, INTERPRETER_PORT) | wrong | right, 401),
+        ("/contexts/%2e%2e/execute", to(sandbox, INTERPRETER_PORT) | wrong | right, 401),
     ]:
         assert (await client.get(path, headers=headers)).json()["code"] == status, path
+    assert (await client.get("/health", headers=to(sandbox) | wrong)).status_code == 204
     assert node.tunnels_opened == 0
     for path, headers in [
-        ("/health", to(sandbox) | wrong),
+        ("/health", to(sandbox)),
+        ("/execute", to(sandbox, INTERPRETER_PORT)),
+        ("/contexts/a-1/restart", to(sandbox, INTERPRETER_PORT) | wrong | right),
         ("/envs", to(sandbox)),
         ("/", to(sandbox, 80) | right),
     ]:

@@ -43,7 +43,6 @@ def start(
     order = {
         "image" if cold else "templateID": template,
         "timeout": timeout,
-        "secure": True,
         "cpuCount": cpu_count,
         "memoryMB": memory_mb,
         "envVars": takes.pairs(env, "--env"),

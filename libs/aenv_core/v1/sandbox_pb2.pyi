@@ -261,7 +261,7 @@ class SandboxSpec(_message.Message):
     private_traffic: _builtins.bool
     """Ports other than envd's need the traffic token."""
     open_envd: _builtins.bool
-    """envd is served without the access token, as the oldest SDKs expect."""
+    """envd and the code interpreter are served without a token."""
     request_host: _builtins.str
     """The Host header that the sandbox's servers see; "${PORT}" stands for the port. Empty: the client's."""
     @_builtins.property
@@ -517,9 +517,9 @@ class Sandbox(_message.Message):
     node_address: _builtins.str
     """host:port of that node's Guest service, for commands and files."""
     access_token: _builtins.str
-    """For envd. The same for the sandbox's whole life; each fork has its own."""
+    """For envd and the code interpreter. The same for the sandbox's whole life; each fork has its own."""
     traffic_token: _builtins.str
-    """For other ports, under `spec.private_traffic`."""
+    """For the code interpreter's contexts, and for other ports under `spec.private_traffic`."""
     @_builtins.property
     def spec(self) -> Global___SandboxSpec:
         """With every default filled in."""

@@ -137,10 +137,12 @@ def _identity(sandbox: sandbox_pb2.Sandbox) -> dict[str, Any]:
 
 
 def _access(sandbox: sandbox_pb2.Sandbox, domain: str) -> dict[str, Any]:
+    """A sandbox with public ports has a traffic token too, for the code interpreter's contexts."""
+    secure = not sandbox.spec.open_envd
     return {
         "domain": domain,
-        "envd_access_token": None if sandbox.spec.open_envd else sandbox.access_token,
-        "traffic_access_token": sandbox.traffic_token if sandbox.spec.private_traffic else None,
+        "envd_access_token": sandbox.access_token if secure else None,
+        "traffic_access_token": sandbox.traffic_token if secure or sandbox.spec.private_traffic else None,
     }
 
 

@@ -94,7 +94,7 @@ class NewSandbox(Size, Retention):
     paused_retention_seconds: Number | None = Field(
         None, description="Absent: the cluster's default. Null: never deleted."
     )
-    secure: StrictBool | None = Field(None, description="envd needs the access token. Always so under /v2.")
+    secure: StrictBool | None = Field(None, description="False: files and commands need no token.")
     allow_internet_access: StrictBool | None = Field(None, alias="allow_internet_access")
     camel_internet_access: StrictBool | None = Field(None, alias="allowInternetAccess")
     network: Network | None = None
@@ -103,7 +103,7 @@ class NewSandbox(Size, Retention):
     iam: Any = Field(None, description="Refused.")
     custom_extension_params: Any = Field(None, description="Refused.")
 
-    def spec(self, *, secure: bool) -> sandbox_pb2.SandboxSpec:
+    def spec(self) -> sandbox_pb2.SandboxSpec:
         network = self.network or Network.model_validate({})
         _refuse(self.volume_mounts, "volumeMounts", "use a snapshot to share files between sandboxes")
         _refuse(
@@ -119,9 +119,9 @@ class NewSandbox(Size, Retention):
             "use allowPublicTraffic=false",
         )
         private = network.allow_public_traffic is False
-        if private and not secure:
+        if private and self.secure is False:
             raise InvalidArgument(
-                "allowPublicTraffic=false needs secure=true, or envd would be open to anyone"
+                "allowPublicTraffic=false cannot go with secure=false, which opens envd to anyone"
             )
         return sandbox_pb2.SandboxSpec(
             template=self.template_id,
@@ -135,7 +135,7 @@ class NewSandbox(Size, Retention):
             retention_seconds=self.seconds if "paused_retention_seconds" in self.model_fields_set else None,
             egress=network.policy(False not in (self.allow_internet_access, self.camel_internet_access)),
             private_traffic=private,
-            open_envd=not secure,
+            open_envd=self.secure is False,
             request_host=network.mask_request_host or "",
         )
 

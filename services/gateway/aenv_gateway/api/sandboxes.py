@@ -21,14 +21,14 @@ _STATES = {"running": sandbox_pb2.SANDBOX_STATE_RUNNING, "paused": sandbox_pb2.S
 @api.route("POST", "/v2/sandboxes", 201)
 async def create(call: Call, body: requests.NewSandbox) -> replies.Sandbox:
     """Starts a sandbox, and returns once it takes commands. `timeout` defaults to 300."""
-    return await start(call, body.spec(secure=True), body.timeout)
+    return await start(call, body.spec(), body.timeout)
 
 
 @api.route("POST", "/sandboxes", 201)
 async def create_v1(call: Call, body: requests.NewSandbox) -> replies.Sandbox:
-    """Starts a sandbox. `timeout` defaults to 15, and `secure` to false."""
+    """Starts a sandbox. `timeout` defaults to 15."""
     timeout = OLD_TIMEOUT_SECONDS if body.timeout is None else body.timeout
-    return await start(call, body.spec(secure=bool(body.secure)), timeout)
+    return await start(call, body.spec(), timeout)
 
 
 async def start(call: Call, spec: sandbox_pb2.SandboxSpec, timeout: int | None) -> replies.Sandbox:
@@ -163,13 +163,13 @@ class ColdSandbox(requests.NewSandbox):
 
 @api.route("POST", "/sandboxes-cold", 201)
 async def create_cold(call: Call, body: ColdSandbox) -> replies.Sandbox:
-    """Starts a sandbox from an image. `timeout` defaults to 15, and `secure` to false."""
+    """Starts a sandbox from an image. `timeout` defaults to 15."""
     if body.extra_boot_args:
         raise Unsupported("aenv does not offer extraBootArgs: set firecracker.extra_boot_args on the nodes")
     drives = body.attached_drives or []
     if len({drive.drive_id for drive in drives}) < len(drives):
         raise InvalidArgument("two of attachedDrives have the same driveID")
-    spec = body.spec(secure=bool(body.secure))
+    spec = body.spec()
     spec.template = IMAGE_PREFIX + spec.template.strip().removeprefix(IMAGE_PREFIX)
     spec.drives.extend(drive.drive() for drive in drives)
     return await start(call, spec, OLD_TIMEOUT_SECONDS if body.timeout is None else body.timeout)

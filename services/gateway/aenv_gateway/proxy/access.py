@@ -6,12 +6,13 @@ envd checks its token too, but it runs in the guest, where anything may have rep
 import base64
 import hashlib
 import posixpath
+import re
 import time
 from dataclasses import dataclass
 from secrets import compare_digest
 from urllib.parse import parse_qsl, unquote
 
-from aenv_core.guest import CONTROL_PORT, ENVD_PORT
+from aenv_core.guest import CONTROL_PORT, ENVD_PORT, INTERPRETER_PORT
 from aenv_gateway.errors import HttpError
 from aenv_gateway.proxy.directory import Route
 from aenv_gateway.proxy.target import Target
@@ -19,7 +20,10 @@ from aenv_gateway.proxy.target import Target
 ACCESS_HEADER = b"x-access-token"
 TRAFFIC_HEADER = b"e2b-traffic-access-token"
 FILES_PATH = b"/files"
+_NO_ACCESS = "the sandbox's access token (X-Access-Token) is missing or wrong"
 _OPERATIONS = {"GET": b"read", "HEAD": b"read", "POST": b"write"}
+# The code interpreter's SDKs send the access token only with code, and the traffic token to these paths.
+_CONTEXT_PATH = re.compile(rb"/contexts(/[\w-]+(/restart)?)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,24 +63,43 @@ class Signature:
         return compare_digest(self.given, b"v1_" + base64.b64encode(digest.digest()).rstrip(b"="))
 
 
+def is_anonymous_probe(route: Route, target: Target, method: str, headers: dict[bytes, bytes]) -> bool:
+    """envd's /health without the token. The gateway answers it, as a request to the guest would wake it."""
+    asks = (target.port, target.path) == (ENVD_PORT, b"/health") and method in ("GET", "HEAD")
+    return asks and not _may_run_code(route, headers)
+
+
 def check(route: Route, target: Target, method: str, query: bytes, headers: dict[bytes, bytes]) -> None:
+    """Raises unless the request may reach the guest, and so wake or resume the sandbox."""
     if target.port == CONTROL_PORT:
         raise HttpError(403, f"port {CONTROL_PORT} of a sandbox is for its node alone")
+    if target.port == INTERPRETER_PORT and route.access_token:
+        if _may_run_code(route, headers):
+            return
+        if _CONTEXT_PATH.fullmatch(target.path) and _has_traffic_token(route, headers):
+            return
+        raise HttpError(401, _NO_ACCESS)
     if target.port != ENVD_PORT:
-        if route.traffic_token and not compare_digest(headers.get(TRAFFIC_HEADER, b""), route.traffic_token):
+        if route.private and not _has_traffic_token(route, headers):
             raise HttpError(403, "the sandbox is private, and E2B-Traffic-Access-Token is missing or wrong")
         return
     if posixpath.normpath(unquote(target.path.decode("latin-1"))).strip("/") == "init":
         raise HttpError(403, "/init of a sandbox is for its node alone")
-    if not route.access_token or compare_digest(headers.get(ACCESS_HEADER, b""), route.access_token):
-        return
-    if target.path == b"/health" and method in ("GET", "HEAD"):
+    if _may_run_code(route, headers):
         return
     if target.path == FILES_PATH and (signature := Signature.parse(method, query)):
         if signature.signed_with(route.access_token):
             return
         raise HttpError(401, "invalid signature")
-    raise HttpError(401, "the sandbox's access token (X-Access-Token) is missing or wrong")
+    raise HttpError(401, _NO_ACCESS)
+
+
+def _may_run_code(route: Route, headers: dict[bytes, bytes]) -> bool:
+    return not route.access_token or compare_digest(headers.get(ACCESS_HEADER, b""), route.access_token)
+
+
+def _has_traffic_token(route: Route, headers: dict[bytes, bytes]) -> bool:
+    return compare_digest(headers.get(TRAFFIC_HEADER, b""), route.traffic_token)
 
 
 def is_our_credential(name: bytes, value: bytes, api_key: bytes, route: Route, port: int) -> bool:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 import structlog
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from aenv_core.errors import AenvError, NoCapacity, NotFound
@@ -96,6 +97,11 @@ class Proxy:
                 if not _SANDBOX_ID.fullmatch(sandbox_id):
                     raise NotFound
                 route = await self._directory.look_up(sandbox_id)
+            if access.is_anonymous_probe(route, target, scope["method"], headers):
+                if not (await self._directory.look_up(sandbox_id)).running:
+                    raise NotFound
+                await Response(status_code=204)(scope, receive, send)
+                return
             access.check(route, target, scope["method"], scope["query_string"], headers)
             with self._counted(sandbox_id):
                 await self._exchange(route, target, headers, scope, receive, send)

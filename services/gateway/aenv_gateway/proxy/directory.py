@@ -27,9 +27,11 @@ class Route:
     running: bool
     # host:port of the node's tunnel.
     address: str
-    # Empty where none is needed.
+    # Empty if envd is open to anyone.
     access_token: bytes
     traffic_token: bytes
+    # Every port needs a token.
+    private: bool
     request_host: bytes
     # How long the sandbox runs after traffic has resumed it. 0: traffic does not resume it.
     woken_seconds: int
@@ -47,7 +49,8 @@ class Route:
             running=running,
             address=sandbox.traffic_address,
             access_token=b"" if spec.open_envd else sandbox.access_token.encode(),
-            traffic_token=sandbox.traffic_token.encode() if spec.private_traffic else b"",
+            traffic_token=sandbox.traffic_token.encode(),
+            private=spec.private_traffic,
             request_host="".join(filter(str.isprintable, spec.request_host)).encode(),
             woken_seconds=max(MIN_WOKEN_SECONDS, last_run) if wakes else 0,
         )
