@@ -186,3 +186,21 @@ def test_an_upload_needs_its_signature_and_counts_only_if_it_is_whole(cluster):
     cluster.api.post(f"/v2/templates/{name}/builds/{build_id}", json={"fromTemplate": "base", "steps": steps})
     with pytest.raises(SandboxException, match=r"step 1 .* not a whole tar archive"):
         create(name)
+
+
+def test_a_sandbox_may_grow_only_to_the_largest_size_that_its_template_set(cluster):
+    base = Template().from_template("base")
+    Template.build(base, "capped", memory_mb=256, max_cpu_count=1, max_memory_mb=384)
+    Template.assign_tags("capped", ["later"])
+
+    assert create("capped", memory_mb=384).get_info().memory_mb == 384
+    for name in ("capped", "capped:later"):
+        with pytest.raises(SandboxException, match=r"400.*maxMemoryMB is 384"):
+            create(name, memory_mb=512)
+        with pytest.raises(SandboxException, match=r"400.*maxCpuCount is 1"):
+            create(name, cpu_count=2)
+    with pytest.raises(BuildException, match="the most is 32"):
+        Template.build(base, "capped", max_cpu_count=33)
+    with pytest.raises(BuildException, match="maxMemoryMB is 128"):
+        Template.build(base, "capped", max_memory_mb=128)
+    assert cluster.api.delete("/templates/capped").is_success

@@ -51,7 +51,9 @@ def test_a_sandboxs_life(cluster):
 
 def test_a_family_is_drawn_and_one_of_it_rolled_back(cluster, sandbox):
     (first,), (second,) = (aenv("fork", sandbox.sandbox_id).split() for _ in range(2))
-    (grandchild,) = aenv("fork", first).split()
+    (grandchild,) = aenv("fork", first, "-e", "SEED=3", "-m", "depth=2").split()
+    assert aenv("exec", grandchild, "printenv", "SEED") == "3\n"
+    assert cluster.detail(grandchild)["metadata"] == {"depth": "2"}
     sandbox.kill()
     aenv("pause", second)
     assert aenv("tree").splitlines() == [

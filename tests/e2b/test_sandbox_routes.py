@@ -16,6 +16,7 @@ from e2b import (
 )
 
 from aenv_core.ids import new_id
+from aenv_core.tables import ImageSettings
 from tests.framework.sandboxes import PATIENCE, create, resume, sh
 from tests.framework.waiting import until
 
@@ -135,6 +136,44 @@ def test_a_sandbox_has_the_size_that_was_asked_for(cluster):
     assert 0 < metric.disk_used < metric.disk_total
     assert metric in sandbox.get_metrics(start=metric.timestamp, end=metric.timestamp)
     assert sandbox.get_metrics(end=info.started_at - timedelta(hours=1)) == []
+
+
+def test_more_cpus_than_firecracker_has_are_refused_on_every_route(cluster, sandbox):
+    for path, body in {
+        "/v2/sandboxes": {"templateID": "base"},
+        "/sandboxes": {"templateID": "base"},
+        "/sandboxes-cold": {"image": "127.0.0.1:1/never-pulled"},
+        "/v3/templates": {"name": "too-wide"},
+    }.items():
+        reply = cluster.api.post(path, json=body | {"cpuCount": 33})
+        assert (reply.status_code, "the most is 32" in reply.text) == (400, True), path
+    for verb in ("connect", "resume", "fork"):
+        reply = cluster.api.post(f"/sandboxes/{sandbox.sandbox_id}/{verb}", json={"cpuCount": 33})
+        assert (reply.status_code, "cpuCount" in reply.text) == (400, True), verb
+
+
+def test_a_fork_lays_its_metadata_and_variables_over_its_parents(cluster):
+    parent = create(metadata={"run": "7", "role": "parent"}, envs={"KEPT": "a", "SEED": "0"})
+    path = f"/sandboxes/{parent.sandbox_id}/fork"
+    for spread in (False, True):
+        order = {"metadata": {"role": "child"}, "envVars": {"SEED": "1", "NEW": "b"}, "spread": spread}
+        [made] = cluster.api.post(path, json=order).json()
+        child = Sandbox.connect(made["sandbox"]["sandboxID"], request_timeout=PATIENCE)
+        assert listed(metadata={"run": "7", "role": "child"}) == [child.sandbox_id]
+        assert sh(child, "echo $KEPT $SEED $NEW") == "a 1 b"
+        child.pause()
+        assert sh(resume(child), "echo $KEPT $SEED $NEW") == "a 1 b"
+        child.kill()
+    assert (sh(parent, "echo $SEED$NEW"), parent.get_info().metadata["role"]) == ("0", "parent")
+
+    for order, cause in [
+        ({"envVars": {"A=B": ""}}, "variable name"),
+        ({"metadata": {str(n): "" for n in range(255)}}, "257 pairs"),
+        ({"metadata": {ImageSettings().metadata_key: "python:3"}}, "its parent's image"),
+    ]:
+        reply = cluster.api.post(path, json=order)
+        assert (reply.status_code, cause in reply.text) == (400, True), reply.text
+    assert listed() == [parent.sandbox_id]
 
 
 def test_logs_tell_of_commands_and_changes_of_state(cluster, sandbox):

@@ -135,12 +135,10 @@ async def test_a_large_body_is_refused_with_or_without_a_length(client):
 async def test_a_call_that_may_have_made_something_is_never_retried(client, scheduler, failure):
     sandbox = scheduler.add()
     scheduler.failure = failure
-    for path in (
-        "/sandboxes",
-        "/v2/sandboxes",
-        *(f"/sandboxes/{sandbox.id}/{v}" for v in ("fork", "snapshots")),
-    ):
+    for path in ("/sandboxes", "/v2/sandboxes"):
         assert str(failure) in message(await client.post(path, json=BASE), 500)
+    for verb in ("fork", "snapshots"):
+        assert str(failure) in message(await client.post(f"/sandboxes/{sandbox.id}/{verb}"), 500)
     assert (await client.get(f"/sandboxes/{sandbox.id}")).status_code in (503, 504)
 
 

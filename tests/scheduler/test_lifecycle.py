@@ -68,7 +68,7 @@ async def test_bad_requests_are_refused_by_cause_and_reach_no_node(scheduler, no
         ({"env": {"A": "x" * (128 << 10)}}, "takes more than"),
         ({"env": {f"V{n}": "x" * 100_000 for n in range(6)}}, "environment takes"),
         ({"env": {f"V{n}": "" for n in range(4097)}}, "4097 variables"),
-        ({"resources": Resources(cpu_count=257)}, "CPU count"),
+        ({"resources": Resources(cpu_count=33)}, "CPU count is 33, and the most is 32"),
         ({"resources": Resources(memory_mib=63)}, "memory is 63"),
         ({"resources": Resources(disk_mib=100)}, "it has 8192 MiB"),
         ({"retention_seconds": 0}, "retention"),

@@ -129,9 +129,17 @@ def fork(
     count: Annotated[int, typer.Option("--count", "-n", min=1, metavar="N", help="How many copies.")] = 1,
     spread: Annotated[bool, typer.Option("--spread", help="Place them across the cluster.")] = False,
     timeout: takes.Timeout = DEFAULT_SECONDS,
+    env: takes.Variables = None,
+    metadata: Metadata = None,
 ) -> None:
     """Copy a running sandbox with its memory, and print the new ids."""
-    order = {"count": count, "spread": spread, "timeout": timeout}
+    order = {
+        "count": count,
+        "spread": spread,
+        "timeout": timeout,
+        "envVars": takes.pairs(env, "--env"),
+        "metadata": takes.pairs(metadata, "--metadata"),
+    }
     results = gateway().call("POST", route("/sandboxes/{}/fork", sandbox_id), order)
     for result in results:
         if "sandbox" in result:

@@ -193,7 +193,7 @@ Global___EgressPolicy: _TypeAlias = EgressPolicy  # noqa: Y015
 
 @_typing.final
 class SandboxSpec(_message.Message):
-    """What the creator of a sandbox chooses. A fork inherits all of it."""
+    """What the creator of a sandbox chooses. A fork inherits all of it, and may add metadata and variables."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -62,12 +62,17 @@ class Build(_message.Message):
     FAILURE_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
     FINISHED_AT_FIELD_NUMBER: _builtins.int
+    MAX_CPU_COUNT_FIELD_NUMBER: _builtins.int
+    MAX_MEMORY_MIB_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """A UUID. "<template>:<id>" starts a ready build for 7 days, and after that while it has a tag."""
     template: _builtins.str
     min_free_disk_mib: _builtins.int
     """The build fails if its steps leave less of the disk free."""
     state: Global___BuildState.ValueType
+    max_cpu_count: _builtins.int
+    """The most that a sandbox of it may ask for. 0: no limit of its own."""
+    max_memory_mib: _builtins.int
     @_builtins.property
     def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those that it was created with; in ListBuilds, those that point at it now."""
@@ -94,10 +99,12 @@ class Build(_message.Message):
         failure: _build_pb2.BuildFailure | None = ...,
         created_at: _timestamp_pb2.Timestamp | None = ...,
         finished_at: _timestamp_pb2.Timestamp | None = ...,
+        max_cpu_count: _builtins.int = ...,
+        max_memory_mib: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "failure", b"failure", "finished_at", b"finished_at", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "failure", b"failure", "finished_at", b"finished_at", "id", b"id", "min_free_disk_mib", b"min_free_disk_mib", "resources", b"resources", "state", b"state", "tags", b"tags", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "failure", b"failure", "finished_at", b"finished_at", "id", b"id", "max_cpu_count", b"max_cpu_count", "max_memory_mib", b"max_memory_mib", "min_free_disk_mib", b"min_free_disk_mib", "resources", b"resources", "state", b"state", "tags", b"tags", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -112,11 +119,16 @@ class CreateBuildRequest(_message.Message):
     CPU_COUNT_FIELD_NUMBER: _builtins.int
     MEMORY_MIB_FIELD_NUMBER: _builtins.int
     MIN_FREE_DISK_MIB_FIELD_NUMBER: _builtins.int
+    MAX_CPU_COUNT_FIELD_NUMBER: _builtins.int
+    MAX_MEMORY_MIB_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """With an optional ":tag"."""
     cpu_count: _builtins.int
     memory_mib: _builtins.int
     min_free_disk_mib: _builtins.int
+    max_cpu_count: _builtins.int
+    """As in `Build`."""
+    max_memory_mib: _builtins.int
     @_builtins.property
     def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """More tags. With none at all, it gets "default"."""
@@ -129,10 +141,12 @@ class CreateBuildRequest(_message.Message):
         cpu_count: _builtins.int = ...,
         memory_mib: _builtins.int = ...,
         min_free_disk_mib: _builtins.int = ...,
+        max_cpu_count: _builtins.int = ...,
+        max_memory_mib: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_count", b"cpu_count", "memory_mib", b"memory_mib", "min_free_disk_mib", b"min_free_disk_mib", "name", b"name", "tags", b"tags"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_count", b"cpu_count", "max_cpu_count", b"max_cpu_count", "max_memory_mib", b"max_memory_mib", "memory_mib", b"memory_mib", "min_free_disk_mib", b"min_free_disk_mib", "name", b"name", "tags", b"tags"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

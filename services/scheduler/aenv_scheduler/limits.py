@@ -18,7 +18,8 @@ MAX_VARIABLES = 4096
 # Linux refuses to start a program with a longer NAME=value, and by default with over 2 MiB of them.
 MAX_VARIABLE_BYTES = (128 << 10) - 1
 MAX_ENV_BYTES = 512 << 10
-MAX_CPU_COUNT = 256
+# Firecracker's limit. It holds for containers too, so that a template starts on either runtime.
+MAX_CPU_COUNT = 32
 MIN_MEMORY_MIB = 64
 MAX_MEMORY_MIB = 4 << 20
 MAX_DRIVES = 8
@@ -74,6 +75,18 @@ def check_retention(seconds: int) -> None:
 def check_fork_count(count: int) -> None:
     if not 1 <= count <= MAX_FORKS:
         raise InvalidArgument(f"cannot fork {count} children: the count must be from 1 to {MAX_FORKS}")
+
+
+def check_within(size: Resources, largest: Resources, action: str) -> None:
+    """In `largest`, 0 means no limit."""
+    if 0 < largest.cpu_count < size.cpu_count:
+        raise InvalidArgument(
+            f"cannot {action} with {size.cpu_count} CPUs: its maxCpuCount is {largest.cpu_count}"
+        )
+    if 0 < largest.memory_mib < size.memory_mib:
+        raise InvalidArgument(
+            f"cannot {action} with {size.memory_mib} MiB: its maxMemoryMB is {largest.memory_mib}"
+        )
 
 
 def timeout(seconds: int, given: bool = True) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import structlog
 import webencodings
 from pydantic import ValidationError
+from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Match, Route
@@ -17,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from aenv_core import metrics, timings
 from aenv_core.errors import AenvError, InvalidArgument, Unauthenticated, Unsupported
 from aenv_core.ids import same_token
-from aenv_gateway.api import lifecycle, monitoring, sandboxes, templates
+from aenv_gateway.api import lifecycle, monitoring, sandboxes, strays, templates
 from aenv_gateway.api.openapi import describe
 from aenv_gateway.api.operations import Backend, Call, Operation
 from aenv_gateway.errors import HttpError, bind_request_id
@@ -126,18 +127,22 @@ async def _perform(operation: Operation, call: Call) -> Response:
     if "sandboxID" in call.request.path_params:
         structlog.contextvars.bind_contextvars(sandbox_id=call.sandbox_id[:64])
     arguments: dict[str, Any] = {}
+    route, parameters = f"{operation.method} {operation.path}", call.request.query_params
     try:
+        query = {name: value for name in parameters if (value := ",".join(parameters.getlist(name)))}
         if operation.query:
-            query = call.request.query_params
-            given = {name: ",".join(query.getlist(name)) for name in query}
-            arguments["query"] = operation.query.validate_python({k: v for k, v in given.items() if v})
-        if operation.body:
-            body = webencodings.decode(await _read_body(call.request), "utf-8", errors="strict")[0].strip()
-            arguments["body"] = operation.body.validate_json("{}" if body in ("", "null") else body)
-    except UnicodeDecodeError as error:
-        raise InvalidArgument(f"the request's body is wrong: invalid JSON: {error}") from None
+            arguments["query"] = operation.query.validate_python(query)
+        strays.refuse(query, arguments.get("query"), route, "query")
+        if not operation.keyless:  # an upload streams its own body
+            text = webencodings.decode(await _read_body(call.request), "utf-8", errors="strict")[0].strip()
+            body = "{}" if text in ("", "null") else text
+            if operation.body:
+                arguments["body"] = operation.body.validate_json(body)
+            strays.refuse(from_json(body), arguments.get("body"), route, "body")
     except ValidationError as error:
         raise _explain(error) from None
+    except ValueError as error:
+        raise InvalidArgument(f"the request's body is wrong: invalid JSON: {error}") from None
     result = await operation.handler(call, **arguments)
     if operation.reply is None:
         return Response(status_code=call.status, headers=call.headers)

@@ -102,6 +102,8 @@ async def fork(call: Call, body: requests.Fork) -> list[replies.ForkResult]:
         timeout_seconds=body.timeout,
         idempotency_key=call.idempotency_key,
         spread=bool(body.spread),
+        metadata=body.metadata,
+        env=body.env_vars,
     )
     results = []
     for child in (await call.make(call.scheduler.ForkSandbox(request, timeout=call.seconds))).children:

@@ -1,7 +1,7 @@
 """The bodies and queries of requests, and their translation to the scheduler's messages.
 
 These check shape, and that a number fits its field. Whether a value makes sense is the scheduler's to say.
-Unknown fields are ignored and null means absent, as newer and older SDKs expect.
+Null means absent, as the SDKs expect. `strays` deals with the fields that a model does not have.
 """
 
 from typing import Annotated, Any, Literal
@@ -67,6 +67,7 @@ class Network(Egress):
 
 class AutoResume(Model):
     enabled: StrictBool | None = None
+    policy: Literal["any", "off"] | None = Field(None, description="`enabled`, as older SDKs send it.")
 
 
 class Size(Model):
@@ -80,6 +81,28 @@ class Retention(Model):
     @property
     def seconds(self) -> int:
         return FOREVER_SECONDS if self.paused_retention_seconds is None else self.paused_retention_seconds
+
+
+class DriveSource(Model):
+    image: str
+
+
+class AttachedDrive(Model):
+    drive_id: str = Field(alias="driveID", pattern=r"^[A-Za-z0-9_][A-Za-z0-9._-]{0,63}$")
+    source: DriveSource
+    read_only: StrictBool | None = Field(None, description="True if absent.")
+    mount_path: str | None = Field(None, description="/mnt/<driveID> if absent.")
+    sub_path: str | None = Field(None, description="The folder of the image that shows there.")
+    disk_size_mb: Positive | None = Field(None, alias="diskSizeMB")
+
+    def drive(self) -> sandbox_pb2.Drive:
+        return sandbox_pb2.Drive(
+            image=self.source.image,
+            mount_path=self.mount_path or f"/mnt/{self.drive_id}",
+            sub_path=self.sub_path or "",
+            writable=self.read_only is False,
+            disk_mib=self.disk_size_mb or 0,
+        )
 
 
 class NewSandbox(Size, Retention):
@@ -98,10 +121,12 @@ class NewSandbox(Size, Retention):
     allow_internet_access: StrictBool | None = Field(None, alias="allow_internet_access")
     camel_internet_access: StrictBool | None = Field(None, alias="allowInternetAccess")
     network: Network | None = None
+    attached_drives: list[AttachedDrive] | None = None
     mcp: Any = Field(None, description="Accepted: the SDK starts the MCP gateway itself.")
     volume_mounts: Any = Field(None, description="Refused.")
     iam: Any = Field(None, description="Refused.")
     custom_extension_params: Any = Field(None, description="Refused.")
+    extra_boot_args: Any = Field(None, description="Refused.")
 
     def spec(self) -> sandbox_pb2.SandboxSpec:
         network = self.network or Network.model_validate({})
@@ -112,6 +137,7 @@ class NewSandbox(Size, Retention):
             "it issues no identities",
         )
         _refuse(self.custom_extension_params, "customExtensionParams", "use metadata")
+        _refuse(self.extra_boot_args, "extraBootArgs", "set firecracker.extra_boot_args on the nodes")
         _refuse(network.https_ports, "httpsPorts", "serve plain HTTP, and let the gateway add TLS")
         _refuse(
             network.expose_localhost_ports is False,
@@ -123,6 +149,9 @@ class NewSandbox(Size, Retention):
             raise InvalidArgument(
                 "allowPublicTraffic=false cannot go with secure=false, which opens envd to anyone"
             )
+        drives = self.attached_drives or []
+        if len({drive.drive_id for drive in drives}) < len(drives):
+            raise InvalidArgument("two of attachedDrives have the same driveID")
         return sandbox_pb2.SandboxSpec(
             template=self.template_id,
             resources=sandbox_pb2.Resources(
@@ -137,11 +166,12 @@ class NewSandbox(Size, Retention):
             private_traffic=private,
             open_envd=self.secure is False,
             request_host=network.mask_request_host or "",
+            drives=[drive.drive() for drive in drives],
         )
 
     @property
     def _resumes(self) -> bool:
-        return bool(self.auto_resume and self.auto_resume.enabled)
+        return bool(self.auto_resume and (self.auto_resume.enabled or self.auto_resume.policy == "any"))
 
     def _expiry(self) -> sandbox_pb2.Expiry.ValueType:
         if self.auto_pause is False:
@@ -153,6 +183,10 @@ class NewSandbox(Size, Retention):
                 "autoResume cannot go with autoPauseMemory=false: traffic never reboots a sandbox"
             )
         return sandbox_pb2.EXPIRY_PAUSE_DISK_ONLY
+
+
+class ColdSandbox(NewSandbox):
+    template_id: str = Field(alias="image", description="An OCI image.")
 
 
 class Timeout(Model):
@@ -183,6 +217,8 @@ class Fork(Model):
     count: Positive | None = None
     timeout: Number | None = Field(None, description="The children's, in seconds; 300 if absent.")
     spread: StrictBool | None = Field(None, description="True: on any node, and not only the parent's.")
+    metadata: dict[str, str] | None = Field(None, description="Laid over the parent's.")
+    env_vars: dict[str, str] | None = Field(None, description="Laid over the parent's, for new commands.")
 
 
 class Rollback(Model):

@@ -28,6 +28,8 @@ class NewBuild(requests.Size):
     alias: str | None = Field(None, description="The name, as older SDKs send it.")
     tags: list[str] | None = None
     min_free_disk_mb: requests.Number | None = None
+    max_cpu_count: requests.Positive | None = Field(None, description="The most that a sandbox may ask for.")
+    max_memory_mb: requests.Positive | None = Field(None, alias="maxMemoryMB", description="Likewise.")
 
 
 class Step(requests.Model):

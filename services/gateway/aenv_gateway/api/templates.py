@@ -29,6 +29,8 @@ _FILES = "/templates/{templateID}/files/{hash}"
 async def create_build(call: Call, body: models.NewBuild) -> models.CreatedBuild:
     """Gives a build its id. Upload its files, and then start it."""
     name = body.name or body.alias or ""
+    if body.alias and body.alias not in (name, name.partition(":")[0]):
+        raise InvalidArgument("name and alias differ, and a template has one name")
     if name.partition(":")[0] in ("tags", "aliases"):
         raise InvalidArgument(f"cannot name a template {name[:80]}: E2B's routes use that word")
     request = pb.CreateBuildRequest(
@@ -37,6 +39,8 @@ async def create_build(call: Call, body: models.NewBuild) -> models.CreatedBuild
         cpu_count=body.cpu_count or 0,
         memory_mib=body.memory_mb or 0,
         min_free_disk_mib=body.min_free_disk_mb or 0,
+        max_cpu_count=body.max_cpu_count or 0,
+        max_memory_mib=body.max_memory_mb or 0,
     )
     build = await call.backend.templates.CreateBuild(request, timeout=call.seconds)
     names = [build.template]

@@ -36,10 +36,13 @@ class TemplatesService(TemplatesServicer):
             tags=names.parse_tags(name.name, tags),
             resources=Resources(cpu_count=request.cpu_count, memory_mib=request.memory_mib),
             min_free_disk_mib=request.min_free_disk_mib,
+            max_cpu_count=request.max_cpu_count,
+            max_memory_mib=request.max_memory_mib,
             state=pb.BUILD_STATE_WAITING,
         )
         build.created_at.GetCurrentTime()
-        limits.check_spec(SandboxSpec(resources=build.resources))
+        for size in (build.resources, catalog.largest_size(build)):
+            limits.check_spec(SandboxSpec(resources=size))
         await catalog.check_free(self._deps, name)
         await self._deps.database.write(partial(builds.add, build=build))
         return build
@@ -67,6 +70,8 @@ class TemplatesService(TemplatesServicer):
             min_free_disk_mib=build.min_free_disk_mib,
             timeout_seconds=self._build_seconds,
         )
+        size = Resources(cpu_count=order.cpu_count, memory_mib=order.memory_mib)
+        limits.check_within(size, catalog.largest_size(build), f"build {build.template}")
         await self._finish(self._runs.start(build.id, order))
         return Empty()
 

@@ -30,6 +30,17 @@ def resources(info: ManifestInfo) -> Resources:
     return Resources(cpu_count=info.cpu_count, memory_mib=info.memory_mib, disk_mib=info.disk_mib)
 
 
+def largest_size(build: pb.Build) -> Resources:
+    return Resources(cpu_count=build.max_cpu_count, memory_mib=build.max_memory_mib)
+
+
+async def check_size(deps: Dependencies, text: str, template: Template, asked: Resources) -> None:
+    """A template's own size is within its largest, so only a larger sandbox costs a look-up."""
+    grows = asked.cpu_count > template.info.cpu_count or asked.memory_mib > template.info.memory_mib
+    if grows and (ref := await deps.templates.ref(names.parse(text))):
+        limits.check_within(asked, largest_size(await _build(deps, ref)), f"start {text}")
+
+
 async def check_free(deps: Dependencies, name: names.Name) -> None:
     if name.is_snapshot_id:
         raise InvalidArgument(f"cannot name a template {name.name}: that has the form of a snapshot's id")
@@ -40,7 +51,7 @@ async def check_free(deps: Dependencies, name: names.Name) -> None:
 async def publish(deps: Dependencies, build: pb.Build, manifest: str) -> None:
     """Of two builds for one tag, the later request gets the tag, whichever build ends first."""
     asked = build.created_at.ToNanoseconds()
-    labels = {"template_id": build.template, "build_id": build.id, "built": str(asked), "asked": str(asked)}
+    labels = _labels(build, asked)
     await check_free(deps, names.Name(build.template, ""))
     await _put(deps, Ref(name=f"builds/{build.template}:{build.id}", manifest=manifest, labels=labels))
     for tag in build.tags:
@@ -129,13 +140,10 @@ async def delete(deps: Dependencies, text: str) -> None:
 async def assign_tags(deps: Dependencies, text: str, tags: Sequence[str]) -> pb.Build:
     name, target = names.parse(text), await _target(deps, text)
     build = await _build(deps, target)
-    labels = {"template_id": name.name, "build_id": build.id, "built": str(build.created_at.ToNanoseconds())}
     build.tags.extend(names.parse_tags(name.name, tags))
     for tag in build.tags:
         place = names.Name(name.name, tag).ref
-        await _put(
-            deps, Ref(name=place, manifest=target.manifest, labels=labels | {"asked": str(time.time_ns())})
-        )
+        await _put(deps, Ref(name=place, manifest=target.manifest, labels=_labels(build, time.time_ns())))
     return build
 
 
@@ -195,7 +203,20 @@ async def _build(deps: Dependencies, ref: Ref) -> pb.Build:
     size = resources(await deps.templates.info(ref.manifest))
     build = pb.Build(id=build_id(ref), template=_name(ref).name, resources=size, state=pb.BUILD_STATE_READY)
     build.created_at.FromNanoseconds(int(ref.labels.get("built") or ref.created_at.ToNanoseconds()))
+    build.max_cpu_count = int(ref.labels.get("max_cpu_count", "0"))
+    build.max_memory_mib = int(ref.labels.get("max_memory_mib", "0"))
     return build
+
+
+def _labels(build: pb.Build, asked_ns: int) -> dict[str, str]:
+    return {
+        "template_id": build.template,
+        "build_id": build.id,
+        "built": str(build.created_at.ToNanoseconds()),
+        "asked": str(asked_ns),
+        "max_cpu_count": str(build.max_cpu_count),
+        "max_memory_mib": str(build.max_memory_mib),
+    }
 
 
 async def _put(deps: Dependencies, ref: Ref) -> None:

@@ -58,6 +58,8 @@ async def create(deps: Dependencies, request: pb.CreateSandboxRequest, hung_up: 
         spec = sandbox.spec
         if template.is_image:
             spec.template = template.id
+        else:
+            await catalog.check_size(deps, spec.template, template, spec.resources)
         spec.resources.CopyFrom(template.info.size_for(spec.resources, spec.template))
         spec.on_expiry = spec.on_expiry or EXPIRY_PAUSE
         spec.retention_seconds = spec.retention_seconds or deps.default_retention
@@ -162,9 +164,8 @@ async def fork(
     seconds = limits.timeout(request.timeout_seconds, request.HasField("timeout_seconds"))
 
     async def copy(parent: Entry, call: IdempotentCall) -> pb.ForkSandboxResponse:
-        children = [
-            _new_sandbox(parent.sandbox.spec, parent.sandbox.template_id) for _ in range(request.count)
-        ]
+        spec = _child_spec(parent.sandbox.spec, request, deps.images.metadata_key)
+        children = [_new_sandbox(spec, parent.sandbox.template_id) for _ in range(request.count)]
         for child in children:
             child.parent_id, child.node_id = parent.id, parent.node_id
 
@@ -206,6 +207,19 @@ async def fork(
     for child in response.children:
         await deps.directory.addressed(child.sandbox)
     return response
+
+
+def _child_spec(parent: SandboxSpec, request: pb.ForkSandboxRequest, image_key: str) -> SandboxSpec:
+    if request.metadata.get(image_key) not in (None, parent.metadata.get(image_key)):
+        raise InvalidArgument(
+            f"cannot fork with another metadata {image_key}: a child has its parent's image"
+        )
+    spec = SandboxSpec()
+    spec.CopyFrom(parent)
+    spec.metadata.update(request.metadata)
+    spec.env.update(request.env)
+    limits.check_spec(SandboxSpec(metadata=spec.metadata, env=spec.env))
+    return spec
 
 
 async def _spread(
