@@ -4,13 +4,15 @@ import json
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from tests.builds.prepare import EXAMPLES, HARBOR_COMMAND
 from tests.framework import toolbox
-from tests.framework.waiting import SCALE
+from tests.framework.sandboxes import create
+from tests.framework.waiting import SCALE, until
 
 
 def run_trials(task, folder, *options, **variables):
@@ -60,3 +62,25 @@ def test_eight_trials_at_once_all_score(cluster, tmp_path):
     )
     assert template["buildCount"] == 1
     assert cluster.api.get("/v2/sandboxes").json() == []
+
+
+@pytest.mark.timeout(300 * SCALE)
+def test_a_trial_waits_out_a_full_cluster(own_cluster, tmp_path):
+    cluster = own_cluster(AENV_NODE_MAX_SANDBOXES="1", AENV_SCHEDULER_QUEUE_SECONDS="0")
+    task, options = EXAMPLES / "harbor_task", ["--agent", "oracle", "--timeout-multiplier", str(SCALE)]
+    run_trials(task, tmp_path / "builds-the-template", *options)
+    occupant = create()
+
+    def refusals():
+        return cluster.log("gateway").count('"status": 429')
+
+    with ThreadPoolExecutor(1) as pool:
+        before, running = refusals(), pool.submit(run_trials, task, tmp_path / "waits", *options)
+        try:
+            # Any other 429 gets two attempts from Harbor, and the SDK sends each of them four times.
+            until(lambda: running.done() or refusals() > before + 8, "Harbor has kept trying", 120)
+            assert not running.done()
+        finally:
+            occupant.kill()
+    (trial,) = running.result()
+    assert (trial["exception_info"], trial["verifier_result"]["rewards"]) == (None, {"reward": 1.0})

@@ -1,6 +1,7 @@
 """A cluster that is asked for more than it holds, a client that gives up, and a node that is drained."""
 
 import contextlib
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -34,7 +35,7 @@ def test_creates_beyond_a_nodes_limit_or_its_disk_are_told_why_and_may_try_again
     assert len(refused) == 97
     for reply in refused:
         assert (reply.status_code, int(reply.headers["retry-after"]) > 0) == (429, True)
-        assert "node.max_sandboxes" in reply.json()["message"]
+        assert re.search(r"maximum number of concurrent.*node\.max_sandboxes", reply.json()["message"])
     cluster.kill_all()
 
     records = cluster.host.node_folder(cluster) / "sandboxes"

@@ -30,6 +30,14 @@ _REST_SECONDS = 0.5
 _WARY_SECONDS = 5
 
 
+def full(action: str, place: str, cause: object) -> NoCapacity:
+    """For a refusal that waiting may cure. Harbor waits only if it reads "maximum number of concurrent"."""
+    return NoCapacity(
+        f"cannot {action}: {place} has the maximum number of concurrent sandboxes that it has room for, "
+        f"so try again later: {cause}"
+    )
+
+
 class QueueTimeout(Exception):
     """A request's wait in the queue has ended with no room for it."""
 
@@ -56,7 +64,7 @@ class Reservation:
         """Raises the node's refusal if it is too late to go on to another."""
         self._node.refused_at, self._node.refusal = time.monotonic(), str(error)
         if time.monotonic() > deadline + _WARY_SECONDS:
-            raise error
+            raise full("place a sandbox", f"node {self.node_id}", error)
 
     def __enter__(self) -> Self:
         return self
@@ -98,7 +106,7 @@ class Admission:
             return reservation
         self._refuse_unschedulable(need, action)
         if len(self._waiting) >= MAX_WAITING:
-            raise NoCapacity(f"cannot {action}: {MAX_WAITING} requests, the most, already wait for room")
+            raise full(action, "the cluster", f"{MAX_WAITING} requests, the most, already wait for room")
         waiter = _Waiter(need, hung_up, asyncio.get_running_loop().create_future())
         self._waiting[waiter] = None
         try:
@@ -213,7 +221,7 @@ class Admission:
             )
         refusals = [nodes[node.id].refusal for node in suiting if not placement.exceeded(need, node)]
         causes = filter(None, [placement.name_limits(need, suiting), *refusals[:3]])
-        return NoCapacity(f"cannot {action}: the cluster is full, so try again later: {'; '.join(causes)}")
+        return full(action, "the cluster", "; ".join(causes))
 
 
 def _serves(node: Node, need: Requirements) -> bool:

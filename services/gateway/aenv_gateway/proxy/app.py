@@ -24,6 +24,7 @@ from aenv_gateway.proxy.tunnels import PortClosed, Tunnels
 log = structlog.get_logger()
 _SANDBOX_ID = re.compile(r"[a-z0-9-]{1,64}")
 _NOT_FOUND = "The sandbox was not found"
+_MOST_REQUESTS = "the maximum number of concurrent requests"
 _ENVD_PATHS = (b"/health", b"/process.Process/", b"/filesystem.Filesystem/")
 
 
@@ -160,9 +161,9 @@ class Proxy:
     @contextlib.contextmanager
     def _counted(self, sandbox_id: str) -> Iterator[None]:
         if self._streams_to[sandbox_id] >= (limit := self._settings.max_sandbox_streams):
-            raise NoCapacity(f"the sandbox has {limit} open requests (gateway.max_sandbox_streams)")
+            raise NoCapacity(f"the sandbox has {_MOST_REQUESTS}, {limit} (gateway.max_sandbox_streams)")
         if self._streams >= (limit := self._settings.max_streams):
-            raise NoCapacity(f"the gateway has {limit} open requests to sandboxes (gateway.max_streams)")
+            raise NoCapacity(f"the gateway has {_MOST_REQUESTS}, {limit} (gateway.max_streams)")
         self._streams += 1
         self._streams_to[sandbox_id] += 1
         try:

@@ -83,7 +83,8 @@ class Search:
     def _counted(self) -> Iterator[None]:
         if self._searches >= MAX_SEARCHES:
             raise NoCapacity(
-                f"{MAX_SEARCHES} requests that name no sandbox are being matched to theirs already"
+                f"the gateway has the maximum number of concurrent requests that name no sandbox, "
+                f"{MAX_SEARCHES}"
             )
         self._searches += 1
         try:

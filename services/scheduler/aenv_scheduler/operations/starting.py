@@ -33,7 +33,7 @@ from aenv_core.v1.sandbox_pb2 import (
     SandboxStatus,
 )
 from aenv_scheduler import limits, names
-from aenv_scheduler.admission import QueueTimeout
+from aenv_scheduler.admission import QueueTimeout, full
 from aenv_scheduler.builds import catalog
 from aenv_scheduler.db.transaction import Transaction
 from aenv_scheduler.dependencies import Dependencies
@@ -188,11 +188,7 @@ async def fork(
                 reply = await _spread(deps, parent, children, seconds, call.claim, hung_up)
             else:
                 await _record_pending(deps, children, call.claim)
-                order = nodelet_pb2.NodeForkRequest(
-                    target=parent.target, children=children, timeout_seconds=seconds
-                )
-                async with deps.fleet.calling(parent.node_id) as nodelet:
-                    reply = await nodelet.Fork(order, timeout=deps.timeouts.transfer)
+                reply = await _fork_in_place(deps, parent, children, seconds)
             return await deps.directory.write(deliver)
         except Exception as error:
             await _abandon(deps, [child.id for child in children], error)
@@ -220,6 +216,18 @@ def _child_spec(parent: SandboxSpec, request: pb.ForkSandboxRequest, image_key: 
     spec.env.update(request.env)
     limits.check_spec(SandboxSpec(metadata=spec.metadata, env=spec.env))
     return spec
+
+
+async def _fork_in_place(
+    deps: Dependencies, parent: Entry, children: list[Sandbox], seconds: int
+) -> nodelet_pb2.NodeForkResponse:
+    order = nodelet_pb2.NodeForkRequest(target=parent.target, children=children, timeout_seconds=seconds)
+    async with deps.fleet.calling(parent.node_id) as nodelet:
+        reply = await nodelet.Fork(order, timeout=deps.timeouts.transfer)
+    for child in reply.children:
+        if child.HasField("failure") and isinstance(error := rpc.from_failure(child.failure), NoCapacity):
+            child.failure.CopyFrom(rpc.to_failure(full(f"fork sandbox {parent.id}", "its node", error)))
+    return reply
 
 
 async def _spread(
