@@ -60,6 +60,10 @@ def test_the_npm_sdk(cluster):
     assert run(prepare.node(), HERE / "story.mjs", prepare.NPM_PROJECT) == "ok"
 
 
+def test_the_npm_sdk_queues_no_command_or_api_call_with_what_aenv_env_prints(cluster):
+    assert run(prepare.node(), HERE / "crowd.mjs", prepare.NPM_PROJECT) == "210"
+
+
 def test_the_e2b_command(cluster, tmp_path):
     def e2b(*arguments):
         program = prepare.NPM_PROJECT / "node_modules/@e2b/cli/dist/index.js"

@@ -98,8 +98,10 @@ def env() -> None:
     state = State.running(settings.home)
     key = credentials.api_key(settings)
     variables = {"E2B_API_URL": state.url, "E2B_SANDBOX_URL": state.url, "E2B_API_KEY": key}
-    # Over HTTP/1.1 the SDKs open 200 connections, and silently queue the commands beyond that.
-    variables |= {"E2B_MAX_CONNECTIONS": "4096", "E2B_ENVD_RPC_CONNECTIONS": "4096"}
+    # Over HTTP/1.1 each request holds a connection, and the SDKs silently queue what exceeds their pools.
+    # Behind creates that wait for room, that could be the kill that would make it.
+    pools = ("MAX_CONNECTIONS", "ENVD_RPC_CONNECTIONS", "API_CONNECTIONS", "API_INFLIGHT_REQUESTS")
+    variables |= {f"E2B_{pool}": "4096" for pool in pools}
     for name, value in (variables | state.trust).items():
         typer.echo(f"export {name}={shlex.quote(value)}")
 
