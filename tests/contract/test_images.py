@@ -105,6 +105,24 @@ def test_drives_follow_pause_fork_and_snapshots(cluster, registry, data):
     assert sh(rebooted, "cat '/lib/a b/w/rows' /mnt/sets/sets/one/rows") == "1 2 3 4 parent1 2 3"
 
 
+def test_the_e2b_routes_attach_drives_to_anything_without_saved_memory(cluster, registry, data):
+    def post(path, template, name):
+        drives = [{"driveID": name, "source": data, "subPath": "sets/one"}]
+        body = {"templateID": template, "timeout": 3600, "attachedDrives": drives}
+        return cluster.api.post(path, json=body, timeout=3 * PATIENCE)
+
+    assert sh(connect(post("/sandboxes", registry.tiny, "a")), "cat /mnt/a/rows") == "1 2 3"
+    sandbox = connect(post("/v2/sandboxes", "base", "a"))
+    assert sh(sandbox, "cat /mnt/a/rows") == "1 2 3"
+
+    disk, memory = (sandbox.create_snapshot(mode=mode).snapshot_id for mode in ("filesystem", "full"))
+    assert sh(connect(post("/v2/sandboxes", disk, "b")), "cat /mnt/a/rows /mnt/b/rows") == "1 2 31 2 3"
+    for snapshot, name, cause in ((disk, "a", "within another's"), (memory, "b", "attachedDrives")):
+        reply = post("/v2/sandboxes", snapshot, name)
+        assert (reply.status_code, cause in reply.text) == (400, True), reply.text
+        assert Sandbox.delete_snapshot(snapshot)
+
+
 def test_drives_outlive_their_nodelet_and_a_renamed_folder_and_go_with_their_sandbox(cluster, registry, data):
     drive = {"driveID": "w", "source": data, "readOnly": False}
     sandbox = connect(cold(cluster, image=registry.tiny, attachedDrives=[drive]))

@@ -278,7 +278,7 @@ class SandboxSpec(_message.Message):
     def egress(self) -> Global___EgressPolicy: ...
     @_builtins.property
     def drives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Drive]:
-        """At most 8, and only where `template` is an image."""
+        """At most 8. A snapshot with memory takes none."""
 
     def __init__(
         self,

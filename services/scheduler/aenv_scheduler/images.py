@@ -17,7 +17,7 @@ from aenv_core.v1.sandbox_pb2 import Drive
 from aenv_core.v1.store_pb2 import Digest, Manifest, PutRefRequest, Ref, RefName
 from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_scheduler.fleet import Fleet
-from aenv_scheduler.limits import parts_of
+from aenv_scheduler.limits import check_drives, parts_of
 from aenv_scheduler.timeouts import Timeouts
 
 log = structlog.get_logger()
@@ -41,12 +41,14 @@ class Images:
         self._conversion_seconds = 4 * timeouts.transfer
         self._conversions: SingleFlight[str, str] = SingleFlight()
 
-    async def manifest(self, image: Reference, disk_mib: int, drives: list[Drive]) -> str:
+    async def manifest(self, image: Reference, disk_mib: int) -> str:
         """The digest of a template. The work goes on if the caller gives up, so its next try finds it."""
-        if not drives:
-            return await self._remembered(f"{image} {disk_mib}", lambda: self._convert(image, disk_mib))
-        wanted = [(image, disk_mib), *((Reference.parse(drive.image), drive.disk_mib) for drive in drives)]
-        digests = await asyncio.gather(*(self.manifest(name, size, []) for name, size in wanted))
+        return await self._remembered(f"{image} {disk_mib}", lambda: self._convert(image, disk_mib))
+
+    async def with_drives(self, root: str, drives: list[Drive]) -> str:
+        """The digest of a manifest that is `root` with these drives added."""
+        wanted = [(Reference.parse(drive.image), drive.disk_mib) for drive in drives]
+        digests = [root, *await asyncio.gather(*(self.manifest(name, size) for name, size in wanted))]
         places = [(drive.mount_path, drive.sub_path, drive.writable) for drive in drives]
         return await self._remembered(repr((digests, places)), lambda: self._assemble(digests, drives))
 
@@ -108,6 +110,7 @@ class Images:
             await self._store.GetManifest(Digest(digest=digest), timeout=timeout) for digest in digests
         ]
         root, *sources = manifests
+        check_drives([*(Drive(mount_path=own.mount_path) for own in root.drives), *drives])
         for drive, source in zip(drives, sources, strict=True):
             root.drives.add(
                 disk=source.disk,

@@ -38,7 +38,7 @@ def check_spec(spec: SandboxSpec) -> None:
         raise InvalidArgument(f'the metadata {HIBERNATE_KEY} is {choice[:40]!r}, not "true" or "false"')
     _check_env(spec.env)
     _check_size(spec.resources)
-    _check_drives(spec.drives)
+    check_drives(spec.drives)
     check_expiry(spec.on_expiry)
     if spec.HasField("retention_seconds"):
         check_retention(spec.retention_seconds)
@@ -123,7 +123,7 @@ def parts_of(path: str) -> list[str]:
     return [part for part in path.split("/") if part not in ("", ".")]
 
 
-def _check_drives(drives: Sequence[Drive]) -> None:
+def check_drives(drives: Sequence[Drive]) -> None:
     if len(drives) > MAX_DRIVES:
         raise InvalidArgument(f"there are {len(drives)} drives, and the most is {MAX_DRIVES}")
     for drive in drives:

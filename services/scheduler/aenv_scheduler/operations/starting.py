@@ -53,6 +53,8 @@ async def create(deps: Dependencies, request: pb.CreateSandboxRequest, hung_up: 
 
     async def work(call: IdempotentCall) -> Sandbox:
         template = await _resolve(deps, request.spec, hung_up)
+        if request.spec.drives:
+            template = await _attach_drives(deps, template, request.spec)
         sandbox = _new_sandbox(request.spec, template.id)
         structlog.contextvars.bind_contextvars(sandbox_id=sandbox.id)
         spec = sandbox.spec
@@ -90,17 +92,24 @@ async def _resolve(deps: Dependencies, spec: SandboxSpec, hung_up: asyncio.Event
     named = spec.metadata.get(deps.images.metadata_key, "").strip()
     text = IMAGE_PREFIX + named if named else spec.template
     could_be_image = text.startswith(IMAGE_PREFIX) or names_registry(text)
-    if spec.drives and not could_be_image:
-        raise InvalidArgument(f"cannot attach drives to the template {text[:200]}: start from an image")
-    if not could_be_image or (names.is_name(text) and not spec.drives):
+    if not could_be_image or names.is_name(text):
         try:
             return await catalog.resolve_when_built(deps, text, hung_up)
         except NotFound:
             if not could_be_image:
                 raise
     image = Reference.parse(text.removeprefix(IMAGE_PREFIX))
-    digest = await deps.images.manifest(image, spec.resources.disk_mib, list(spec.drives))
+    digest = await deps.images.manifest(image, spec.resources.disk_mib)
     return Template(str(image), digest, await deps.templates.info(digest), is_image=True)
+
+
+async def _attach_drives(deps: Dependencies, template: Template, spec: SandboxSpec) -> Template:
+    if template.info.runtime:
+        raise InvalidArgument(
+            f"cannot attach drives (attachedDrives) to {spec.template}: its memory was saved without them; "
+            "a disk-only snapshot takes drives"
+        )
+    return template._replace(manifest=await deps.images.with_drives(template.manifest, list(spec.drives)))
 
 
 async def _start_somewhere(
