@@ -1,23 +1,26 @@
 """Copying files and trees, as tar streams, since E2B's file calls carry neither modes nor links.
 
-The sandbox's end is the BusyBox on the guest-tools drive, so an image needs no tar. It runs as root, as those
-calls do: the user picks the home and the owner.
+The sandbox's end is BusyBox or Python from the guest-tools drive, so an image needs no tar. It runs as root,
+as those calls do: the user picks the home and the owner.
 """
 
 import contextlib
+import inspect
 import io
 import itertools
 import os
 import posixpath
 import re
+import signal
 import stat
+import sys
 import tarfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, cast
 
-from aenv_cli.client import output
+from aenv_cli.client import extract, output
 from aenv_cli.client.envd import Envd, Process
 from aenv_cli.client.session import INPUT_BYTES
 from aenv_cli.client.unpack import Unpacker
@@ -26,8 +29,24 @@ from aenv_core.guest import TOOLS_MOUNT
 
 _ROOT = "0:0"
 _QUOTED_BYTES = 500
+# After this long with no data, the sandbox's end of an upload takes the CLI for gone, and clears up.
+_SILENT_SECONDS = 120
 
 
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """SIGTERM and SIGHUP would end this process at once, and leave a draft behind."""
+    endings = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
+    for ending in endings:
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for ending in endings:
+            signal.signal(ending, signal.SIG_DFL)
+
+
+@_unwinding_on_signals()
 def upload(envd: Envd, local: str, remote: str, user: str) -> None:
     contents_only = _names_contents(local)
     source = Path(local).resolve(strict=True) if contents_only else Path(local)
@@ -47,7 +66,10 @@ def upload(envd: Envd, local: str, remote: str, user: str) -> None:
         return
     uid, gid = _ids(envd, user)
 
-    tar = _busybox(envd, "exec tar -xf - --numeric-owner", cwd=folder)
+    python = [f"{TOOLS_MOUNT}/bin/envd", "-ISB", "-Xutf8", "-c", inspect.getsource(extract)]
+    # An image's libraries are not for the tools' programs.
+    env = {"LD_PRELOAD": "", "LD_LIBRARY_PATH": ""}
+    tar = envd.start([*python, str(_SILENT_SECONDS)], user=_ROOT, cwd=folder, env=env)
     failures: list[AenvError] = []
 
     def listen() -> None:
@@ -72,21 +94,14 @@ def upload(envd: Envd, local: str, remote: str, user: str) -> None:
                         archive.addfile(member, file)
         tar.close_input()
     except BaseException:
-        tar.end()
+        tar.end(gently=True)
         raise
     listener.join()
     if failures:
         raise failures[0]
-    if links := [name / path.relative_to(source) for path, status in files if stat.S_ISLNK(status.st_mode)]:
-        # BusyBox's tar leaves links to whoever runs it.
-        chown = _busybox(envd, f"exec xargs -0 chown -h {uid}:{gid} --", cwd=folder)
-        names = b"\0".join(map(bytes, links))
-        for start in range(0, len(names), INPUT_BYTES):
-            chown.write(names[start : start + INPUT_BYTES])
-        chown.close_input()
-        _finish(chown, f"give the links in {folder} to their user")
 
 
+@_unwinding_on_signals()
 def download(envd: Envd, remote: str, local: str, user: str, *, force: bool) -> None:
     if not (found := envd.stat(remote, user)):
         raise NotFound(f"sandbox {envd.sandbox_id} has no {remote}; a relative path starts at the home")

@@ -23,8 +23,8 @@ UNCLAIMED_ENDS = 1024
 CLAIMED_ENDS = 64
 
 UPLOAD_FILES = 10_000
-# How much of a file must arrive before the old one is touched.
-UPLOAD_LOOKAHEAD_BYTES = 128 * KIB
+# How much of an uploaded file waits in memory. The rest waits on the disk.
+UPLOAD_MEMORY_BYTES = 128 * KIB
 METADATA_BYTES = 4096
 LISTING_DEPTH = 1024
 LISTING_ENTRIES = 100_000

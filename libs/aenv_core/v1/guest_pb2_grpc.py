@@ -69,7 +69,7 @@ class GuestServicer:
         raise NotImplementedError('Method not implemented!')
 
     def WriteFile(self, request_iterator, context):
-        """Makes missing folders. A call that breaks off may leave the file partly written.
+        """Makes missing folders. A call that breaks off leaves the old file, or none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

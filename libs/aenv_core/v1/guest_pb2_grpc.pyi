@@ -25,7 +25,7 @@ class GuestStub:
     """First its pid, and last its exit. A slow reader slows it; one that hangs up leaves it running."""
     ReadFile: _aio.UnaryStreamMultiCallable[_guest_pb2.File, _guest_pb2.FilePiece]
     WriteFile: _aio.StreamUnaryMultiCallable[_guest_pb2.FilePiece, _empty_pb2.Empty]
-    """Makes missing folders. A call that breaks off may leave the file partly written."""
+    """Makes missing folders. A call that breaks off leaves the old file, or none."""
 
 class GuestServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -49,6 +49,6 @@ class GuestServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _abc.AsyncIterator[_guest_pb2.FilePiece],
         context: _aio.ServicerContext[_abc.AsyncIterator[_guest_pb2.FilePiece], _abc.Awaitable[_empty_pb2.Empty]],
     ) -> _abc.Awaitable[_empty_pb2.Empty]:
-        """Makes missing folders. A call that breaks off may leave the file partly written."""
+        """Makes missing folders. A call that breaks off leaves the old file, or none."""
 
 def add_GuestServicer_to_server(servicer: GuestServicer, server: _aio.Server) -> None: ...

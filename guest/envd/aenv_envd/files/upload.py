@@ -1,15 +1,12 @@
 """POST /files."""
 
 import os
-import stat
 import zlib
 
 from aenv_envd import limits
 from aenv_envd.errors import INVALID, WRONG_FORMAT, Refusal, attempt
-from aenv_envd.files import metadata, paths
+from aenv_envd.files import drafts, metadata, paths
 from aenv_envd.sandbox import Sandbox
-from aenv_envd.system.accounts import User
-from aenv_envd.waking import Turns
 from aenv_envd.web.connection import Request
 from aenv_envd.web.multipart import Multipart, Reader
 from aenv_envd.web.replies import reply, to_json
@@ -60,7 +57,7 @@ async def upload(sandbox: Sandbox, request: Request) -> None:
         if len(written) >= limits.UPLOAD_FILES:
             raise Refusal(INVALID, f"the upload has over {limits.UPLOAD_FILES} files; that many were written")
         with attempt(f"write {path}"):
-            await _write(path, content, user, labels)
+            await drafts.write(path, content, user, labels)
         written[path] = None
 
     match content_type.partition(";")[0].strip().lower():
@@ -78,29 +75,3 @@ async def upload(sandbox: Sandbox, request: Request) -> None:
     extra = {"metadata": labels} if labels else {}
     entries = [{"name": os.path.basename(path), "path": path, "type": "file", **extra} for path in written]
     await reply(request, 200, to_json(entries))
-
-
-async def _write(path: str, read: Reader, user: User, labels: dict[str, str]) -> None:
-    """Writes in place, so that links, modes and open descriptors of the file stay good."""
-    piece = b""
-    while len(piece) <= limits.UPLOAD_LOOKAHEAD_BYTES and (more := await read()):
-        piece += more
-    paths.make_folders(os.path.dirname(path), user)
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise Refusal(
-            INVALID, f"cannot write {path}: it is {'a directory' if os.path.isdir(path) else 'special'}"
-        )
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY, 0o644)
-    try:
-        old = os.fstat(fd)
-        if (old.st_uid, old.st_gid) != (user.uid, user.gid):
-            os.fchown(fd, user.uid, user.gid)
-        metadata.replace(fd, labels)
-        if stat.S_ISREG(old.st_mode) and (old.st_size or not piece):
-            os.ftruncate(fd, 0)
-        turns = Turns()
-        while piece:
-            piece = piece[os.write(fd, piece) :] or await read()
-            await turns.give_way()
-    finally:
-        os.close(fd)

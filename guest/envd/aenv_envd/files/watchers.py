@@ -18,6 +18,8 @@ _TYPES = (
     (inotify.MOVED_FROM | inotify.MOVE_SELF, "RENAME"),
     (inotify.ATTRIB, "CHMOD"),
 )
+# How `aenv upload` names a file until it is whole.
+_DRAFT = ".aenv-draft-"
 
 
 class Watcher:
@@ -34,6 +36,8 @@ class Watcher:
         self.folders: dict[int, str] = {}
 
     def report(self, name: str, kind: str) -> None:
+        if os.path.basename(name).startswith(_DRAFT):
+            return
         if not self.events or self.events[-1] != (name, kind):
             self.events.append((name, kind))
         self.wakeup.wake()

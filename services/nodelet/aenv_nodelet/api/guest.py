@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from urllib.parse import quote, urlencode
 
+import grpc
 from google.protobuf.empty_pb2 import Empty
 
 from aenv_core import rpc
@@ -48,7 +49,11 @@ class GuestService(GuestServicer):
             async for data in reply:
                 yield pb.FilePiece(data=data)
 
-    async def WriteFile(self, request_iterator: AsyncIterator[pb.FilePiece], context: object) -> Empty:
+    async def WriteFile(
+        self,
+        request_iterator: AsyncIterator[pb.FilePiece],
+        context: "grpc.aio.ServicerContext[pb.FilePiece, Empty]",
+    ) -> Empty:
         async with rpc.draining(request_iterator) as pieces:
             first = await anext(pieces, pb.FilePiece())
             if not first.HasField("file"):
@@ -58,6 +63,11 @@ class GuestService(GuestServicer):
                 yield first.data
                 async for piece in pieces:
                     yield piece.data
+                # gRPC ends the pieces of a call that broke off as it ends a whole file's. Only sending fails.
+                try:
+                    await context.send_initial_metadata(())
+                except grpc.aio.InternalError:
+                    raise InvalidArgument(f"cannot write {first.file.path}: the call broke off") from None
 
             async for _ in self._files(first.file, content()):
                 pass
