@@ -23,7 +23,7 @@ def template(base: str = "base") -> TemplateFinal:
         .set_user("root")
         .copy("requirements.txt", f"{HOME}/")
         .run_cmd(f"pip install --no-cache-dir --requirement {HOME}/requirements.txt")
-        .copy("server.py", f"{HOME}/")
+        .copy(["kernel.py", "server.py"], f"{HOME}/")
         .set_user("user")
         .set_start_cmd(
             f"sudo --preserve-env python {HOME}/server.py", wait_for_url("http://localhost:49999/health")

@@ -13,6 +13,7 @@ import re
 import shutil
 import signal
 import socket
+import sys
 import tempfile
 import time
 import uuid
@@ -28,6 +29,7 @@ PORT = 49999
 ENVD = "http://127.0.0.1:49983"
 USER = pwd.getpwnam("user")
 DEFAULT = "python"
+KERNEL = os.path.join(os.path.dirname(os.path.abspath(__file__)), "kernel.py")
 MAX_REQUEST_BYTES = 64 << 20
 FORMATS = {
     "text/plain": "text",
@@ -63,10 +65,12 @@ class Context:
         self._kernel = AsyncKernelManager(
             transport="ipc", ip=f"{folder}/ipc", connection_file=f"{folder}/json"
         )
+        self._kernel.kernel_spec.argv = [sys.executable, KERNEL, "-f", "{connection_file}"]
         self._kernel.write_connection_file()
         for path in (folder, f"{folder}/json"):
             os.chown(path, USER.pw_uid, USER.pw_gid)
         self._given: dict[str, str] = {}
+        self._is_seeded = False
         await self._kernel.start_kernel(
             cwd=self.info["cwd"],
             env=os.environ | {"HOME": USER.pw_dir, "USER": USER.pw_name, "LOGNAME": USER.pw_name},
@@ -97,6 +101,7 @@ class Context:
         async with self._turn:
             if await self._kernel.is_alive():
                 self._set_variables(variables)
+                self._seed(variables)
                 request = self._client.execute(code, allow_stdin=False, stop_on_error=False)
                 try:
                     async for kind, content in self._messages(request):
@@ -121,6 +126,12 @@ class Context:
         if changes:
             self._client.execute(f"exec({SET_VARIABLES!r}, {{'changes': {changes!r}}})", silent=True)
         self._given = wanted
+
+    def _seed(self, variables: dict[str, str]) -> None:
+        """Once, before the first cell in a sandbox; a template's build has no id. A fork is an exact copy."""
+        if variables.get("E2B_SANDBOX_ID") and not self._is_seeded:
+            self._client.execute("__import__('_seeds').reseed()", silent=True)
+            self._is_seeded = True
 
     async def _messages(self, request: str) -> AsyncIterator[tuple[str, Json]]:
         """Those that a request causes, until the kernel dies."""

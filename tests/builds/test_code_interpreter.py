@@ -74,3 +74,37 @@ def test_contexts_are_apart_and_outlive_a_timeout_and_a_crash(sandbox):
     sandbox.remove_code_context(other)
     assert [context.id for context in sandbox.list_code_contexts()] == ["python"]
     assert sandbox.run_code("x").text == "1"
+
+
+DRAW = (
+    "import random, numpy; print(random.random(), numpy.random.random(), numpy.random.default_rng().random())"
+)
+# What `random` and NumPy give first after a seed of 7.
+SEVENS = ["0.32383276483316237", "0.07630828937395717"]
+
+
+def draw(sandbox):
+    return "".join(sandbox.run_code(DRAW).logs.stdout).split()
+
+
+def test_each_new_sandbox_is_seeded_afresh_and_a_fork_or_a_pause_keeps_the_seed(sandbox):
+    assert not set(draw(sandbox)) & set(draw(Sandbox.create(request_timeout=PATIENCE)))
+
+    sandbox.run_code("random.seed(7); numpy.random.seed(7)")
+    (child,) = fork(sandbox, 1)
+    sandbox.pause()
+    assert draw(sandbox.connect())[:2] == draw(child)[:2] == SEVENS
+
+
+def test_a_template_that_has_drawn_is_seeded_afresh_but_for_the_seed_that_it_chose(sandbox):
+    folder = ".ipython/profile_default/startup"
+    code = "import random, numpy; numpy.random.random(); random.seed(7)"
+    name = build(
+        Template().from_template(NAME).run_cmd(f"cd; mkdir -p {folder}; echo '{code}' > {folder}/a.py")
+    )
+    one, two = (draw(Sandbox.create(name, request_timeout=PATIENCE)) for _ in range(2))
+    assert set(one) & set(two) == {one[0]}
+
+    sandbox.files.write(f"{folder}/a.py", "import numpy; numpy.random.seed(7)")
+    sandbox.restart_code_context("python")
+    assert draw(sandbox)[1] == SEVENS[1]
