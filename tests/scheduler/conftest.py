@@ -18,9 +18,17 @@ def database():
 
 
 @pytest.fixture
-async def plane(database, request, tmp_path):
-    url = request.getfixturevalue("postgres").new_database() if database == "postgresql" else ""
-    plane = Plane(tmp_path, url)
+def database_url(database, request):
+    if database.startswith("pgbouncer-"):
+        with request.getfixturevalue("postgres").pooled_database(database.removeprefix("pgbouncer-")) as url:
+            yield url
+    else:
+        yield request.getfixturevalue("postgres").new_database() if database == "postgresql" else ""
+
+
+@pytest.fixture
+async def plane(database_url, tmp_path):
+    plane = Plane(tmp_path, database_url)
     async with plane.stack:
         await plane.open()
         yield plane

@@ -1,5 +1,6 @@
-"""A real PostgreSQL server, reached through a Unix socket in a temporary folder."""
+"""A real PostgreSQL server and a real PgBouncer, reached through Unix sockets in a temporary folder."""
 
+import contextlib
 import pwd
 import shutil
 import signal
@@ -11,7 +12,22 @@ import psycopg
 
 from aenv_core.ids import new_id
 from tests.framework.waiting import until
-from tests.scheduler.prepare import programs
+from tests.scheduler.prepare import PGBOUNCER, programs
+
+# As releases before 1.24 do by default, it keeps no track of prepared statements. In transaction pooling,
+# each transaction gets another of a few sessions.
+_PGBOUNCER = """
+[databases]
+aenv = host={folder} dbname=postgres user={role}
+[pgbouncer]
+unix_socket_dir = {folder}
+auth_type = any
+pool_mode = {mode}
+default_pool_size = {sessions}
+max_prepared_statements = 0
+server_round_robin = 1
+server_login_retry = 0.2
+"""
 
 
 class Postgres:
@@ -61,12 +77,32 @@ class Postgres:
             connection.execute(f"CREATE SCHEMA {(name := f's{new_id()}')}")
         return f"postgresql://aenv@/postgres?host={self._folder}&options=-csearch_path%3D{name}"
 
-    def _connect(self):
-        return psycopg.connect(host=str(self._folder), user="aenv", dbname="postgres", autocommit=True)
+    @contextlib.contextmanager
+    def pooled_database(self, mode):
+        """The URL of an empty one behind a PgBouncer. It is a role's own schema, so it takes no options."""
+        with self._connect() as connection:
+            connection.execute(f"CREATE ROLE {(role := f's{new_id()}')} LOGIN")
+            connection.execute(f"CREATE SCHEMA AUTHORIZATION {role}")
+        sessions = 24 if mode == "session" else 3
+        settings = _PGBOUNCER.format(folder=self._folder, role=role, mode=mode, sessions=sessions)
+        (self._folder / "pgbouncer.ini").write_text(settings)
+        # `nobody` may not be able to reach the cache.
+        shutil.copytree(PGBOUNCER, self._folder / "bin", dirs_exist_ok=True)
+        command = ["bin/ld.so", "--library-path", "bin", "bin/pgbouncer", "pgbouncer.ini"]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL, **self._as) as pooler:
+            try:
+                until(lambda: self._answers(port=6432, dbname="aenv"), "PgBouncer answers")
+                yield f"postgresql://aenv@/aenv?host={self._folder}&port=6432"
+            finally:
+                pooler.send_signal(signal.SIGQUIT)
 
-    def _answers(self):
+    def _connect(self, **where):
+        where = {"host": str(self._folder), "user": "aenv", "dbname": "postgres", **where}
+        return psycopg.connect(**where, autocommit=True)
+
+    def _answers(self, **where):
         try:
-            self._connect().close()
+            self._connect(**where).close()
         except psycopg.OperationalError:
             return False
         return True

@@ -6,15 +6,19 @@ import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import alembic.command
 import alembic.config
 import alembic.util
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from aenv_core.config import Settings
 from aenv_core.errors import InvalidArgument, Unavailable, Unsupported
+
+if TYPE_CHECKING:
+    import psycopg
 
 T = TypeVar("T")
 
@@ -129,13 +133,38 @@ def _sqlite(url: URL) -> Engine:
 
 
 def _postgresql(url: URL, scale: float) -> Engine:
+    """Sends no start-up options of its own, which PgBouncer and RDS Proxy refuse.
+
+    Behind a pooler each transaction may get another session, so nothing may outlast one: no setting, lock or
+    prepared statement.
+    """
     # A replica that freezes or is cut off must not keep rows locked against the others, nor wait for ever.
     milliseconds = int(10_000 * scale)
-    limits = f"-c idle_in_transaction_session_timeout={milliseconds} -c statement_timeout={3 * milliseconds}"
+    limits = (
+        f"SET {{scope}} idle_in_transaction_session_timeout = {milliseconds};"
+        f"SET {{scope}} statement_timeout = {3 * milliseconds}"
+    )
     arguments = {
         "connect_timeout": int(5 * scale),
         "tcp_user_timeout": milliseconds,
         "keepalives_idle": int(5 * scale),
-        "options": f"{limits} {url.query.get('options', '')}",
     }
-    return create_engine(url, pool_size=_READERS + _POSTGRESQL_WRITERS, connect_args=arguments)
+    engine = create_engine(url, pool_size=_READERS + _POSTGRESQL_WRITERS, connect_args=arguments)
+
+    @event.listens_for(engine, "connect", insert=True)
+    def configure(connection: "psycopg.Connection[tuple[int]]", entry: ConnectionPoolEntry) -> None:
+        # A pooler makes up the process id that it gives its client.
+        session = connection.execute("SELECT pg_backend_pid()").fetchone()
+        entry.info["pooled"] = session != (connection.info.backend_pid,)
+        if entry.info["pooled"]:
+            connection.prepare_threshold = None
+        else:
+            connection.execute(limits.format(scope="SESSION"))
+        connection.commit()
+
+    @event.listens_for(engine, "begin")
+    def limit(connection: Connection) -> None:
+        if connection.info["pooled"]:
+            connection.exec_driver_sql(limits.format(scope="LOCAL"))
+
+    return engine
