@@ -19,10 +19,15 @@ import aiohttp
 from aiobotocore.config import AioConfig
 from botocore.exceptions import BotoCoreError, ClientError
 
-from aenv_core.errors import InvalidArgument, NoCapacity, Unavailable
+from aenv_core.errors import InvalidArgument, NoCapacity, Unavailable, Unsupported
+from aenv_core.ids import new_id
 from aenv_core.tables import StoreSettings
+from aenv_store.backends import dialects
+from aenv_store.backends.dialects import DIALECTS, TAKEN, Dialect
 
 PART_BYTES = 8 << 20
+# How long a trial of conditional writes holds. Turning on a bucket's versioning can end them.
+TRUST_SECONDS = 600
 _MAX_PARTS = 10_000
 _PARTS_AT_ONCE = 3
 _ATTEMPTS = 4
@@ -32,14 +37,32 @@ _PAGE_KEYS = 1000
 _SPARE_KEYS = 16
 _FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientStorage")
 _MISSING = ("NoSuchKey", "404")
+# Alibaba's and Tencent's answers to a bucket's name in the path.
+_NOT_BY_PATH = ("SecondLevelDomainForbidden", "PathStyleDomainForbidden")
 _BROKEN = (BotoCoreError, aiohttp.ClientError, OSError)
 
 
 @contextlib.asynccontextmanager
 async def open_oss(settings: StoreSettings, deadline_scale: float) -> AsyncIterator["Oss"]:
+    async with contextlib.AsyncExitStack() as stack:
+        style = settings.addressing_style
+        oss = await stack.enter_async_context(_connect(settings, style, deadline_scale))
+        # For any endpoint but AWS's, botocore takes `auto` for `path`.
+        if style == "auto" and settings.endpoint and await oss.is_address_refused():
+            await stack.aclose()
+            oss = await stack.enter_async_context(_connect(settings, "virtual", deadline_scale))
+        # A full bucket must open, so that collection can empty it. Its first conditional write is the trial.
+        with contextlib.suppress(NoCapacity):
+            await oss.dialect()
+        yield oss
+
+
+@contextlib.asynccontextmanager
+async def _connect(settings: StoreSettings, style: str, deadline_scale: float) -> AsyncIterator["Oss"]:
     config = AioConfig(
-        # Each body carries an MD5 that a thread has made, in place of checksums made on the event loop.
-        s3={"addressing_style": settings.addressing_style, "payload_signing_enabled": False},
+        # Each body carries an MD5 that a thread has made. botocore's own checksums are made on the event
+        # loop, and many services refuse them.
+        s3={"addressing_style": style, "payload_signing_enabled": False},
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
         retries={"mode": "standard"},
@@ -59,6 +82,7 @@ async def open_oss(settings: StoreSettings, deadline_scale: float) -> AsyncItera
             client = await stack.enter_async_context(opening)
         except (BotoCoreError, ValueError) as error:
             raise InvalidArgument(f"cannot open the bucket {settings.bucket}: {error}") from None
+        dialects.teach(client)
         yield Oss(client, settings.bucket, settings.prefix)
 
 
@@ -67,6 +91,46 @@ class Oss:
         self._client = client
         self._bucket = bucket
         self._prefix = f"{prefix.strip('/')}/".lstrip("/")
+        self._dialect = DIALECTS[0]
+        self._trusted_until = 0.0
+        self._trying = asyncio.Lock()
+
+    async def is_address_refused(self) -> bool:
+        with self._translated():
+            try:
+                await self._client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
+            except ClientError as error:
+                if error.response["Error"].get("Code") in _NOT_BY_PATH:
+                    return True
+                raise
+        return False
+
+    async def dialect(self) -> Dialect:
+        """One in which this bucket has lately refused to overwrite an object."""
+        async with self._trying:
+            if time.monotonic() < self._trusted_until:
+                return self._dialect
+            for dialect in dict.fromkeys((self._dialect, *DIALECTS)):
+                if await self._is_obeyed(dialect):
+                    self._dialect, self._trusted_until = dialect, time.monotonic() + TRUST_SECONDS
+                    return dialect
+        raise Unsupported(
+            f"cannot use the bucket {self._bucket} at {self._client.meta.endpoint_url}: it obeys none of "
+            f"{', '.join(each.header for each in DIALECTS)}, so writers would overwrite each other. "
+            "On Alibaba's OSS and Tencent's COS, use a bucket that has never had versioning"
+        )
+
+    async def _is_obeyed(self, dialect: Dialect) -> bool:
+        key = f"drafts/{new_id()}"
+        not_understood = (400, 501, 401, 403) if dialect.signer else (400, 501)
+        await self._send("put_object", key, b"first", (*TAKEN, *not_understood), IfAbsent=dialect)
+        if await self.size(key) is None:
+            return False
+        try:
+            overwritten = await self._send("put_object", key, b"second", TAKEN, IfAbsent=dialect)
+            return not overwritten and await self.get(key) == b"first"
+        finally:
+            await self._ask("delete_object", key)
 
     async def get(self, key: str) -> bytes | None:
         with self._translated():
@@ -89,6 +153,13 @@ class Oss:
             )
             if not reply:
                 return
+            if start and "ContentRange" not in reply:
+                # Alibaba's OSS sends the whole object for a range that goes past its end.
+                reply["Body"].release()
+                if reply["ContentLength"] >= stop:
+                    raise Unavailable(f"cannot read {key} from the bucket {self._bucket}: it ignores ranges")
+                stop = reply["ContentLength"]
+                continue
             stop = min(stop, start + reply["ContentLength"])
             failures += 1
             with (
@@ -105,8 +176,7 @@ class Oss:
             await self._send("put_object", key, data)
             return True
         for _ in range(_ATTEMPTS):
-            lost = ("PreconditionFailed", "ConditionalRequestConflict")
-            if await self._send("put_object", key, data, lost, IfNoneMatch="*"):
+            if await self._send("put_object", key, data, TAKEN, IfAbsent=await self.dialect()):
                 return True
             # The winner may be our own first try, whose reply was lost.
             if (present := await self.get(key)) is not None:
@@ -151,7 +221,8 @@ class Oss:
     async def delete(self, key: str) -> bool:
         if await self.size(key) is None:
             return False
-        await self._ask("delete_object", key)
+        # Google's service, unlike S3, complains if another replica was first.
+        await self._ask("delete_object", key, _MISSING)
         return True
 
     async def keys(self, prefix: str, after: str, limit: int) -> list[str]:
@@ -192,21 +263,23 @@ class Oss:
                         )
 
     async def _send(
-        self, method: str, key: str, data: bytes, expected: tuple[str, ...] = (), **options: Any
+        self, method: str, key: str, data: bytes, expected: tuple[str | int, ...] = (), **options: Any
     ) -> Any:
         digest = await asyncio.to_thread(lambda: hashlib.md5(data, usedforsecurity=False).digest())
         checksum = base64.b64encode(digest).decode()
         return await self._ask(method, key, expected, Body=io.BytesIO(data), ContentMD5=checksum, **options)
 
-    async def _ask(self, method: str, key: str, expected: tuple[str, ...] = (), **options: Any) -> Any:
-        """The reply, or None for an error with one of the expected codes."""
+    async def _ask(self, method: str, key: str, expected: tuple[str | int, ...] = (), **options: Any) -> Any:
+        """The reply, or None for an error with one of the expected codes or statuses."""
         with self._translated():
             try:
                 return await getattr(self._client, method)(
                     Bucket=self._bucket, Key=self._prefix + key, **options
                 )
             except ClientError as error:
-                if error.response["Error"].get("Code") not in expected:
+                code = error.response["Error"].get("Code")
+                status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+                if code in _FULL or (code not in expected and status not in expected):
                     raise
         return None
 
