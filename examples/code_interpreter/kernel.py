@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-_originals = {"seed": random.seed, "setstate": random.setstate}
+_originals: dict[str, Callable[..., None]] = {"seed": random.seed, "setstate": random.setstate}
 _is_chosen = False
 
 

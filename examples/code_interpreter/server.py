@@ -258,5 +258,7 @@ async def application() -> web.Application:
 
 
 if __name__ == "__main__":
+    # sudo kept the user's home, where Jupyter would make a `.ipython` that only root can write to.
+    os.environ["HOME"] = pwd.getpwuid(os.getuid()).pw_dir
     # With cancellation, a client that gives up interrupts its cell.
     web.run_app(application(), port=PORT, handler_cancellation=True)
