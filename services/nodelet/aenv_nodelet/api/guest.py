@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
 from urllib.parse import quote, urlencode
 
 import grpc
@@ -52,7 +53,7 @@ class GuestService(GuestServicer):
     async def WriteFile(
         self,
         request_iterator: AsyncIterator[pb.FilePiece],
-        context: "grpc.aio.ServicerContext[pb.FilePiece, Empty]",
+        context: "grpc.aio.ServicerContext[Any, Any]",
     ) -> Empty:
         async with rpc.draining(request_iterator) as pieces:
             first = await anext(pieces, pb.FilePiece())
