@@ -28,6 +28,8 @@ class Egress:
     domains: frozenset[str]
     # False where the policy denies everything, since a lookup would carry data out.
     resolves_any_name: bool
+    # Whether a domain can open an address that is denied. Connections to it must ask for an allowed name.
+    checks_names: bool
 
     def allows_name(self, name: str) -> bool:
         """`*.example.com` stands for the names below example.com at any depth, and not for itself."""
@@ -51,10 +53,12 @@ def compile_policy(policy: EgressPolicy, closed: Iterable[Span] = ()) -> Egress:
             "deny all traffic and allow the domains that are needed"
         )
     undenied = [] if policy.deny_all else subtract([EVERYTHING], denied)
+    closed = list(closed)
     return Egress(
         open=tuple(subtract(undenied + allowed, closed)),
         domains=frozenset(domains),
         resolves_any_name=bool(undenied) or covers(allowed, _E2B_RESOLVER),
+        checks_names=bool(domains and subtract([EVERYTHING], undenied + allowed + closed)),
     )
 
 

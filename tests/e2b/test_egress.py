@@ -55,6 +55,25 @@ def test_a_policy_by_domain_is_kept_across_pause_and_fork(cluster, internet):
     assert (reached(child, OTHER), reached(sandbox, OTHER)) == ([OTHER], [])
 
 
+@pytest.mark.core
+def test_a_domain_opens_no_other_site_on_its_address(cluster, internet):
+    def served(sandbox):
+        curl = f"curl -skm {20 * SCALE} --connect-to ::example.test:"
+        urls = (
+            f"{scheme}://{name}" for name in ("example.test", "answers.test") for scheme in ("http", "https")
+        )
+        return sh(
+            sandbox, "".join(f"{curl} -o /dev/null {url} && echo {url}; " for url in urls) + "true"
+        ).split()
+
+    sandbox = create()
+    assert len(served(sandbox)) == 4
+    sandbox.update_network({"deny_out": [ALL_TRAFFIC], "allow_out": ["example.test"]})
+    assert served(sandbox) == ["http://example.test", "https://example.test"]
+    [child] = fork(sandbox, 1)
+    assert served(child) == ["http://example.test", "https://example.test"]
+
+
 KNOCK = f"""
 import socket, time
 knocker = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)

@@ -9,10 +9,12 @@ address below is a stand-in that lives in that namespace, from which no route le
 """
 
 import contextlib
+import functools
 import http.server
 import os
 import socket
 import socketserver
+import ssl
 import subprocess
 import tempfile
 import threading
@@ -40,6 +42,8 @@ METADATA = "169.254.169.254"
 CLOSED = (PRIVATE, "172.16.99.10", "192.168.99.10", "100.64.99.10", METADATA)
 # Every address serves HTTP on port 80, and echoes TCP and UDP on this one.
 ECHO_PORT = 7
+# As a CDN does, each also serves any site that is asked for: on this port, and with TLS on 443.
+SITES_PORT = 8080
 
 # A list is a name's addresses, and a string is a CNAME.
 NAMES = {
@@ -87,6 +91,8 @@ class Internet:
         # Every name that was asked for, and (client, server) for every HTTP request.
         self.queries = []
         self.requests = []
+        # The `Host` of every request for a site.
+        self.sites = []
 
     def __enter__(self):
         routes = subprocess.run(["ip", "route", "show", "default"], capture_output=True, check=True).stdout
@@ -119,6 +125,8 @@ class Internet:
         with self.namespace.entered():
             servers = [
                 _Tcp(("", 80), _Web),
+                _Tcp(("", SITES_PORT), _Sites),
+                _Tcp(("", 443), _SecureSites),
                 _Tcp(("", ECHO_PORT), _Echo),
                 *(_Udp((address, ECHO_PORT), _EchoDatagram) for address in (EXAMPLE, API, OTHER, *CLOSED)),
                 _Tcp((NAME_SERVER, 53), _Names),
@@ -214,6 +222,44 @@ class _Web(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class _Sites(http.server.BaseHTTPRequestHandler):
+    """Answers with the site's name, and the length of the request's body if it has one."""
+
+    protocol_version = "HTTP/1.1"
+
+    def handle(self):
+        with contextlib.suppress(OSError):
+            super().handle()
+
+    def do_GET(self):
+        self.server.internet.sites.append(self.headers["Host"])
+        received = len(self.rfile.read(int(self.headers.get("Content-Length", 0))))
+        body = f"{self.headers['Host']} {received or ''}".strip()
+        self.wfile.write(f"HTTP/1.1 200 OK\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+
+    def do_POST(self):
+        self.do_GET()
+
+    def log_message(self, *_):
+        pass
+
+
+class _SecureSites(socketserver.BaseRequestHandler):
+    def handle(self):
+        with contextlib.suppress(OSError), _tls().wrap_socket(self.request, server_side=True) as secured:
+            _Sites(secured, self.client_address, self.server)
+
+
+@functools.cache
+def _tls():
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout -"
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    with tempfile.NamedTemporaryFile() as file:
+        subprocess.run(command.split(), stdout=file, stderr=subprocess.DEVNULL, check=True)
+        context.load_cert_chain(file.name)
+    return context
 
 
 class _Echo(socketserver.BaseRequestHandler):

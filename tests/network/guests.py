@@ -26,8 +26,12 @@ class FakeGuest(Namespace):
         self.slot = slot
         self.id = slot_id
         self._sockets = []
+        # Transports, which end with the guest.
+        self.clients = []
 
     def close(self):
+        for each in self.clients:
+            each.abort()
         for each in self._sockets:
             each.close()
         super().close()

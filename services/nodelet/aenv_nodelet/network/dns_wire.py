@@ -12,8 +12,8 @@ HEADER = struct.Struct("!6H")
 # type, class, time to live, length of the data
 RECORD = struct.Struct("!HHIH")
 RESPONSE, OPCODE, RECURSION_DESIRED, RECURSION_AVAILABLE, RCODE = 0x8000, 0x7800, 0x100, 0x80, 0xF
-SERVFAIL, REFUSED = 2, 5
-A, OPT, IXFR, AXFR = 1, 41, 251, 252
+NOERROR, SERVFAIL, REFUSED = 0, 2, 5
+A, OPT, SVCB, HTTPS, IXFR, AXFR = 1, 41, 64, 65, 251, 252
 INTERNET = 1
 # The largest answer that crosses any path whole.
 MAX_UDP_BYTES = 1232
@@ -33,6 +33,11 @@ class Query:
     def is_ordinary(self) -> bool:
         kind, family = struct.unpack("!HH", self.question[-4:])
         return family == INTERNET and kind not in (IXFR, AXFR)
+
+    @property
+    def asks_for_bindings(self) -> bool:
+        """Service bindings (RFC 9460) offer a client QUIC, and the keys with which to encrypt its hello."""
+        return int.from_bytes(self.question[-4:-2]) in (SVCB, HTTPS)
 
     def onward(self, new_id: bytes) -> bytes:
         extension = b"\0" + RECORD.pack(OPT, self.udp_bytes, 0, 0) if self.udp_bytes else b""

@@ -3,6 +3,7 @@
 A domain opens the addresses that the node's name server gave for it. They stay open past the answer's time
 to live, as programs keep addresses far longer, until the policy drops the domain or newer ones push them out.
 Answers are remembered under any policy, so narrowing it to a domain in use interrupts nothing.
+On such an address, the inspector checks the names that connections ask for.
 """
 
 import asyncio
@@ -20,11 +21,15 @@ from aenv_core.files import write_atomically
 from aenv_core.v1.sandbox_pb2 import EgressPolicy
 from aenv_nodelet.linux.threads import Workers
 from aenv_nodelet.network import plumbing, rules
+from aenv_nodelet.network.inspector import Inspector, Policy, Turns
 from aenv_nodelet.network.nftables import Nftables
 
 # Pairs of a name and an address, for each sandbox and from one answer.
 MAX_ANSWERS = 1024
 MAX_ANSWERS_AT_ONCE = 128
+
+# Beside the record.
+FLOWS = "flows.jsonl"
 
 Answer = tuple[str, int]
 
@@ -62,6 +67,7 @@ class Firewall:
         closed: tuple[Span, ...],
         nftables: Nftables,
         workers: Workers,
+        turns: Turns,
         adopted: Record | None,
     ) -> None:
         """`adopted` is what the record held, or None for a slot that has just been built."""
@@ -70,13 +76,15 @@ class Firewall:
         self._closed = closed
         self._nftables = nftables
         self._workers = workers
+        self._turns = turns
+        self._inspector: Inspector | None = None
         self._saved = adopted or Record()
         self._egress: Egress | None = None
         # Oldest first, each with whether the policy allows its name.
         self._answers: dict[Answer, bool] = dict.fromkeys(self._parse(self._saved.admissions), True)
         self._recorded = set(self._answers)
         # What the kernel has; None where that is unknown. A new slot has the default policy, and no route.
-        self._open = compiled(b"", closed).open if adopted is None else None
+        self._loaded = compiled(b"", closed) if adopted is None else None
         self._admitted: set[int] = set()
         self._routed = False
         # Makes changes reach the kernel in the order in which they were decided.
@@ -85,6 +93,10 @@ class Firewall:
     @property
     def admissions(self) -> list[str]:
         return [f"{name}={IPv4Address(address)}" for (name, address), kept in self._answers.items() if kept]
+
+    @property
+    def checks_names(self) -> bool:
+        return self._egress is not None and self._egress.checks_names
 
     def may_resolve(self, name: str) -> bool:
         return self._egress is not None and (self._egress.resolves_any_name or self._egress.allows_name(name))
@@ -95,11 +107,14 @@ class Firewall:
             known = [*self._parse(admissions), *self._answers][-MAX_ANSWERS:]
             answers = {(name, address): egress.allows_name(name) for name, address in known}
             admitted = _allowed_addresses(answers)
-            if self._open is None and self._saved.loaded == _digest(egress.open, admitted):
-                self._open, self._admitted, self._routed = egress.open, admitted, True
-            if (egress.open, admitted) != (self._open, self._admitted):
-                await self._load(egress.open, admitted, rules.replace_policy(egress.open, admitted))
+            if self._loaded is None and self._saved.loaded == _digest(egress, admitted):
+                self._loaded, self._admitted, self._routed = egress, admitted, True
+            if self._loaded is None or _digest(egress, admitted) != _digest(self._loaded, self._admitted):
+                if egress.checks_names and not self._inspector:
+                    await self._workers.run(plumbing.add_queue, self._namespace)
+                await self._load(egress, admitted, rules.replace_policy(egress, admitted))
             self._egress, self._answers = egress, answers
+            self._inspect(egress)
             if not self._routed:
                 await self._workers.run(plumbing.open_route, self._namespace)
                 self._routed = True
@@ -118,22 +133,38 @@ class Firewall:
             while len(self._answers) > MAX_ANSWERS:
                 del self._answers[next(iter(self._answers))]
             if self._egress and allowed and not self._recorded.issuperset(fresh):
-                spans, admitted = self._egress.open, _allowed_addresses(self._answers)
-                if self._open is None:
-                    await self._load(spans, admitted, rules.replace_policy(spans, admitted))
+                egress, admitted = self._egress, _allowed_addresses(self._answers)
+                if self._loaded is None:
+                    await self._load(egress, admitted, rules.replace_policy(egress, admitted))
                 elif admitted != self._admitted:
-                    await self._load(spans, admitted, rules.readmit(self._admitted, admitted))
+                    await self._load(egress, admitted, rules.readmit(self._admitted, admitted))
                 self._save()
 
-    async def _load(self, spans: tuple[Span, ...], admitted: set[int], script: str) -> None:
+    async def close(self) -> None:
+        """Leaves the rules as they are."""
+        async with self._turn:
+            if self._inspector:
+                await self._inspector.close()
+
+    def _inspect(self, egress: Egress) -> None:
+        if self._inspector or egress.checks_names:
+            policy = Policy(rules.policy_mark(egress), egress.allows_name, self._names_at)
+            flows = self._record.with_name(FLOWS)
+            self._inspector = self._inspector or Inspector(self._namespace, flows, self._turns, policy)
+            self._inspector.policy = policy
+
+    def _names_at(self, address: int) -> list[str]:
+        return [name for name, answer in self._answers if answer == address]
+
+    async def _load(self, egress: Egress, admitted: set[int], script: str) -> None:
         # If the caller is cancelled meanwhile, the script may have run or not.
-        self._open = None
+        self._loaded = None
         self._write(Record(admissions=self._saved.admissions))
         await self._workers.run(plumbing.apply_rules, self._namespace, self._nftables, script)
-        self._open, self._admitted = spans, admitted
+        self._loaded, self._admitted = egress, admitted
 
     def _save(self) -> None:
-        loaded = _digest(self._open, self._admitted) if self._open is not None and self._routed else ""
+        loaded = _digest(self._loaded, self._admitted) if self._loaded and self._routed else ""
         self._write(Record(admissions=self.admissions, loaded=loaded))
         self._recorded = {answer for answer, kept in self._answers.items() if kept}
 
@@ -149,8 +180,9 @@ class Firewall:
         return [(name, address) for name, address in answers if not covers(self._closed, address)]
 
 
-def _digest(spans: tuple[Span, ...], admitted: set[int]) -> str:
-    return hashlib.sha256(repr((spans, sorted(admitted))).encode()).hexdigest()
+def _digest(egress: Egress, admitted: set[int]) -> str:
+    domains = sorted(egress.domains) if egress.checks_names else []
+    return hashlib.sha256(repr((egress.open, domains, sorted(admitted))).encode()).hexdigest()
 
 
 def _allowed_addresses(answers: dict[Answer, bool]) -> set[int]:

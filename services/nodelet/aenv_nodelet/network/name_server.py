@@ -119,6 +119,8 @@ class NameServer:
             return None
         if not query.is_ordinary or not self._firewall.may_resolve(query.name):
             return query.failure(dns_wire.REFUSED)
+        if query.asks_for_bindings and self._firewall.checks_names:
+            return query.failure(dns_wire.NOERROR)
         reply = await self._resolvers.ask(query, over_tcp=over_tcp)
         # First, so that the guest never holds an address that it cannot use yet.
         await self._firewall.learn(query.name, dns_wire.addresses(reply))

@@ -43,6 +43,18 @@ def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
     return found
 
 
+def message(kind: int, body: bytes, flags: int = 0) -> bytes:
+    return HEADER.pack(HEADER.size + len(body), kind, flags | NLM_F_REQUEST, 0, 0) + body
+
+
+def check(reply: bytes, action: str) -> None:
+    """If the message is a refusal, raises an OSError that says "cannot `action`"."""
+    if HEADER.unpack_from(reply)[1] in (NLMSG_ERROR, NLMSG_DONE):
+        number = -struct.unpack_from("=i", reply, HEADER.size)[0]
+        if number:
+            raise OSError(number, f"cannot {action}: {os.strerror(number)}")
+
+
 class Netlink:
     """A blocking socket, which stays in the network namespace of the thread that made it."""
 
@@ -57,17 +69,14 @@ class Netlink:
 
     def request(self, action: str, kind: int, body: bytes, flags: int = 0) -> list[bytes]:
         """Returns the bodies of the replies. A refusal is an OSError that says "cannot `action`"."""
-        flags |= NLM_F_REQUEST | NLM_F_ACK
-        self.socket.send(HEADER.pack(HEADER.size + len(body), kind, flags, 0, 0) + body)
+        self.socket.send(message(kind, body, flags | NLM_F_ACK))
         replies: list[bytes] = []
         while True:
             data, offset = self.socket.recv(32768), 0
             while offset < len(data):
                 length, reply, *_ = HEADER.unpack_from(data, offset)
-                payload = data[offset + HEADER.size : offset + length]
                 if reply in (NLMSG_ERROR, NLMSG_DONE):
-                    if number := -struct.unpack_from("=i", payload)[0]:
-                        raise OSError(number, f"cannot {action}: {os.strerror(number)}")
+                    check(data[offset:], action)
                     return replies
-                replies.append(payload)
+                replies.append(data[offset + HEADER.size : offset + length])
                 offset += length + -length % 4

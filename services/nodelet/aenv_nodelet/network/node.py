@@ -20,6 +20,7 @@ from aenv_nodelet.linux.threads import Workers
 from aenv_nodelet.network import firewall, plumbing, rules
 from aenv_nodelet.network.firewall import Firewall
 from aenv_nodelet.network.host_table import HostTable
+from aenv_nodelet.network.inspector import Turns
 from aenv_nodelet.network.name_server import NameServer
 from aenv_nodelet.network.nftables import Nftables
 from aenv_nodelet.network.resolvers import Resolvers
@@ -111,7 +112,8 @@ class Network:
         self._nftables = Nftables()
         self._table = HostTable(self._group, settings.network, self._nftables, self._workers)
         self._resolvers = Resolvers(settings.network.dns_servers, settings.deadline_scale)
-        self._name_servers: dict[str, NameServer] = {}
+        self._turns = Turns()
+        self._served: dict[str, tuple[NameServer, Firewall]] = {}
 
     @classmethod
     async def start(cls, settings: Settings, run: Path) -> Self:
@@ -159,7 +161,7 @@ class Network:
     async def detach(self) -> None:
         """Leaves the slots and the table to the next nodelet."""
         await self._table.leave()
-        for slot_id in list(self._name_servers):
+        for slot_id in list(self._served):
             await self._stop_serving(slot_id)
         self._nftables.close()
         for workers in (self._workers, self._builders, self._removers):
@@ -196,10 +198,10 @@ class Network:
 
     def _serve(self, slot_id: str, address: str, adopted: firewall.Record | None) -> Slot:
         pin, record = self._folder / slot_id / PIN, self._folder / slot_id / RECORD
-        guard = Firewall(pin, record, self._closed, self._nftables, self._workers, adopted)
-        self._name_servers[slot_id] = NameServer(pin, guard, self._resolvers, self._settings.deadline_scale)
+        guard = Firewall(pin, record, self._closed, self._nftables, self._workers, self._turns, adopted)
+        self._served[slot_id] = NameServer(pin, guard, self._resolvers, self._settings.deadline_scale), guard
         return Slot(pin, address, guard, self._workers)
 
     async def _stop_serving(self, slot_id: str) -> None:
-        if server := self._name_servers.pop(slot_id, None):
-            await server.close()
+        for part in self._served.pop(slot_id, ()):
+            await part.close()

@@ -21,7 +21,7 @@ from aenv_core.errors import NoCapacity, TimedOut
 from aenv_core.tables import LINK_PREFIX
 from aenv_nodelet.linux import detached_mounts, mounts
 from aenv_nodelet.linux.namespaces import CLONE_NEWNET, in_network, setns, unshare
-from aenv_nodelet.network import conntrack, rules
+from aenv_nodelet.network import conntrack, nfqueue, rules
 from aenv_nodelet.network.links import Links, add_tap
 from aenv_nodelet.network.nftables import Nftables
 from aenv_nodelet.network.rules import DOWNLINK, UPLINK
@@ -113,6 +113,11 @@ def open_route(pin: Path) -> None:
 def apply_rules(pin: Path, nftables: Nftables, script: str) -> None:
     with inside(pin):
         nftables.apply(script)
+
+
+def add_queue(pin: Path) -> None:
+    with inside(pin):
+        nfqueue.add_chain("slot", rules.QUEUE_CHAIN)
 
 
 def attach_tap(pin: Path, uid: int, held: bool) -> None:

@@ -7,14 +7,15 @@ closes the private ranges a second time against whatever runs in the slot's name
 A refusal is a TCP reset or an ICMP error. Only forged and inbound packets, and floods, are dropped.
 """
 
-import random
+import hashlib
 import socket
 from collections.abc import Collection, Iterable
 from ipaddress import IPv4Network
 
 from aenv_core import guest
-from aenv_core.egress import Span, span, subtract
+from aenv_core.egress import Egress, Span, span, subtract
 from aenv_core.tables import LINK_PREFIX, NetworkSettings
+from aenv_nodelet.network.flows import Verdict
 
 # The two links of a slot.
 UPLINK = "uplink"
@@ -25,6 +26,12 @@ MAX_CONNECTIONS = 4096
 NEW_CONNECTIONS_A_SECOND = 500
 QUERIES_A_SECOND = 200
 QUERY_BURST = 1000
+
+# The chain that holds packets for the inspector, and the bits of a mark that hold its verdict.
+QUEUE_CHAIN = "held"
+VERDICT_BITS = 0xFF
+# Versions 1 and 2, and the last draft.
+_QUIC_VERSIONS = "{ 0x1, 0x6b3343cf, 0xff00001d }"
 
 PRIVATE_RANGES = (
     "0.0.0.0/8",
@@ -161,22 +168,68 @@ def slot_table(address: str, open_spans: Collection[Span]) -> str:
 }}"""
 
 
-def replace_policy(open_spans: Collection[Span], admitted: set[int]) -> str:
+def policy_mark(egress: Egress) -> int:
+    """Marks the connections that this policy has let through. It is never 0, and has no `VERDICT_BITS`."""
+    digest = hashlib.sha256(repr((egress.open, sorted(egress.domains))).encode()).digest()
+    return (int.from_bytes(digest[:3]) or 1) << 8
+
+
+def replace_policy(egress: Egress, admitted: set[int]) -> str:
     """Each connection is judged again at its next packet, either way, and stops if it is now forbidden.
 
     One that passes is marked, so it goes on when its address later drops out of `admitted` for want of room.
     """
-    mark = random.randrange(1, 2**32)
-    return f"""flush chain ip slot egress
+    mark = policy_mark(egress)
+    return f"""{_by_name(mark) if egress.checks_names else ""}
+flush chain ip slot egress
 flush set ip slot admitted
 table ip slot {{
   chain egress {{
-    ct mark {mark} accept
-    {_rule("ct original ip daddr", open_spans, f"ct mark set {mark} accept")}
-    ct original ip daddr @admitted ct mark set {mark} accept
+    {_rule("ct original ip daddr", egress.open, f"ct mark set {mark} accept")}
+    {"goto by_name" if egress.checks_names else ""}
   }}
 }}
 {readmit(set(), admitted)}"""
+
+
+def _by_name(mark: int) -> str:
+    """The rules for addresses that only a domain opens. A packet that they do not decide is refused.
+
+    A packet goes to the inspector with its connection's mark, and comes through again with the verdict's.
+    A guest cannot mark a packet: the kernel clears marks between namespaces.
+    """
+    guests, both = mark | Verdict.SHOW_GUESTS, mark | Verdict.SHOW_BOTH
+    passing = f"{{ {mark}, {guests}, {both} }}"
+    chains = ("by_name", "segment", "pass_if_empty")
+    fresh = "\n".join(f"{verb} chain ip slot {chain}" for chain in chains for verb in ("add", "flush"))
+    empty = "\n".join(f"tcp doff {words} ip length {20 + 4 * words} accept" for words in range(5, 16))
+    return f"""{fresh}
+table ip slot {{
+  chain pass_if_empty {{
+    {empty}
+  }}
+  chain segment {{
+    meta mark {passing} ct mark set meta mark accept
+    meta mark {mark | Verdict.REFUSE} goto refuse
+    meta mark != 0 drop
+    ct mark {mark} tcp flags & syn == 0 accept
+    ct mark != {passing} ct original ip daddr != @admitted goto refuse
+    iifname "{DOWNLINK}" tcp flags & (syn | ack) == syn ct mark set {both} jump pass_if_empty
+    ct mark {passing} iifname "{DOWNLINK}" tcp flags & (fin | syn | rst | urg) == 0 jump pass_if_empty
+    ct mark {passing} iifname "{UPLINK}" tcp flags & (syn | rst) == rst accept
+    ct mark {guests} iifname "{UPLINK}" tcp flags & syn == 0 accept
+    meta mark set ct mark goto {QUEUE_CHAIN}
+  }}
+  chain by_name {{
+    meta l4proto tcp goto segment
+    meta l4proto != {{ udp, icmp }} goto refuse
+    iifname "{DOWNLINK}" udp dport 443 goto refuse
+    iifname "{DOWNLINK}" udp length >= 1208 @th,64,8 >= 0x80 @th,72,32 {_QUIC_VERSIONS} goto refuse
+    ct mark {passing} accept
+    ct state related ct original ip daddr @admitted accept
+    ct original ip daddr @admitted ct mark set {mark} accept
+  }}
+}}"""
 
 
 def readmit(before: set[int], after: set[int]) -> str:
