@@ -170,7 +170,7 @@ if wanted nodelet; then
     "$release/bin/aenv" doctor || fail "cure the problems above, and run this again"
     mkdir -p /etc/modules-load.d
     printf '%s\n' fuse loop tun ublk_drv >/etc/modules-load.d/aenv.conf
-    echo "The nodelet turns on IP forwarding, and lets sandboxes' traffic through an iptables policy that drops it."
+    echo "The nodelet turns on IP forwarding for sandboxes alone, and lets their traffic through iptables."
 fi
 
 ln -sfn "$release" "$PREFIX/current"

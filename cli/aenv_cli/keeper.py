@@ -80,9 +80,10 @@ class Keeper:
             if not (inherits := os.path.ismount(self._run)):
                 await asyncio.wait([joined, ordered], return_when=asyncio.FIRST_COMPLETED)
             code, obeying = 0, group.create_task(self._obey(ordered))
+            maintaining = group.create_task(forwarding.maintain(self._settings))
             if inherits or not ordered.done():
                 code = await self._keep_running()
-            for chore in (joined, ordered, obeying):
+            for chore in (joined, ordered, obeying, maintaining):
                 chore.cancel()
         forwarding.undo(self._settings)
         return code

@@ -112,6 +112,9 @@ async def supervise(settings: Settings, state: State) -> None:
     state.supervisor = Process.of(os.getpid())
     children = [Child(settings, state, service) for service in state.services]
     nodelets = [child for child in children if child.service in state.nodelets]
+    chores = Tasks()
+    if nodelets:
+        chores.spawn(forwarding.maintain(settings))
 
     while True:
         try:
@@ -134,6 +137,7 @@ async def supervise(settings: Settings, state: State) -> None:
     if forced.is_set():
         # For the nodes whose nodelet cannot start.
         await asyncio.gather(*(rescue.check_block_servers(settings, service) for service in state.nodelets))
+    await chores.cancel()
     forwarding.undo(settings)
     state.stranded = [
         node.name for node in state.nodelets if os.path.ismount(node_folders(settings.home, node.name)[1])

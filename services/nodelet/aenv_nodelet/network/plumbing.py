@@ -82,7 +82,8 @@ def build(
                 slot.set_neighbour(uplink, _GATEWAY, _HOST_MAC)
         finally:
             setns(home, CLONE_NEWNET)
-        _disable_ipv6(link)
+        # The link forwards even on a host that is no router.
+        set_sysctls({f"ipv4/conf/{link}/forwarding": 1, f"ipv6/conf/{link}/disable_ipv6": 1})
         host.bring_up(link)
         number = host.number(link)
         host.set_neighbour(number, address, _UPLINK_MAC)
@@ -140,7 +141,7 @@ def attach_container(pin: Path, pid: int, held: bool) -> None:
             with _unless_gone():
                 slot.delete(DOWNLINK)
             slot.add_veth(DOWNLINK, guest.ROUTER_MAC, "eth0", guest.MAC, namespace)
-        _disable_ipv6("eth0")
+        set_sysctls({"ipv6/conf/eth0/disable_ipv6": 1})
         container.bring_up("lo")
         container.bring_up("eth0")
         eth0 = container.number("eth0")
@@ -235,7 +236,3 @@ def set_sysctls(values: Mapping[str, object]) -> None:
                 file.write(str(value))
     finally:
         os.close(proc)
-
-
-def _disable_ipv6(link: str) -> None:
-    set_sysctls({f"ipv6/conf/{link}/disable_ipv6": 1})
