@@ -151,6 +151,7 @@ async def test_rules_hold_while_the_nodelet_is_down_and_the_next_takes_over(inte
     guest = await node.guest(**policy)
     await guest.resolve("example.test")
     connection = await guest.connect(EXAMPLE)
+    assert await exchange(connection, b"no name\n") == b"no name\n"
 
     await node.network.detach()
     assert await echoes(connection)
