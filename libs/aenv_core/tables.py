@@ -1,7 +1,7 @@
 """The tables of the settings file, a class for each."""
 
 import re
-from ipaddress import IPv4Address, IPv4Network
+from ipaddress import IPv4Address, IPv4Network, IPv6Network
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -123,6 +123,8 @@ Patterns = Annotated[list[str], Commas]
 class ImageSettings(Table):
     registries: Patterns = ["*"]
     plain_http: Patterns = ["localhost", "127.0.0.1"]
+    # Closed ranges that any registry may lead a node to all the same.
+    allow: Annotated[list[IPv4Network | IPv6Network], Commas, Field(max_length=256)] = []
     # Those whose ready-made file systems the host's own kernel may mount.
     trusted: Patterns = []
     mirrors: Pairs = {}

@@ -67,6 +67,27 @@ def test_a_tag_is_followed_and_outlives_its_registry(cluster, registry, front):
         start("unseen:1")
 
 
+async def test_an_image_costs_the_cluster_one_pull_however_often_it_is_used(
+    cluster, registry, front, tmp_path
+):
+    push(registry, "counted:1", "counted")
+    tag = f"{front.address}/counted:1"
+
+    async with (
+        converter(cluster.found, cluster.token, tmp_path, "node-1") as one,
+        converter(cluster.found, cluster.token, tmp_path, "node-2") as two,
+    ):
+        results = [*await asyncio.gather(*(one.convert(tag) for _ in range(4))), await two.convert(tag)]
+    assert results == [results[0]] * 5
+    assert sh(create(tag), "cat /text") == "counted"
+    (pull,) = front.pulls
+
+    front.seen.clear()
+    for _ in range(2):
+        assert sh(create(f"{tag}@{pull.rpartition('/')[2]}"), "cat /text") == "counted"
+    assert front.seen == []
+
+
 def test_a_create_that_gives_up_leaves_its_pull_to_the_next(cluster, registry, front):
     blob, image = push(registry, "slow:1", "slow"), f"{front.address}/slow:1"
 

@@ -1,5 +1,7 @@
 """Getting at an image: names, logins, and all that lies between a node and a registry."""
 
+import asyncio
+import contextlib
 import json
 import os
 import random
@@ -14,8 +16,10 @@ from aenv_core.errors import AenvError, Corrupt, InvalidArgument, NotFound, Unav
 from aenv_core.references import Reference
 from aenv_core.tables import ImageSettings
 from aenv_nodelet.layers.registry import endpoint
-from aenv_nodelet.layers.registry.client import Registry
+from aenv_nodelet.layers.registry.client import Registry, RegistryOrigin
 from aenv_nodelet.layers.registry.logins import Login
+from aenv_nodelet.layers.registry.transport import Client
+from aenv_nodelet.layers.remote import Remote
 from tests.framework import registry as servers
 from tests.framework.layers import file, layer
 from tests.images.front import basic
@@ -41,7 +45,7 @@ def pull(tmp_path, monkeypatch):
 
     async def pull(address, name=NAME, login=None, **settings):
         settings = ImageSettings(**{"docker_config": tmp_path / "config.json", "plain_http": "*", **settings})
-        async with endpoint.new_client(1) as client:
+        async with contextlib.aclosing(Client(settings, 1)) as client:
             origin = Registry(client, settings, Reference.parse(f"{address}/{name}"), login)
             (descriptor,) = (await origin.image()).layers
             return (await origin.layer(descriptor, tmp_path / "layer")).path.read_bytes()
@@ -104,7 +108,7 @@ async def test_a_token_is_fetched_and_fetched_again_when_it_expires(front, pull,
 
     def expire_after_the_manifest(request):
         answered = check(request)
-        if "/manifests/" in request.path and not answered:
+        if "/manifests/sha256" in request.path and not answered:
             front.tokens.clear()
         return answered
 
@@ -114,6 +118,39 @@ async def test_a_token_is_fetched_and_fetched_again_when_it_expires(front, pull,
     assert sum(path.startswith("/token") for path, _ in front.seen) == 2
     with pytest.raises(InvalidArgument, match="refused the login of you"):
         await pull(front.address, login=Login("you", "wrong"))
+
+
+async def test_ecr_is_logged_in_to_again_once_when_its_token_expires_under_lazy_loading(
+    front, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    origin = RegistryOrigin(ImageSettings(docker_config=front.act_as_ecr(tmp_path), plain_http="*"), 1)
+    blob = Remote(digest=servers.digest(BLOB), size=len(BLOB), origin=f"{front.address}/team/task")
+
+    for logins in (1, 2):
+        pieces = await asyncio.gather(*(origin.read(blob, 100 * n, 100) for n in range(4)))
+        assert (b"".join(pieces), len((tmp_path / "runs").read_text())) == (BLOB[:400], logins)
+        front.expire()
+
+    (tmp_path / "token").write_text("stale")
+    with pytest.raises(InvalidArgument, match=r"refused the login of AWS \(Your authorization token has exp"):
+        await origin.read(blob, 0, 100)
+
+
+@pytest.mark.parametrize("status", [200, 404, 405])
+async def test_a_registry_whose_head_names_no_digest_is_asked_by_get(front, pull, status):
+    front.intercept = lambda request: request.command == "HEAD" and request.answer(status)
+
+    assert await pull(front.address) == BLOB
+    assert front.pulls == ["/v2/team/task/manifests/1"]
+
+
+async def test_a_cookie_is_never_sent_back(front, pull):
+    session = {"Set-Cookie": "sid=secret; Path=/"}
+    front.intercept = lambda request: request.command == "HEAD" and request.answer(405, headers=session)
+
+    assert await pull(front.address) == BLOB
+    assert {headers["Cookie"] for _, headers in front.seen} == {None}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -35,6 +35,12 @@ DOWNLOADS_AT_ONCE = 16
 Log = Callable[[str], None]
 
 
+def file_system(size: int) -> str:
+    """Names all that a converted disk depends on, apart from its image."""
+    bottom = hashlib.sha256(repr((CONVERSION_VERSION, ext4.ROOT_DISK_OPTIONS)).encode()).hexdigest()[:16]
+    return f"ext4-{size >> 20}-{bottom}"
+
+
 @dataclass(frozen=True)
 class _Step:
     ref: str
@@ -63,8 +69,7 @@ class Chains:
 
     async def convert(self, origin: oci.Origin, image: oci.Image, size: int, log: Log) -> LayerStack:
         """The image's disk, which the repository has whole. The result is shared."""
-        bottom = hashlib.sha256(repr((CONVERSION_VERSION, ext4.ROOT_DISK_OPTIONS)).encode()).hexdigest()[:16]
-        prefix = f"chains/ext4-{size >> 20}-{bottom}"
+        prefix = f"chains/{file_system(size)}"
         rows = zip(image.chain_ids, image.layers, image.config.rootfs.diff_ids, strict=True)
         steps = [
             _Step(

@@ -1,9 +1,11 @@
 """The nodelet's one door to images."""
 
+import asyncio
+import copy
 import functools
+import hashlib
 from pathlib import Path
-
-import httpx
+from weakref import WeakValueDictionary
 
 from aenv_core.config import Settings
 from aenv_core.errors import AenvError, InvalidArgument, NotFound, Unsupported
@@ -13,12 +15,13 @@ from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.devices.service import BlockService
 from aenv_nodelet.images import native
 from aenv_nodelet.images.archive import Archive
-from aenv_nodelet.images.chains import Chains, Log
+from aenv_nodelet.images.chains import Chains, Log, file_system
 from aenv_nodelet.layers.cache import Cache
 from aenv_nodelet.layers.packers import Packers
 from aenv_nodelet.layers.registry.client import Registry
-from aenv_nodelet.layers.registry.endpoint import new_client
 from aenv_nodelet.layers.registry.logins import Login
+from aenv_nodelet.layers.registry.oci import ARCHITECTURE
+from aenv_nodelet.layers.registry.transport import Client
 from aenv_nodelet.layers.repository import FORMAT_VERSION, Repository
 
 
@@ -31,6 +34,7 @@ class Images:
         self._cache = cache
         self._repository = repository
         self._chains = Chains(blocks, packers, cache, repository, self._scale)
+        self._pulls: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def convert(
         self,
@@ -62,7 +66,7 @@ class Images:
                 # A login goes only to the registry that its owner named.
                 login = login if source.registry == Reference.parse(reference).registry else None
                 registry = Registry(self._client, self._settings, source, login)
-                manifest = await self._of_image(registry, disk_mib, log)
+                manifest = await self._of_registry(registry, disk_mib, log)
             manifest.resources.disk_mib = size = manifest.disk.size >> 20
             if size < disk_mib:
                 raise InvalidArgument(f"its disk is ready-made with {size} MiB, and cannot have {disk_mib}")
@@ -78,9 +82,9 @@ class Images:
             await self._client.aclose()
 
     @functools.cached_property
-    def _client(self) -> httpx.AsyncClient:
+    def _client(self) -> Client:
         """Made on first use, as loading the certificate authorities would slow each start of a node."""
-        return new_client(self._scale)
+        return Client(self._settings, self._scale)
 
     def _follow_alias(self, reference: str, log: Log) -> str:
         name = str(Reference.parse(reference))
@@ -88,11 +92,27 @@ class Images:
             log(f"{reference} stands for {target}")
         return target or name
 
+    def _size(self, disk_mib: int) -> int:
+        return (disk_mib or self._settings.disk_size >> 20) << 20
+
+    async def _of_registry(self, registry: Registry, disk_mib: int, log: Log) -> Manifest:
+        """A ref keeps the result for each digest, so the cluster fetches an image's manifests once."""
+        pinned = registry.reference._replace(tag="", digest=await registry.digest())
+        key = f"{pinned} {ARCHITECTURE} {file_system(self._size(disk_mib))}"
+        ref = f"images/{hashlib.sha256(key.encode()).hexdigest()}"
+        async with self._pulls.setdefault(ref, asyncio.Lock()):
+            if manifest := await self._repository.resolve(ref):
+                log(f"{pinned}: already converted")
+            else:
+                manifest = await self._of_image(registry, disk_mib, log)
+            # Putting the ref again renews it.
+            await self._repository.name(ref, await self._repository.publish(manifest))
+        return copy.deepcopy(manifest)
+
     async def _of_image(self, origin: Archive | Registry, disk_mib: int, log: Log) -> Manifest:
         image = await origin.image()
         if not (layers := native.layers_of(image)):
-            size = (disk_mib or self._settings.disk_size >> 20) << 20
-            disk = await self._chains.convert(origin, image, size, log)
+            disk = await self._chains.convert(origin, image, self._size(disk_mib), log)
         elif isinstance(origin, Registry):
             log("its layers are overlaybd: nodes will read them from the registry, with their own logins")
             disk = await native.disk_of(origin.reference, layers, self._cache, self._repository, self._scale)

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TypeVar
@@ -9,28 +10,32 @@ from typing import TypeVar
 import httpx
 import structlog
 
-from aenv_core.errors import AenvError, Corrupt, InvalidArgument, Unsupported
-from aenv_core.references import Reference, listed
+from aenv_core.errors import AenvError, Corrupt, InvalidArgument, Unavailable, Unsupported
+from aenv_core.references import DIGEST, Reference, listed
 from aenv_core.tables import ImageSettings
 from aenv_nodelet.layers.registry import oci
-from aenv_nodelet.layers.registry.endpoint import Endpoint, Passing, new_client, read_body
+from aenv_nodelet.layers.registry.endpoint import Endpoint, Passing, read_body
 from aenv_nodelet.layers.registry.logins import Login
+from aenv_nodelet.layers.registry.transport import Client
 from aenv_nodelet.layers.remote import Remote
 
 log = structlog.get_logger()
 
 WRITE_BYTES = 1 << 20
+ACCEPT = {"Accept": ", ".join((*oci.MANIFEST_TYPES, "*/*"))}
 T = TypeVar("T")
 
 
 class Registry:
     def __init__(
-        self, client: httpx.AsyncClient, settings: ImageSettings, reference: Reference, login: Login | None
+        self, client: Client, settings: ImageSettings, reference: Reference, login: Login | None
     ) -> None:
         registry, repository = reference.registry, reference.repository
         if not listed(settings.registries, registry, repository):
             raise InvalidArgument(f"the setting images.registries does not allow {registry}/{repository}")
         self.reference = reference
+        self._digest = reference.digest
+        self._top: bytes | None = None
         self._own = Endpoint(client, settings, registry, repository, login)
         self._mirror = None
         if mirror := settings.mirrors.get(registry):
@@ -38,9 +43,32 @@ class Registry:
             # The caller's login is for the registry alone.
             self._mirror = Endpoint(client, settings, host, path, attempts=2)
 
+    async def digest(self) -> str:
+        """What the name points to. Docker Hub counts a GET of a manifest as a pull, but not a HEAD."""
+        path = f"manifests/{self.reference.tag}"
+
+        async def attempt(endpoint: Endpoint) -> str:
+            try:
+                async with endpoint.get(path, ACCEPT, "HEAD") as response:
+                    await response.aread()
+                    digest = str(response.headers.get("Docker-Content-Digest", ""))
+                    kind = response.headers.get("Content-Type", "").partition(";")[0]
+                if kind in oci.MANIFEST_TYPES and re.fullmatch(DIGEST, digest):
+                    return digest
+            except Unavailable:
+                raise
+            except AenvError:
+                pass  # some registries refuse HEAD, and only the answer to a GET gives a refusal's reason
+            self._top = await _read_document(endpoint, path)
+            return oci.digest_of(self._top)
+
+        self._digest = self._digest or await self._ask(attempt)
+        return self._digest
+
     async def image(self) -> oci.Image:
-        data = await self._document(f"manifests/{self.reference.digest or self.reference.tag}")
-        top = oci.parse(oci.ImageManifest, data, "manifest", self.reference.digest)
+        digest = await self.digest()
+        data = await self._document(f"manifests/{digest}") if self._top is None else self._top
+        top = oci.parse(oci.ImageManifest, data, "manifest", digest)
         return await oci.descend(top, lambda kind, entry: self._document(f"{kind}/{entry.digest}"))
 
     async def layer(self, layer: oci.Descriptor, scratch: Path) -> oci.Span:
@@ -86,11 +114,7 @@ class Registry:
         return await self._ask(attempt)
 
     async def _document(self, path: str) -> bytes:
-        async def attempt(endpoint: Endpoint) -> bytes:
-            async with endpoint.get(path, {"Accept": ", ".join((*oci.MANIFEST_TYPES, "*/*"))}) as response:
-                return await read_body(response, oci.MAX_DOCUMENT_BYTES)
-
-        return await self._ask(attempt)
+        return await self._ask(lambda endpoint: _read_document(endpoint, path))
 
     async def _ask(self, attempt: Callable[[Endpoint], Awaitable[T]]) -> T:
         if not (mirror := self._mirror):
@@ -106,11 +130,16 @@ class Registry:
             raise type(error)(f"{error}; and of its mirror: {complaint}") from None
 
 
+async def _read_document(endpoint: Endpoint, path: str) -> bytes:
+    async with endpoint.get(path, ACCEPT) as response:
+        return await read_body(response, oci.MAX_DOCUMENT_BYTES)
+
+
 class RegistryOrigin:
     """Registries as an origin of the loader. Only an overlaybd layer's own checksums guard these bytes."""
 
     def __init__(self, settings: ImageSettings, deadline_scale: float) -> None:
-        client = new_client(deadline_scale)
+        client = Client(settings, deadline_scale)
 
         # Each keeps its token.
         @functools.lru_cache(1024)

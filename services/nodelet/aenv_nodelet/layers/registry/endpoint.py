@@ -18,11 +18,12 @@ from aenv_core.references import DOCKER_HUB, listed
 from aenv_core.tables import ImageSettings
 from aenv_nodelet.layers.registry import logins
 from aenv_nodelet.layers.registry.logins import TOKEN_USER, Login
+from aenv_nodelet.layers.registry.scopes import Scope
+from aenv_nodelet.layers.registry.transport import SCOPE, Client, Source
 
 ATTEMPTS = 5
 FIRST_WAIT_SECONDS = 0.1
 MAX_WAIT_SECONDS = 120
-SILENCE_SECONDS = 30
 MAX_ANSWER_BYTES = 1 << 20
 T = TypeVar("T")
 
@@ -33,17 +34,6 @@ class Passing(Unavailable):
     def __init__(self, message: str, wait: float = 0) -> None:
         super().__init__(message)
         self.wait = wait
-
-
-def new_client(deadline_scale: float) -> httpx.AsyncClient:
-    """It trusts the host's certificate authorities, and drops a login at a redirect to another host."""
-    return httpx.AsyncClient(
-        verify=ssl.create_default_context(),
-        follow_redirects=True,
-        timeout=httpx.Timeout(SILENCE_SECONDS * deadline_scale, connect=10 * deadline_scale, pool=None),
-        headers={"User-Agent": "aenv", "Accept-Encoding": "identity"},
-        mounts={"all://localhost": None, "all://127.0.0.1": None},
-    )
 
 
 async def read_body(response: httpx.Response, limit: int) -> bytes:
@@ -58,7 +48,7 @@ async def read_body(response: httpx.Response, limit: int) -> bytes:
 class Endpoint:
     def __init__(
         self,
-        client: httpx.AsyncClient,
+        client: Client,
         settings: ImageSettings,
         registry: str,
         repository: str,
@@ -75,7 +65,15 @@ class Endpoint:
         self._plain = listed(settings.plain_http, registry, repository)
         host = "registry-1.docker.io" if registry == DOCKER_HUB else registry
         self._url = f"{'http' if self._plain else 'https'}://{host}/v2/{repository}"
+        try:
+            self._source = Source(httpx.URL(self._url))
+        except httpx.InvalidURL as error:
+            raise InvalidArgument(f"{registry} is no registry's address: {error}") from None
         self._authorization = ""
+        self._challenge = ""
+        # Requests that are refused together share one login. The count tells them that it has been made.
+        self._logging_in = asyncio.Lock()
+        self._logins = 0
 
     async def persist(self, attempt: Callable[[], Awaitable[T]]) -> T:
         failures = 0
@@ -89,21 +87,32 @@ class Endpoint:
                 await asyncio.sleep(error.wait + FIRST_WAIT_SECONDS * 2**failures * random.uniform(0.5, 1))
 
     @contextlib.asynccontextmanager
-    async def get(self, path: str, headers: dict[str, str]) -> AsyncIterator[httpx.Response]:
+    async def get(
+        self, path: str, headers: dict[str, str], method: str = "GET"
+    ) -> AsyncIterator[httpx.Response]:
         """One attempt, which gives a successful response."""
-        url = f"{self._url}/{path}"
+        source, url = self._source, httpx.URL(f"{self._url}/{path}")
         try:
             for may_log_in in (True, False):
                 known = {"Authorization": self._authorization} if self._authorization else {}
-                async with self._client.stream("GET", url, headers=headers | known) as response:
+                logins_before = self._logins
+                async with self._client.stream(
+                    source, method, url, headers | known, source.limit
+                ) as response:
                     # Only the registry itself may ask for the login, not a host that it redirects to.
-                    own = response.url.netloc == httpx.URL(url).netloc
-                    if response.status_code != 401 or not may_log_in or not own:
+                    own = response.url.netloc == url.netloc
+                    # ECR answers an expired token with 403, and with no challenge.
+                    refused = response.status_code == 401 or (response.status_code == 403 and known)
+                    if not (refused and may_log_in and own):
                         await self._check(response)
                         yield response
                         return
-                await self._log_in(response.headers.get("WWW-Authenticate", ""))
-        except (httpx.HTTPError, httpx.InvalidURL, ssl.SSLError) as error:
+                self._challenge = response.headers.get("WWW-Authenticate", self._challenge)
+                async with self._logging_in:
+                    if self._logins == logins_before:
+                        await self._log_in(response.extensions[SCOPE])
+                        self._logins += 1
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, ssl.SSLError) as error:
             cause = str(error) or type(error).__name__
             if re.search("WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE|record layer failure", cause):
                 raise AenvError(f"{self._registry} speaks plain HTTP: list it in images.plain_http") from None
@@ -111,7 +120,8 @@ class Endpoint:
                 raise AenvError(f"the certificate of {self._registry} is not trusted: {cause}") from None
             raise Passing(f"the connection to {self._registry} failed: {cause}") from None
 
-    async def _log_in(self, challenge: str) -> None:
+    async def _log_in(self, limit: Scope) -> None:
+        challenge = self._challenge
         login = self._login = self._given_login or await logins.find(self._docker_config, self._registry)
         pairs = re.findall(r'(\w+)=(?:"([^"]*)"|([^\s,]*))', challenge)
         facts = {name.lower(): quoted or bare for name, quoted, bare in pairs}
@@ -124,10 +134,11 @@ class Endpoint:
         query = {"service": facts.get("service", ""), "scope": f"repository:{self._repository}:pull"}
         if login and login.username == TOKEN_USER:
             form = {"grant_type": "refresh_token", "refresh_token": login.password, "client_id": "aenv"}
-            request = self._client.stream("POST", realm, data=query | form, follow_redirects=False)
+            request = self._client.stream(self._source, "POST", realm, {}, limit, query | form)
         else:
             headers = {"Authorization": login.basic} if login else {}
-            request = self._client.stream("GET", realm.copy_merge_params(query), headers=headers)
+            realm = realm.copy_merge_params(query)
+            request = self._client.stream(self._source, "GET", realm, headers, limit)
         async with request as response:
             await self._check(response)
             body = await read_body(response, MAX_ANSWER_BYTES)
