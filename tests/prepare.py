@@ -11,6 +11,7 @@ if __name__ == "__main__":
         install_packages(lacking, print)
     for module in (
         "tests.builds.prepare",
+        "tests.cli.prepare",
         "tests.e2b.prepare",
         "tests.framework.toolbox",
         "tests.scheduler.prepare",

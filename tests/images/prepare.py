@@ -21,13 +21,17 @@ def program(name):
     return folder() / name
 
 
+def unpack(package, work):
+    download = ["apt-get", "-qq", "-o", "APT::Sandbox::User=root", "download", package]
+    if subprocess.run(download, cwd=work).returncode:
+        subprocess.run(["apt-get", "-qq", "update"], check=True)
+        subprocess.run(download, cwd=work, check=True)
+    subprocess.run(["dpkg-deb", "--extract", *Path(work).glob("*.deb"), work], check=True)
+
+
 def fetch(package, name):
     with tempfile.TemporaryDirectory(dir=folder()) as work:
-        download = ["apt-get", "-qq", "-o", "APT::Sandbox::User=root", "download", package]
-        if subprocess.run(download, cwd=work).returncode:
-            subprocess.run(["apt-get", "-qq", "update"], check=True)
-            subprocess.run(download, cwd=work, check=True)
-        subprocess.run(["dpkg-deb", "--extract", *Path(work).glob("*.deb"), work], check=True)
+        unpack(package, work)
         next(path for path in Path(work).glob(f"**/*bin/{name}") if not path.is_symlink()).rename(
             folder() / name
         )

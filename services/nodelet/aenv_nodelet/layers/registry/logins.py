@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from aenv_core.caller import Caller
 from aenv_core.errors import AenvError, InvalidArgument
 from aenv_core.references import DOCKER_HUB, canonical_host
 from aenv_nodelet.layers.registry.oci import MAX_DOCUMENT_BYTES, Document
@@ -57,8 +58,9 @@ def _find(path: Path, registry: str) -> Login | None:
     try:
         with path.open("rb") as file:
             config = _DockerConfig.model_validate(json.loads(file.read(MAX_DOCUMENT_BYTES).strip() or "{}"))
+            owner = os.fstat(file.fileno()).st_uid
         helpers = {_host(server): name for server, name in config.cred_helpers.items()}
-        if (helper := helpers.get(registry, config.creds_store)) and (login := _ask(helper, registry)):
+        if (helper := helpers.get(registry, config.creds_store)) and (login := _ask(helper, registry, owner)):
             return login
         entry = next((entry for server, entry in config.auths.items() if _host(server) == registry), _Entry())
         if entry.identitytoken:
@@ -79,7 +81,10 @@ def _host(server: str) -> str:
     return canonical_host(re.sub(r"^https?://", "", server).partition("/")[0])
 
 
-def _ask(helper: str, registry: str) -> Login | None:
+def _ask(helper: str, registry: str, owner: int) -> Login | None:
+    """`owner` is that of the config. If it is the user behind sudo, the helper runs as that user."""
+    caller = Caller.find()
+    user = caller if caller and caller.uid == owner else None
     program = f"docker-credential-{helper}"
     server = "https://index.docker.io/v1/" if registry == DOCKER_HUB else registry
     try:
@@ -87,7 +92,10 @@ def _ask(helper: str, registry: str) -> Login | None:
             [program, "get"],
             input=server.encode(),
             capture_output=True,
-            env=environment(),
+            env=user.environment if user else environment(),
+            user=user.uid if user else None,
+            group=user.gid if user else None,
+            extra_groups=user.groups if user else None,
             timeout=HELPER_SECONDS,
         )
         if done.returncode:
