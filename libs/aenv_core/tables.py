@@ -235,7 +235,7 @@ class NodeSettings(Table):
     warm_pool_size: int = Field(16, ge=0, le=1000)
     # 0: one for every four cores, and two at least.
     block_servers: int = Field(0, ge=0, le=64)
-    # How root disks reach the kernel. `auto` takes ublk where the host has the driver.
+    # How root disks reach the kernel. `auto` takes ublk where a trial device works.
     disk_transport: Literal["auto", "ublk", "fuse"] = "auto"
     # How much is kept on the node's disk of what the repository also has. See docs/internals/cache.md.
     cache_size: Size = ByteSize(20 << 30)

@@ -26,7 +26,7 @@ PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short"
 
 
 def test_ublk(selection):
-    command = [*PYTEST, *selection, "tests/disks/test_transports.py"]
+    command = [*PYTEST, *selection, "tests/disks/test_choice.py", "tests/disks/test_transports.py"]
     env = {"AENV_TEST_DISK_TRANSPORTS": "ublk"}
     if os.path.exists("/dev/ublk-control"):
         return subprocess.call(command, env=os.environ | env, cwd=layout.CHECKOUT)

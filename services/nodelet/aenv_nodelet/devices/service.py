@@ -19,13 +19,12 @@ from aenv_core.errors import (
     NoCapacity,
     NotFound,
     Unavailable,
-    Unsupported,
 )
 from aenv_core.tasks import Tasks
 from aenv_nodelet.children.helpers import Helper, supervise
+from aenv_nodelet.devices import choice
 from aenv_nodelet.devices.server_link import ServerLink
 from aenv_nodelet.layers import remote
-from aenv_nodelet.linux import ublk
 from aenv_nodelet.linux.processes import cores
 
 log = structlog.get_logger()
@@ -65,6 +64,7 @@ class BlockService:
         """Starts the block servers, or finds those that an earlier nodelet left."""
         service = cls(settings, layers.absolute(), run.absolute())
         try:
+            service.transport = await choice.choose(settings)
             await service._start(server_count(settings))
         except BaseException:
             # Those that were found running may be serving sandboxes.
@@ -146,11 +146,6 @@ class BlockService:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
     async def _start(self, count: int) -> None:
-        if self._wanted != "fuse":
-            if not (problem := ublk.problem()):
-                self.transport = "ublk"
-            elif self._wanted == "ublk":
-                raise Unsupported(f"cannot serve disks through ublk: {problem}")
         self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Those beyond `count` are from a nodelet with other settings, and may still serve its sandboxes.
         names = sorted({*map(str, range(count)), *os.listdir(self._home)})
