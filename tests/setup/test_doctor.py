@@ -26,7 +26,7 @@ def test_a_host_that_is_set_up_is_ready(installed):
     findings = by_name(result)
     for name in ("root", "cgroups", "packages", "assets", "fuse", "loop", "nftables", "container"):
         assert findings[name]["status"] == "ok"
-    assert {"kernel", "disk", "tun", "ublk", "inotify", "forwarding", "kvm", "firecracker"} <= findings.keys()
+    assert {"kernel", "disk", "tun", "ublk", "maps", "forwarding", "kvm", "firecracker"} <= findings.keys()
 
 
 def test_before_set_up_it_fails_and_names_the_cure(tmp_path):
@@ -57,13 +57,27 @@ def test_a_deleted_asset_is_named(cache):
     [
         ({}, ["fuse"]),
         ({"runtime": "container"}, ["fuse", "loop"]),
-        ({"runtime": "firecracker", "disk_transport": "ublk"}, ["fuse", "tun", "ublk"]),
+        ({"runtime": "firecracker"}, ["fuse", "tun"]),
     ],
 )
 def test_a_missing_device_is_a_problem_only_where_the_settings_need_it(tmp_path, node, problems):
     findings = checks.devices(Settings(node=node), dev=tmp_path)
     assert [finding.name for finding in findings if finding.status == "problem"] == problems
     assert all("modprobe" in finding.cure for finding in findings)
+
+
+@pytest.mark.parametrize(("wanted", "status"), [("auto", "warning"), ("ublk", "problem")])
+def test_a_kernel_that_ublk_crashes_is_named(tmp_path, monkeypatch, wanted, status):
+    fake_kernel = (
+        "import os; os.uname = lambda old=os.uname(): os.uname_result((*old[:2], '6.18.5', *old[3:]))"
+    )
+    (tmp_path / "sitecustomize.py").write_text(fake_kernel)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    finding = checks.ublk(Settings(node={"disk_transport": wanted}))
+
+    assert finding.status == status
+    assert "Linux 6.18.5 may crash" in finding.detail
 
 
 @pytest.mark.parametrize(

@@ -2,44 +2,30 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from aenv_cli.setup import host
+from aenv_cli.setup import host, tuning
+from aenv_cli.setup.findings import Finding, Status, kernel_version
 from aenv_cli.setup.programs import ProgramFailed, run
 from aenv_core.assets import Assets
 from aenv_core.config import Settings
-from aenv_core.errors import NotFound
+from aenv_core.errors import AenvError, NotFound
 
 OLDEST_KERNEL = (6, 1)
 CONTROLLERS = ["cpu", "memory", "pids"]
 # One sandbox of the default size can fill the first; below the second, hardly a snapshot fits.
 LOW_SPACE = 10 << 30
 NO_SPACE = 512 << 20
-INOTIFY_INSTANCES = 8192
 PROBE_SECONDS = 60
 
 _SETUP = "run `aenv setup`"
 _NAT = (
     "add table ip t; add chain ip t c { type nat hook postrouting priority 100; }; add rule ip t c masquerade"
 )
-# With a `warning` sandboxes run but lack something; with a `problem` none runs.
-Status = Literal["ok", "warning", "problem"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    name: str
-    status: Status
-    detail: str
-    # Empty if all is well, or if the detail already names the cure.
-    cure: str = ""
 
 
 def examine(settings: Settings) -> list[Finding]:
@@ -60,16 +46,22 @@ def examine(settings: Settings) -> list[Finding]:
     from aenv_cli import forwarding
 
     found = [Finding("root", "ok", "running as root"), *common, *devices(settings), nftables()]
-    found.append(inotify(int(Path("/proc/sys/fs/inotify/max_user_instances").read_text())))
+    obstacles, node = _probe(settings), settings.node
+    found.append(transport := ublk(settings))
+    found += tuning.examine(
+        node,
+        containers=node.runtime == "container" or (node.runtime == "auto" and bool(obstacles["firecracker"])),
+        ublk=node.disk_transport != "fuse" and transport.status == "ok",
+    )
     problems = forwarding.problems(settings)
     found += [Finding("forwarding", "warning", problem) for problem in problems]
     if not problems:
         found.append(Finding("forwarding", "ok", "sandboxes' traffic can leave this host"))
-    return [*found, kvm(), *runtimes(_probe(settings), settings.node.runtime)]
+    return [*found, kvm(), *runtimes(obstacles, node.runtime)]
 
 
 def kernel(release: str) -> Finding:
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) >= OLDEST_KERNEL:
+    if kernel_version(release) >= OLDEST_KERNEL:
         return Finding("kernel", "ok", f"Linux {release}")
     oldest = ".".join(map(str, OLDEST_KERNEL))
     return Finding("kernel", "warning", f"Linux {release} is older than {oldest}", "install a newer kernel")
@@ -131,8 +123,22 @@ def devices(settings: Settings, dev: Path = Path("/dev")) -> list[Finding]:
         check("fuse", "fuse", "fuse", "disks and memory files", True),
         check("loop", "loop-control", "loop", "containers' disks", node.runtime == "container"),
         check("tun", "net/tun", "tun", "microVMs' network", node.runtime == "firecracker"),
-        check("ublk", "ublk-control", "ublk_drv", "disks, in place of FUSE", node.disk_transport == "ublk"),
     ]
+
+
+def ublk(settings: Settings) -> Finding:
+    """Has the nodelet make the trial that it makes when it starts, which has its own deadline."""
+    if (wanted := settings.node.disk_transport) == "fuse":
+        return Finding("ublk", "ok", "not tried, as node.disk_transport is fuse")
+    try:
+        obstacle = _ask_nodelet("devices.choice", settings).strip()
+    except AenvError as error:
+        obstacle = f"cannot try it: {error}"
+    if not obstacle:
+        return Finding("ublk", "ok", "a trial device works, so disks use ublk")
+    if wanted == "ublk":
+        return Finding("ublk", "problem", obstacle, 'set node.disk_transport to "auto"')
+    return Finding("ublk", "warning", f"disks use FUSE instead: {obstacle}")
 
 
 def nftables() -> Finding:
@@ -142,14 +148,6 @@ def nftables() -> Finding:
         cure = f"{_SETUP} and `modprobe nft_masq`; a container needs CAP_SYS_ADMIN and CAP_NET_ADMIN"
         return Finding("nftables", "problem", str(error).partition("\n")[0], cure)
     return Finding("nftables", "ok", "network namespaces and NAT work")
-
-
-def inotify(limit: int) -> Finding:
-    detail = f"all containers together may have {limit} file watchers"
-    if limit >= INOTIFY_INSTANCES:
-        return Finding("inotify", "ok", detail)
-    cure = f"run `sysctl fs.inotify.max_user_instances={INOTIFY_INSTANCES}`"
-    return Finding("inotify", "warning", detail, cure)
 
 
 def kvm() -> Finding:
@@ -173,11 +171,18 @@ def runtimes(obstacles: Mapping[str, str | None], chosen: str) -> list[Finding]:
 
 
 def _probe(settings: Settings) -> Mapping[str, str | None]:
-    """Asks the nodelet, which alone knows the runtimes, and which the command may not import."""
+    try:
+        return dict(json.loads(_ask_nodelet("probe", settings)))
+    except AenvError as error:
+        return dict.fromkeys(("firecracker", "container"), f"cannot probe the runtime: {error}")
+
+
+def _ask_nodelet(module: str, settings: Settings) -> str:
+    """The nodelet alone knows the runtimes and the transports, and the command may not import it."""
     seconds = PROBE_SECONDS * settings.deadline_scale
     try:
         probe = subprocess.run(
-            [sys.executable, "-P", "-m", "aenv_nodelet.probe"],
+            [sys.executable, "-P", "-m", f"aenv_nodelet.{module}"],
             env={**os.environ, "AENV_CACHE": str(settings.cache)},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -185,9 +190,8 @@ def _probe(settings: Settings) -> Mapping[str, str | None]:
             errors="replace",
             timeout=seconds,
         )
-        if not probe.returncode:
-            return dict(json.loads(probe.stdout))
-        cause = probe.stderr.strip().rpartition("\n")[2] or f"exit status {probe.returncode}"
     except subprocess.TimeoutExpired:
-        cause = f"no answer in {seconds:g} s"
-    return dict.fromkeys(("firecracker", "container"), f"cannot probe the runtime: {cause}")
+        raise AenvError(f"no answer in {seconds:g} s") from None
+    if probe.returncode:
+        raise AenvError(probe.stderr.strip().rpartition("\n")[2] or f"exit status {probe.returncode}")
+    return probe.stdout
