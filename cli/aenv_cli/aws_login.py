@@ -30,26 +30,33 @@ def variables(home: Path) -> dict[str, str]:
     if not (os.path.exists(config) or os.path.exists(keys)):
         return given
     profile = next(filter(None, [given.pop(name, "") for name in _PROFILE_VARIABLES]), "default")
-    theirs, ours = configparser.RawConfigParser(), configparser.RawConfigParser()
-    try:
-        theirs.read(config)
-    except (configparser.Error, UnicodeError):
-        # The parser's message would quote the line, which may hold a key.
-        raise InvalidArgument(f"cannot read the AWS settings in {config}: they are malformed") from None
+    ours = configparser.RawConfigParser()
     ours["default"] = {"credential_process": shlex.join([sys.executable, "-BPm", __name__])}
-    for section in theirs.sections():
-        words = [word.strip("\"'") for word in section.split(maxsplit=1)]
-        if words[0] == "services":
-            ours[section] = theirs[section]
-        elif words == ["profile", profile] or section == profile == "default":
-            ours["default"].update(
-                item for item in theirs.items(section) if not item[0].startswith(_LOGIN_KEYS)
-            )
+    titles = {f"profile {profile}", *({profile} & {"default"})}
+    # boto takes settings from the file of keys too, where a profile's title is its bare name.
+    for file, wanted in ((config, titles), (keys, {profile})):
+        for title, section in _read(file).items():
+            if title.startswith("services "):
+                ours[title] = section
+            elif " ".join(word.strip("\"'") for word in title.split()) in wanted:
+                ours["default"].update(
+                    item for item in section.items() if not item[0].startswith(_LOGIN_KEYS)
+                )
     ours.write(text := io.StringIO())
     # Named by its content, so that a command under another profile leaves a running cluster's file alone.
     path = home / f"aws-{hashlib.sha256(text.getvalue().encode()).hexdigest()[:12]}.config"
     write_atomically(path, text.getvalue().encode())
     return given | {"AWS_CONFIG_FILE": str(path), "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
+
+
+def _read(file: str) -> configparser.RawConfigParser:
+    parser = configparser.RawConfigParser()
+    try:
+        parser.read(file)
+    except (configparser.Error, UnicodeError):
+        # The parser's message would quote the line, which may hold a key.
+        raise InvalidArgument(f"cannot read the AWS settings in {file}: they are malformed") from None
+    return parser
 
 
 def main() -> None:

@@ -90,7 +90,7 @@ def _offer(variables: dict[str, str]) -> str:
             # A second fork, so that sudo has no child that it does not know.
             if os.fork():
                 os._exit(0)
-            while sudo not in select.select([sudo, listener], [], [])[0]:
+            while sudo not in select.select([sudo, listener.fileno()], [], [])[0]:
                 with listener.accept()[0] as peer:
                     if _uid_of(peer) == 0:
                         peer.sendall(json.dumps(variables).encode())

@@ -115,10 +115,24 @@ def test_roots_aws_config_has_the_profiles_settings_and_none_of_its_login(tmp_pa
     services = "[services own]\ns3 =\n  endpoint_url = http://s3.test\n"
     profile = "[default]\nservices = own\naws_secret_access_key = hunter2\nsso_session = work\n"
     write(tmp_path / ".aws/config", f"{profile}{services}[profile other]\nca_bundle = /other\n")
+    write(tmp_path / ".aws/credentials", "[default]\naws_session_token = hunter2\nca_bundle = /own\n")
     text = Path(aws_login.variables(tmp_path)["AWS_CONFIG_FILE"]).read_text()
-    assert "services = own\n\n[services own]\ns3 = \n\tendpoint_url = http://s3.test\n" in text
+    assert "ca_bundle = /own\n\n[services own]\ns3 = \n\tendpoint_url = http://s3.test\n" in text
     assert not [word for word in ("hunter2", "sso_session", "/other") if word in text]
 
     write(tmp_path / ".aws/config", "hunter2")
     with pytest.raises(InvalidArgument, match=r"config: they are malformed$"):
         aws_login.variables(tmp_path)
+
+
+def test_a_session_reaches_the_store_with_its_expiry(tmp_path):
+    session = {"Version": 1, "AccessKeyId": "id", "SecretAccessKey": "key", "SessionToken": "token"}
+    session["Expiration"] = "2999-01-01T00:00:00+00:00"
+    write(tmp_path / "session", json.dumps(session))
+    write(tmp_path / ".aws/config", f"[default]\ncredential_process = /bin/cat {tmp_path}/session\n")
+    variables = {"SUDO_UID": "0", "SUDO_GID": "0", "SUDO_USER": "root", "SUDO_CALLER_HOME": str(tmp_path)}
+    variables["SUDO_CALLER_AWS_EC2_METADATA_DISABLED"] = "true"
+
+    answer = subprocess.check_output([sys.executable, "-m", aws_login.__name__], env=variables)
+
+    assert json.loads(answer) == session
