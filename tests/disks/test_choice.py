@@ -32,30 +32,31 @@ def fake_driver(monkeypatch):
 
 
 @pytest.mark.parametrize("release", ["6.18.4", "6.18.5+deb14-amd64", "6.18.4-arch1-1", "6.17.0-1015-azure"])
-async def test_a_kernel_that_ublk_crashes_is_never_tried(fake_driver, release):
+async def test_a_kernel_that_ublk_crashes_is_never_tried(fake_driver, tmp_path, release):
     fake_driver.release = release
 
     with capture_logs() as logs:
-        assert await choice.choose(Settings()) == "fuse"
+        assert await choice.choose(Settings(), tmp_path) == "fuse"
     assert f"Linux {release} may crash" in logs[0]["cause"]
     with pytest.raises(Unsupported, match="may crash"):
-        await choice.choose(Settings(node={"disk_transport": "ublk"}))
+        await choice.choose(Settings(node={"disk_transport": "ublk"}), tmp_path)
     assert fake_driver.trials == []
 
 
 @pytest.mark.parametrize("release", ["6.18.3", "6.18.6", "6.18.45", "6.17.8+deb14-amd64", "6.8.0-1052-azure"])
-async def test_other_kernels_are(fake_driver, release):
+async def test_other_kernels_are_tried_once_a_boot(fake_driver, tmp_path, release):
     fake_driver.release = release
 
-    assert (await choice.choose(Settings()), len(fake_driver.trials)) == ("ublk", 1)
+    assert [await choice.choose(Settings(), tmp_path) for _ in range(2)] == ["ublk", "ublk"]
+    assert len(fake_driver.trials) == 1
 
 
-async def test_a_driver_that_never_answers_is_given_up(fake_driver, monkeypatch):
+async def test_a_driver_that_never_answers_is_given_up(fake_driver, tmp_path, monkeypatch):
     fake_driver.script = "exec sleep 999"
     monkeypatch.setattr(choice, "TRIAL_SECONDS", 0.1)
 
     with capture_logs() as logs:
-        assert await choice.choose(Settings()) == "fuse"
+        assert await choice.choose(Settings(), tmp_path) == "fuse"
     assert logs[0]["cause"] == "a trial device did not work within 0.1 s"
     for trial in fake_driver.trials:
         await trial.wait()

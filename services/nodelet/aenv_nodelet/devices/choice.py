@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import tempfile
+from pathlib import Path
 from typing import Literal
 
 import structlog
@@ -22,10 +23,16 @@ TRIAL_SECONDS = 20
 CRASHING_KERNELS = re.compile(r"6\.18\.[45](?![0-9])|6\.17\.0-[0-9]+-")
 
 
-async def choose(settings: Settings) -> Literal["fuse", "ublk"]:
+async def choose(settings: Settings, run: Path) -> Literal["fuse", "ublk"]:
+    """A trial that worked is noted in `run`, which ends with the host's boot. It holds for the same /dev."""
     if settings.node.disk_transport == "fuse":
         return "fuse"
+    note = run / f"ublk-works-{os.stat('/dev').st_dev}"
+    if note.exists() and os.path.exists(ublk.CONTROL):
+        return "ublk"
     if not (obstacle := await why_no_ublk(settings.deadline_scale)):
+        run.mkdir(parents=True, exist_ok=True)
+        note.touch()
         return "ublk"
     if settings.node.disk_transport == "ublk":
         raise Unsupported(f"cannot serve disks through ublk: {obstacle}")

@@ -64,7 +64,7 @@ class BlockService:
         """Starts the block servers, or finds those that an earlier nodelet left."""
         service = cls(settings, layers.absolute(), run.absolute())
         try:
-            service.transport = await choice.choose(settings)
+            service.transport = await choice.choose(settings, run)
             await service._start(server_count(settings))
         except BaseException:
             # Those that were found running may be serving sandboxes.
