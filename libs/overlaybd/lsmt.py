@@ -1,11 +1,16 @@
-"""The bytes of an LSMT file: `header | data | index | trailer`, in little-endian and 512-byte sectors."""
+"""The bytes of an LSMT file: `header | data | index | trailer`, in little-endian and 512-byte sectors.
 
+We end the data with the table of its checksums. To other readers those are sectors that no extent uses.
+"""
+
+import re
 import struct
 import zlib
 from dataclasses import dataclass
 
 import numpy as np
 
+from overlaybd.checksums import PAGE, CheckedFile, table_offset
 from overlaybd.errors import CorruptLayer
 from overlaybd.index import ZERO, Index
 from overlaybd.source import Source, write_fully
@@ -35,6 +40,10 @@ ZERO_BIT = 1 << 55
 # The format has no checksum, and a flipped bit in an index would move data unnoticed. Ours goes in the
 # trailer's free text, which other readers ignore.
 CHECKSUM_TEXT = b"index-crc32="
+# Where the table of the data's checksums starts. It follows the first text's NUL, as the readers that know
+# only the index's checksum compare all that comes before.
+TABLE_TEXT = b"\0data-crc32c-at="
+_TABLE_AT = re.compile(re.escape(TABLE_TEXT) + rb"([0-9a-f]{16})")
 
 
 @dataclass(frozen=True)
@@ -47,10 +56,13 @@ class Header:
     index_offset: int = 0
     entries: int = 0
     text: bytes = b""
+    # 0 if the data has no checksums.
+    table_at: int = 0
 
     def encode(self) -> bytes:
         fields = (self.flags, self.index_offset, self.entries, self.size, self.uuid.encode())
-        return HEADER.pack(MAGIC, HEADER.size, *fields, b"", VERSION, 1, self.text).ljust(HEADER_BYTES, b"\0")
+        text = self.text + (b"%s%016x" % (TABLE_TEXT, self.table_at) if self.table_at else b"")
+        return HEADER.pack(MAGIC, HEADER.size, *fields, b"", VERSION, 1, text).ljust(HEADER_BYTES, b"\0")
 
     @classmethod
     def read(cls, source: Source, offset: int, what: str) -> "Header":
@@ -63,7 +75,8 @@ class Header:
         if size > MAX_DISK_BYTES:
             raise CorruptLayer(f"its {what} names a disk of {size} bytes")
         name = uuid.partition(b"\0")[0].decode(errors="replace").lower()
-        return cls(flags, size, name, index_offset, entries, text.partition(b"\0")[0])
+        table_at = int(found[1], 16) if (found := _TABLE_AT.search(text)) else 0
+        return cls(flags, size, name, index_offset, entries, text.partition(b"\0")[0], table_at)
 
 
 def check_size(size: int) -> None:
@@ -108,7 +121,9 @@ def read_sealed(source: Source) -> tuple[Header, Index]:
     entries = source.pread(trailer.index_offset, length)
     if trailer.text.startswith(CHECKSUM_TEXT) and trailer.text != _checksum(entries):
         raise CorruptLayer("its index does not match its checksum")
-    index = decode_entries(entries, trailer.index_offset)
+    if trailer.table_at and trailer.index_offset != _table_end(trailer.table_at):
+        raise CorruptLayer("its table of checksums does not fit its data")
+    index = decode_entries(entries, trailer.table_at or trailer.index_offset)
     if (index.starts[1:] < index.ends[:-1]).any():
         raise CorruptLayer("its index is out of order")
     return trailer, index
@@ -127,16 +142,23 @@ def read_log(data: Source, log: Source) -> tuple[Header, Index]:
     return header, decode_entries(log.pread(HEADER_BYTES, length), data.size)
 
 
-def write_seal(fd: int, data_end: int, index: Index, size: int, uuid: str) -> int:
+def write_seal(file: CheckedFile, index: Index, size: int, uuid: str) -> int:
     """Writes all but the data, and returns the file's length."""
     if len(index) > MAX_ENTRIES:
         raise ValueError(f"a layer holds at most {MAX_ENTRIES} extents, and this one has {len(index)}")
     entries = encode_entries(index) + FILLER * (-len(index) % (HEADER_BYTES // ENTRY_BYTES))
     count = len(entries) // ENTRY_BYTES
-    trailer = Header(IS_DATA | IS_SEALED, size, uuid, data_end, count, _checksum(entries))
-    write_fully(fd, data_end, entries + trailer.encode())
-    write_fully(fd, 0, Header(IS_HEADER | IS_DATA, size, uuid).encode())
-    return data_end + len(entries) + HEADER_BYTES
+    index_offset = _table_end(file.end)
+    trailer = Header(IS_DATA | IS_SEALED, size, uuid, index_offset, count, _checksum(entries), file.end)
+    padding = bytes(-len(file.table) % PAGE)
+    write_fully(file.fd, file.end, b"".join((file.table, padding, entries, trailer.encode())))
+    write_fully(file.fd, 0, Header(IS_HEADER | IS_DATA, size, uuid).encode())
+    return index_offset + len(entries) + HEADER_BYTES
+
+
+def _table_end(table_at: int) -> int:
+    length = table_offset(table_at)
+    return table_at + length + -length % PAGE
 
 
 def _checksum(entries: bytes) -> bytes:

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from overlaybd import lsmt
+from overlaybd.checksums import PAGE, CheckedFile
 from overlaybd.extent_map import ExtentMap
 from overlaybd.index import EMPTY, ZERO, Column, Index
-from overlaybd.source import new_file, write_fully
+from overlaybd.source import new_file
 from overlaybd.stack import Stack
 
-PAGE = 4096
 # Copied at once. No packed extent is longer, so each is under the format's limit of 16383 sectors.
 CHUNK = 1 << 20
 
@@ -28,6 +28,7 @@ def pack_sparse(source: Path, target: Path, layer_id: str) -> None:
         size = os.fstat(file.fileno()).st_size
         size += -size % lsmt.SECTOR
         lsmt.check_size(size)
+        layer = CheckedFile(fd, layer_id)
         buffer = np.empty((CHUNK // PAGE, PAGE // 8), np.uint64)
         parts, done = [(EMPTY.starts, EMPTY.ends, EMPTY.positions)], lsmt.HEADER_BYTES
         for runs in _batches(data_runs(file.fileno())):
@@ -36,13 +37,13 @@ def pack_sparse(source: Path, target: Path, layer_id: str) -> None:
             used = np.bitwise_or.reduce(pages, axis=1) != 0
             positions = np.where(used, done + (np.cumsum(used) - 1) * PAGE, ZERO)
             if (kept := pages if used.all() else pages[used]).size:
-                write_fully(fd, done, kept.data.cast("B"))
+                layer.write(done, kept.data.cast("B"))
                 done += kept.nbytes
             # A page carries on the extent before it if it is the next in the file, and of the same kind.
             breaks = np.flatnonzero((np.diff(starts) != PAGE) | (ends - starts != PAGE)[:-1] | np.diff(used))
             firsts, lasts = np.append(0, breaks + 1), np.append(breaks, -1)
             parts.append((starts[firsts], ends[lasts], positions[firsts]))
-        lsmt.write_seal(fd, done, Index(*map(np.concatenate, zip(*parts, strict=True))), size, layer_id)
+        lsmt.write_seal(layer, Index(*map(np.concatenate, zip(*parts, strict=True))), size, layer_id)
 
 
 def merge(stack: Stack, size: int, target: Path, layer_id: str, *, bottom: bool) -> None:
@@ -50,7 +51,7 @@ def merge(stack: Stack, size: int, target: Path, layer_id: str, *, bottom: bool)
     if size < stack.size:
         raise ValueError(f"the layers are of a disk of {stack.size} bytes, which is more than {size}")
     with new_file(target) as fd:
-        writer = _Writer(fd, size)
+        writer = _Writer(CheckedFile(fd, layer_id), size)
         for start, end, position, layer in zip(*stack.merged_index().views(), strict=True):
             if position >= 0:
                 source = stack.layers[layer].source
@@ -76,15 +77,15 @@ def data_runs(fd: int) -> Iterator[tuple[int, int]]:
 
 
 class _Writer:
-    def __init__(self, fd: int, size: int) -> None:
+    def __init__(self, file: CheckedFile, size: int) -> None:
         lsmt.check_size(size)
-        self._fd = fd
+        self._file = file
         self._size = size
         self._extents = ExtentMap()
         self._end = lsmt.HEADER_BYTES
 
     def add(self, offset: int, data: bytes | memoryview) -> None:
-        write_fully(self._fd, self._end, data)
+        self._file.write(self._end, data)
         self._extents.put(offset, offset + len(data), self._end)
         self._end += len(data)
 
@@ -92,7 +93,7 @@ class _Writer:
         self._extents.put(start, end, ZERO)
 
     def seal(self, layer_id: str) -> None:
-        lsmt.write_seal(self._fd, self._end, self._extents.index(), self._size, layer_id)
+        lsmt.write_seal(self._file, self._extents.index(), self._size, layer_id)
 
 
 def _batches(runs: Iterable[tuple[int, int]]) -> Iterator[list[tuple[int, int]]]:

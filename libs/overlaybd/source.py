@@ -22,16 +22,16 @@ def write_fully(fd: int, offset: int, data: bytes | memoryview) -> None:
         done += os.pwrite(fd, data[done:], offset + done)
 
 
-def punch_hole(fd: int, offset: int, length: int) -> None:
-    """Gives the room back where the file system can. The range's content is undefined afterwards."""
+def punch_hole(fd: int, offset: int, length: int) -> bool:
+    """Gives the room back, and the range reads as zeros. If it says False, the content is undefined."""
     mode = FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
-    _libc.fallocate(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(length))
+    return not _libc.fallocate(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(length))
 
 
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[int]:
     """A descriptor of an empty file at `path`, which is removed if the block fails."""
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
     try:
         yield fd
     except BaseException:

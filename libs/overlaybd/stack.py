@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from overlaybd import lsmt, tar, zfile
+from overlaybd.checksums import CheckedSource
 from overlaybd.errors import CorruptLayer
 from overlaybd.index import EMPTY, Index
 from overlaybd.source import FileSource, Source
@@ -25,7 +26,7 @@ class Layer:
     # Of the disk that it was cut from.
     size: int
     index: Index
-    # The LSMT bytes, inside any wrappers.
+    # The LSMT bytes, inside any wrappers. Each read is held to the checksums that the layer has.
     source: Source
 
     @classmethod
@@ -36,6 +37,9 @@ class Layer:
         if zfile.is_zfile(source):
             source = zfile.ZFile(source)
         trailer, index = lsmt.read_sealed(source)
+        # A ZFile has checked its blocks already, and reading the table through it would double the work.
+        if trailer.table_at and not (isinstance(source, zfile.ZFile) and source.checked):
+            source = CheckedSource(source, trailer.table_at, trailer.uuid)
         return cls(trailer.uuid, trailer.size, index, source)
 
     @classmethod

@@ -1,5 +1,6 @@
 """ZFile: `header | blocks | their lengths | trailer`. Each block is compressed alone, for random access."""
 
+import itertools
 import struct
 from array import array
 from collections.abc import Callable
@@ -64,7 +65,7 @@ class ZFile:
         trailer = _read_trailer(source)
         self.size = trailer.size
         self._block_size = trailer.block_size
-        self._checked = bool(trailer.blocks_have_checksums)
+        self.checked = bool(trailer.blocks_have_checksums)
         self._decompress = _lz4_block if trailer.codec == LZ4 else _zstd_blocks()
         table = source.pread(trailer.table_offset, 4 * trailer.blocks)
         if trailer.flags & HAS_CHECKSUMS and checksum(table) != trailer.table_checksum:
@@ -91,11 +92,20 @@ class ZFile:
         ]
         return b"".join(blocks)[skip : skip + length]
 
+    def verify(self) -> None:
+        """Holds every block to its checksum, and decompresses none."""
+        for number, (start, end) in enumerate(itertools.pairwise(self._offsets)):
+            self._payload(number, memoryview(self._source.pread(start, end - start)))
+
+    def _payload(self, number: int, stored: memoryview) -> memoryview:
+        if not self.checked:
+            return stored
+        if checksum(stored[:-4], BLOCK_SEED) != int.from_bytes(stored[-4:], "little"):
+            raise CorruptLayer(f"its block {number} does not match its checksum")
+        return stored[:-4]
+
     def _block(self, number: int, stored: memoryview) -> bytes:
-        if self._checked:
-            stored, expected = stored[:-4], int.from_bytes(stored[-4:], "little")
-            if checksum(stored, BLOCK_SEED) != expected:
-                raise CorruptLayer(f"its block {number} does not match its checksum")
+        stored = self._payload(number, stored)
         size = min(self._block_size, self.size - number * self._block_size)
         try:
             data = self._decompress(stored, size)

@@ -92,12 +92,11 @@ def test_a_layer_cut_short_while_open_gives_an_error_and_not_zeros(tmp_path):
 
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
 def test_a_flipped_bit_never_gives_other_bytes(tmp_path, wrapping):
-    """But for the data of a layer that is not compressed, which the format gives no checksum."""
     data, rng = blob(tmp_path, wrapping), random.Random(2)
     places = [*range(512), *range(len(data) - 600, len(data)), *rng.sample(range(len(data)), 400)]
     if wrapping in ("", "tar"):
-        index = data.index(CONTENT[-16384:]) + 16384
-        places = [*range(700), *range(index, index + 100), *range(index + 4096, index + 4096 + 200)]
+        table = data.index(CONTENT[-16384:]) + 16384
+        places += [table + part * 4096 + at for part in range(3) for at in range(200)]
     refused = 0
     for place in places:
         damaged = bytearray(data)

@@ -2,7 +2,9 @@ import os
 import random
 import struct
 import uuid
+import zlib
 
+import crc32c
 import pytest
 
 from overlaybd import (
@@ -76,6 +78,51 @@ def test_a_disk_agrees_with_a_byte_array(tmp_path, seed):
         assert agrees, f"step {step}"
     assert disk.read(0, size) == model
     assert all(stack.read(0, size) == then for stack, then in history)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_damage_to_the_top_is_never_read_sealed_or_merged_as_data(tmp_path, seed):
+    rng, size = random.Random(seed), 256 * KIB
+    disk, model = new_disk(tmp_path, size), bytearray(rng.randbytes(size))
+    disk.write(0, bytes(model))
+    bad = rng.randrange(size // 512)
+    with disk.top.path.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes([model[bad * 512] ^ 1]), lsmt.HEADER_BYTES + bad * 512)
+
+    # Not even by a write to the next sector, which gives their page a new checksum.
+    with pytest.raises(CorruptLayer, match="do not match their checksums"):
+        disk.write((bad ^ 1) * 512, bytes(512))
+    for sector in rng.sample([n for n in range(size // 512) if n // 8 != bad // 8], 50):
+        model[sector * 512 : (sector + 1) * 512] = data = rng.randbytes(512)
+        disk.write(sector * 512, data)
+
+    def assert_only_its_page_fails(reader):
+        for page in range(size // 4096):
+            if page == bad // 8:
+                with pytest.raises(CorruptLayer, match="do not match their checksums"):
+                    reader.read(bad * 512, 1)
+            else:
+                assert reader.read(page * 4096, 4096) == model[page * 4096 : (page + 1) * 4096]
+
+    assert_only_its_page_fails(disk)
+    stack = Stack.of([Layer.open(tmp_path / seal(disk, tmp_path).uuid)])
+    assert_only_its_page_fails(disk)
+    assert_only_its_page_fails(stack)
+    with pytest.raises(CorruptLayer, match="do not match their checksums"):
+        merge(stack, size, tmp_path / "merged", "merged", bottom=True)
+    assert not (tmp_path / "merged").exists()
+
+
+@pytest.mark.parametrize("punches", [True, False])
+def test_every_page_of_a_layer_with_discarded_data_has_its_checksum(tmp_path, monkeypatch, punches):
+    if not punches:
+        monkeypatch.setattr("overlaybd.checksums.punch_hole", lambda *_: False)
+    rng, disk = random.Random(0), new_disk(tmp_path, MIB)
+    for _ in range(300):
+        offset, length = rng.randrange(0, MIB // 2, 512), rng.randrange(512, 64 * KIB, 512)
+        disk.write(offset, rng.randbytes(length)) if rng.random() < 0.6 else disk.discard(offset, length)
+    layer = seal(disk, tmp_path)
+    assert layer.source.pread(0, layer.source.size) == (tmp_path / layer.uuid).read_bytes()
 
 
 def test_the_top_never_outgrows_its_disk(tmp_path):
@@ -196,9 +243,19 @@ def test_a_sealed_layer_has_the_bytes_that_upstream_checks(tmp_path):
     raw = (tmp_path / layer.uuid).read_bytes()
     assert raw[:8] == raw[-4096:][:8] == b"LSMT\0\1\2\0"
     assert struct.unpack_from("<II", raw, 24) == (390, 0x3)
-    assert struct.unpack_from("<IIQQQ36s", raw[-4096:], 24) == (390, 0x6, 4608, 256, MIB, layer.uuid.encode())
+    assert struct.unpack_from("<IIQQQ36s", raw[-4096:], 24) == (
+        390,
+        0x6,
+        12288,
+        256,
+        MIB,
+        layer.uuid.encode(),
+    )
     zero_range, data, filler = (1 | 2 << 50, 8 | 1 << 55), (16 | 1 << 50, 8), ((1 << 50) - 1, 0)
-    assert struct.unpack_from("<6Q", raw, 4608) == (*zero_range, *data, *filler)
+    assert struct.unpack_from("<6Q", raw, 12288) == (*zero_range, *data, *filler)
+    assert struct.unpack_from("<I", raw, 8192) == (crc32c.crc32c(b"y" * 512 + bytes(3584)),)
+    texts = [b"index-crc32=%08x" % zlib.crc32(raw[12288:-4096]), b"data-crc32c-at=%016x" % 8192]
+    assert raw[-4096:][134:390].rstrip(b"\0").split(b"\0") == texts
 
 
 def test_a_log_of_writes_is_replayed_in_order(tmp_path):

@@ -77,10 +77,12 @@ runuser -u user -- mkdir -p /home/user/.local/bin
 chmod 440 /etc/sudoers.d/user
 rm -rf /var/log/apt/* /var/log/*.log /var/cache/debconf/*-old /var/lib/dpkg/*-old
 """
+# What `pack_sparse` writes. A base that was packed otherwise is made again.
+_LAYER = "LSMT with a CRC32C for each page"
 
 
 def piece(cache: Path) -> Piece:
-    recipe = [debian.STABLE, DISK_SIZE, ROOT_DISK_OPTIONS, PACKAGES, _UNREAD, _FILES, _CUSTOMISE]
+    recipe = [debian.STABLE, DISK_SIZE, ROOT_DISK_OPTIONS, PACKAGES, _UNREAD, _FILES, _CUSTOMISE, _LAYER]
     return Piece.of(cache, "base", f"The base image, from Debian {debian.STABLE}", recipe, _build)
 
 
