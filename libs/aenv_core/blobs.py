@@ -38,9 +38,14 @@ def describe(path: Path) -> Blob:
         return Blob(digest=f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}", size=file.tell())
 
 
-async def upload(store: "StoreStub", path: Path) -> Blob:
-    """Returns once the repository has the file, which is sent only if the repository lacks it."""
+async def upload(store: "StoreStub", path: Path, digest: str = "") -> Blob:
+    """Returns once the repository has the file, which is sent only if the repository lacks it.
+
+    With a `digest`, a file that has another is refused.
+    """
     blob = await asyncio.to_thread(describe, path)
+    if digest not in ("", blob.digest):
+        raise Corrupt(f"cannot upload {path}: it is damaged, and no longer has the digest {digest}")
     for attempt in itertools.count(1):
         async with _retrying(attempt):
             async with _progress(f"upload blob {blob.digest}") as allow:

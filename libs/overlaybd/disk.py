@@ -1,5 +1,6 @@
 """A writable layer on a stack, as an array of bytes."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from overlaybd.extent_map import REGION
@@ -53,11 +54,16 @@ class Disk:
             first = min(stored[0] + REGION, last)
             self.top.hide(stored[0], first)
 
-    def seal(self, target: Path, layer_id: str) -> Layer | None:
-        """The top joins the stack as the file `target`, under a new top. None if it holds nothing."""
+    def seal(
+        self, target: Path, layer_id: str, wrap: Callable[[Layer], Layer] = lambda it: it
+    ) -> Layer | None:
+        """The top joins the stack as the file `target`, under a new top. None if it holds nothing.
+
+        `wrap` may give the new layer another source of the same bytes.
+        """
         if not self.top.extents:
             return None
-        layer = self.top.seal(target, layer_id)
+        layer = wrap(self.top.seal(target, layer_id))
         self.stack = self.stack.push(layer)
         self.top = WritableLayer(self.top.path, self.size)
         return layer

@@ -13,7 +13,7 @@ from aenv_core.settings_types import Address
 from aenv_nodelet.layers.block_file import BlockFile
 from aenv_nodelet.layers.loader import peers
 from aenv_nodelet.layers.remote import Remote, RemoteSource
-from tests.cache.nodes import MIB, TOKEN, content, join
+from tests.cache.nodes import MIB, TOKEN, content, flip, join
 from tests.framework import faults
 from tests.framework.sandboxes import create, sh
 from tests.framework.waiting import eventually, until
@@ -64,6 +64,17 @@ def test_the_nodes_of_a_cluster_find_one_another_and_spare_the_store(own_cluster
 
     assert bytes_read_by_the_store_for_another_node() > 32 * MIB
     assert bytes_read_by_the_store_for_another_node() < 8 * MIB
+
+
+async def test_a_peer_does_not_serve_a_block_that_its_disk_has_damaged(site):
+    (holder, asker), _ = await join(site, 2)
+    blob = await new_blob(site, 2 * MIB)
+    await fetch(site, holder, blob)
+    flip(*holder.block_files(), MIB)
+
+    assert (await fetch(site, asker, blob))["store"] > 0
+    # It would have been dropped for sending wrong bytes.
+    assert asker.loader.figures["peers"] == 1
 
 
 @pytest.mark.parametrize("fault", ["wrong", "slow", "gone"])

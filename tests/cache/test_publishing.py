@@ -7,7 +7,7 @@ import pytest
 
 from aenv_core.errors import AenvError, Corrupt, NoCapacity
 from aenv_core.v1.store_pb2 import MachineState, Manifest
-from aenv_nodelet.layers import backlog, pages
+from aenv_nodelet.layers import backlog, pages, state_checksum
 from aenv_nodelet.layers.cache import Cache, new_part_id
 from aenv_nodelet.layers.merging import MERGE_ABOVE
 from aenv_nodelet.layers.states import descend
@@ -25,7 +25,8 @@ def save(folder, files):
 
 
 def load(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    paths = (path for path in folder.iterdir() if not path.name.startswith(state_checksum.PREFIX))
+    return {path.name: path.read_bytes() for path in paths}
 
 
 def capture(node, guest, files):

@@ -19,7 +19,7 @@ async def seed(store: StoreStub, assets: Assets) -> None:
         await store.GetRef(RefName(name=REF))
         return
     image = assets.base
-    layer = Layer(id=image.layer_id, blob=await blobs.upload(store, image.path))
+    layer = Layer(id=image.layer_id, blob=await blobs.upload(store, image.path, image.digest))
     manifest = Manifest(
         format_version=1,
         resources=Resources(cpu_count=1, memory_mib=512, disk_mib=image.disk_size >> 20),

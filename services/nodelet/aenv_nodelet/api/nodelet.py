@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from aenv_core.v1.nodelet_pb2_grpc import NodeletServicer
 from aenv_core.v1.sandbox_pb2 import END_REASON_KILLED, SandboxStatus
 from aenv_nodelet.builds.builder import Builder
 from aenv_nodelet.images.service import Images
+from aenv_nodelet.layers.cache import Damaged
 from aenv_nodelet.sandboxes.index import Sandboxes
 from aenv_nodelet.sandboxes.sandbox import Sandbox
 from aenv_nodelet.sandboxes.states import Verb
@@ -131,6 +133,10 @@ class NodeletService(NodeletServicer):
             try:
                 digest = await deps.repository.publish(manifest)
             except AenvError as error:
+                sandbox = self._sandboxes.by_id.get(request.target.sandbox_id)
+                # The sandbox runs on its layers, but has no need of the state.
+                if sandbox and isinstance(error, Damaged) and error.part.parent == deps.cache.layers:
+                    await sandbox.owner.run(functools.partial(sandbox.end_if_damaged, error))
                 raise _failure(f"store a snapshot of {request.target.sandbox_id}", error) from None
             deps.cache.keep(lease.parts)
         return pb.CaptureResponse(manifest=digest)

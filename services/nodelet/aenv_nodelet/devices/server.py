@@ -25,7 +25,7 @@ from aenv_nodelet.children import messages
 from aenv_nodelet.devices.device import Device, Transport, failure_file
 from aenv_nodelet.devices.fuse_transport import FuseTransport
 from aenv_nodelet.devices.ublk_transport import UblkTransport
-from aenv_nodelet.layers.remote import MAX_LAYERS, Missing, failure, open_layer
+from aenv_nodelet.layers.remote import MAX_LAYERS, Missing, failure, open_layer, with_copy
 from aenv_nodelet.linux.libc import libc
 from overlaybd import Disk, Layer, Stack, WritableLayer
 
@@ -140,7 +140,8 @@ class BlockServer:
         device = self._device(name)
         if len(device.layer_ids) >= MAX_LAYERS:
             raise InvalidArgument(f"it has {MAX_LAYERS} layers, which is the most that a stack holds")
-        if not device.disk.seal(self._stacks.folder / layer_id, layer_id):
+        path = self._stacks.folder / layer_id
+        if not device.disk.seal(path, layer_id, lambda layer: with_copy(layer, path)):
             return False
         device.layer_ids.append(layer_id)
         self._stacks.remember(device.layer_ids, device.disk.stack)

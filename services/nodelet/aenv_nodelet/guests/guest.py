@@ -341,6 +341,8 @@ class Guest:
             if commit:
                 commit(manifest)
             descend(self.record.below.machine, state_id)
+            if state:
+                cache.verify_state(state)  # which gives it its checksum, behind the capture
             return manifest, lease
         except BaseException as error:
             lease.release()

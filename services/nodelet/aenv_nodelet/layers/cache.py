@@ -1,6 +1,6 @@
 """Layers, runtime states and tools drives on the node's disk, and the leases that keep them there.
 
-Nothing deletes a part by name. Whoever needs one leases it, before making it if it is new, and a sweep
+Nothing deletes a sound part by name. Whoever needs one leases it, before making it if it is new, and a sweep
 takes what no lease holds. Leases are rebuilt from the records after a crash, so one leaks nothing.
 """
 
@@ -18,8 +18,9 @@ import structlog
 
 from aenv_core.errors import Corrupt
 from aenv_core.manifests import layers_of
-from aenv_core.tasks import set_or_timeout
+from aenv_core.tasks import SingleFlight, set_or_timeout
 from aenv_core.v1.store_pb2 import Blob, Manifest
+from aenv_nodelet.layers import state_checksum
 from aenv_nodelet.layers.disk_space import DiskMargins
 from aenv_nodelet.layers.remote import LAYER_ID
 
@@ -28,6 +29,14 @@ log = structlog.get_logger()
 SWEEP_DELAY_SECONDS = 1
 LISTING_SECONDS = 300
 _SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+class Damaged(Corrupt):
+    """A part on the node's disk fails its checksums, and the repository has no copy."""
+
+    def __init__(self, part: Path, cause: Exception) -> None:
+        super().__init__(f"the part {part.name} is damaged on its node's disk: {cause}")
+        self.part = part
 
 
 def new_part_id() -> str:
@@ -98,6 +107,7 @@ class Cache:
         self._unsettled: dict[Path, None] = {}
         self._changed = asyncio.Event()
         self._next_listing = 0.0
+        self._verifying = SingleFlight[Path, None]()
 
     def layer(self, layer_id: str) -> Path:
         return self.layers / _checked(layer_id, LAYER_ID)
@@ -126,6 +136,24 @@ class Cache:
         if manifest is not None:
             lease.update(self.parts(manifest))
         return lease
+
+    def verify_state(self, state: Path, *, changed: bool = False) -> asyncio.Future[None]:
+        """Fails with CorruptLayer if the state is damaged. One that is new, or `changed`, gets its checksum.
+
+        It starts at once, and need not be waited for.
+        """
+        if changed:
+            state_checksum.forget(state)
+        done = self._verifying.run(state, lambda: asyncio.to_thread(state_checksum.verify, state))
+        lease = self.lease()
+        lease.add(state)
+        done.add_done_callback(lambda _: (lease.release(), done.cancelled() or done.exception()))
+        return done
+
+    def drop_damaged(self, part: Path) -> None:
+        """Takes the part's name away, whoever leases it, so that it can be fetched again."""
+        self._spare_bytes -= self._spare.pop(part, 0)
+        self.reconsider([self._discard(part)])
 
     def keep(self, parts: Collection[Path]) -> None:
         """Keeps these while there is room, dropping the least lately kept first."""

@@ -1,4 +1,7 @@
-"""Opening a layer by its id. One that the node lacks is read from the block cache, which the loader fills."""
+"""Opening a layer by its id. One that the node lacks is read from the block cache, which the loader fills.
+
+So is a damaged part of the node's own file, if the repository has a copy.
+"""
 
 import asyncio
 import contextlib
@@ -6,7 +9,9 @@ import dataclasses
 import functools
 import hashlib
 import json
+import os
 import re
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,7 +21,7 @@ from aenv_core import errors
 from aenv_nodelet.children import messages
 from aenv_nodelet.layers import block_file
 from aenv_nodelet.layers.block_file import BlockFile
-from overlaybd import CorruptLayer, FileSource, Layer
+from overlaybd import CorruptLayer, FileSource, Layer, Source
 
 T = TypeVar("T")
 
@@ -24,6 +29,8 @@ LAYER_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 MAX_LAYERS = 4096
 MAGIC = b"aenv remote layer 1\n"
 MAX_FILE_BYTES = 1 << 16
+# An extended attribute of a layer's file, which names the layer's blob. It comes and goes with the file.
+COPY_ATTRIBUTE = "trusted.aenv.copy"
 # The loader's socket, in the folder of layers.
 SOCKET = "loader"
 # How long a guest's read waits out an outage, and how long a start does, whose caller can try again.
@@ -54,6 +61,19 @@ class Remote:
     def save(self, path: Path) -> None:
         """Writes the file that stands in for a layer."""
         path.write_bytes(MAGIC + json.dumps(dataclasses.asdict(self)).encode())
+        self.note_on(path)
+
+    def note_on(self, path: Path) -> None:
+        """Records that this blob has the file's layer. Without that note, damage to the file is an error."""
+        with contextlib.suppress(OSError):
+            os.setxattr(path, COPY_ATTRIBUTE, json.dumps(dataclasses.asdict(self)).encode())
+
+    @classmethod
+    def noted_on(cls, path: Path) -> "Remote | None":
+        try:
+            return cls(**json.loads(os.getxattr(path, COPY_ATTRIBUTE)))
+        except (OSError, ValueError, TypeError):
+            return None
 
     @classmethod
     def read(cls, file: FileSource) -> "Remote | None":
@@ -109,6 +129,36 @@ class RemoteSource:
         return None
 
 
+class LocalSource:
+    """The checked bytes of a layer's own file. What cannot be read there comes from the layer's blob."""
+
+    def __init__(self, source: Source, path: Path, patience: float | None = None) -> None:
+        self.size = source.size
+        self._source = source
+        self._path = path
+        self._patience = patience
+        self._blob: RemoteSource | None = None
+        self._copy: Source | None = None
+
+    def pread(self, offset: int, length: int) -> bytes:
+        try:
+            return self._source.pread(offset, length)
+        except (CorruptLayer, OSError) as error:
+            if not self._blob:
+                # Not before now: a layer is in use long before it is published.
+                if not (remote := Remote.noted_on(self._path)):
+                    raise
+                self._blob = RemoteSource(self._path.parent, remote, self._patience)
+                print(f"{self._path.name} is read from its blob: {error}", file=sys.stderr, flush=True)
+        # Inside its wrappers a blob has the file's bytes, at the same offsets.
+        self._copy = self._copy or Layer.read(self._blob).source
+        return self._copy.pread(offset, length)
+
+
+def with_copy(layer: Layer, path: Path, patience: float | None = None) -> Layer:
+    return dataclasses.replace(layer, source=LocalSource(layer.source, path, patience))
+
+
 def failure(error: Exception) -> messages.Message:
     """The reply of a helper that has met this error in its work on layers."""
     return messages.failure(errors.Corrupt(str(error)) if isinstance(error, CorruptLayer) else error)
@@ -127,16 +177,23 @@ def check_ids(ids: Sequence[str]) -> None:
 def open_layer(path: Path, patience: float | None = None) -> Layer:
     """Whether the file is the layer or stands in for it."""
     try:
-        file = FileSource(path)
-        remote = Remote.read(file)
-        return Layer.read(RemoteSource(path.parent, remote, patience) if remote else file)
+        file, copy = FileSource(path), Remote.noted_on(path)
+        try:
+            if not (remote := Remote.read(file)):
+                return with_copy(Layer.read(file), path, patience)
+        except (CorruptLayer, OSError):
+            if not (remote := copy):
+                raise
+        return Layer.read(RemoteSource(path.parent, copy or remote, patience))
     except CorruptLayer as error:
         raise CorruptLayer(f"the layer {path.name} is damaged: {error}") from None
 
 
 def stored_size(path: Path) -> int:
     file = FileSource(path)
-    return (Remote.read(file) or file).size
+    with contextlib.suppress(CorruptLayer):  # which is for the layer's readers to mend or report
+        return (Remote.read(file) or file).size
+    return file.size
 
 
 async def load(layers: Path, request: messages.Message, patience: float) -> None:

@@ -5,6 +5,7 @@ downloaded: a `Remote` stands in for it, and its blocks are loaded as they are r
 """
 
 import asyncio
+import contextlib
 import errno
 import functools
 import os
@@ -13,7 +14,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import structlog
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
 from aenv_core import blobs, metrics
 from aenv_core.assets import Assets
@@ -25,12 +26,12 @@ from aenv_core.v1.store_pb2 import Blob, Digest, Digests, MachineState, Manifest
 from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_nodelet.layers import remote
 from aenv_nodelet.layers.backlog import Backlog
-from aenv_nodelet.layers.cache import Cache, Lease
+from aenv_nodelet.layers.cache import Cache, Damaged, Lease
 from aenv_nodelet.layers.pages import BLOCK_BYTES
 from aenv_nodelet.layers.remote import Remote
-from aenv_nodelet.layers.states import States
+from aenv_nodelet.layers.states import States, upload_draft
 from aenv_nodelet.linux.processes import cores
-from overlaybd import CorruptLayer, FileSource, Source, lsmt, zfile
+from overlaybd import CorruptLayer, FileSource, Layer, Source, lsmt, zfile
 
 log = structlog.get_logger()
 
@@ -41,6 +42,9 @@ MAX_MANIFESTS = 1024
 MAX_KNOWN_BLOBS = 65536
 TRANSFERS_AT_ONCE = 4
 END_BYTES = 128 << 10
+# The kernel reads a tools drive past aenv, so its digest is checked at a start, this often.
+TOOLS_CHECK_SECONDS = 300
+MAX_TOOLS_DRIVES = 64
 
 
 class Repository:
@@ -55,6 +59,7 @@ class Repository:
         self._manifests: LRUCache[str, Manifest] = LRUCache(MAX_MANIFESTS)
         # What each part was published as. A state has several blobs, of which the last is its own.
         self._blobs: LRUCache[Path, list[Blob]] = LRUCache(MAX_KNOWN_BLOBS)
+        self._whole_tools: TTLCache[Path, bool] = TTLCache(MAX_TOOLS_DRIVES, TOOLS_CHECK_SECONDS)
         self._states = States(store, cache, self._timeout, deadline_scale)
         self.backlog = Backlog(cache, deadline_scale)
         self._downloads = SingleFlight[Path, None]()
@@ -93,11 +98,29 @@ class Repository:
     async def fetch(self, manifest: Manifest) -> None:
         """Returns once every part can be used. The caller holds a lease on them."""
         self._states.note(manifest.machine)
-        missing = [(part, blob) for part, blob in self._blobs_of(manifest) if not part.exists()]
+        doubtful = [
+            (part, blob)
+            for part, blob in self._blobs_of(manifest)
+            # A layer is checked as it is read.
+            if not (part.exists() and (part.parent == self._cache.layers or part in self._whole_tools))
+        ]
         with metrics.stage("fetch"):
             await self._each_once(
-                self._downloads, missing, functools.partial(self._download, manifest.machine)
+                self._downloads, doubtful, functools.partial(self._obtain, manifest.machine)
             )
+
+    async def find_damage(self, manifest: Manifest) -> Damaged | None:
+        """Reads all the parts that only this node has."""
+        for part in self.unpublished(manifest):
+            try:
+                with contextlib.suppress(OSError):
+                    if part.parent == self._cache.states:
+                        await self._cache.verify_state(part)
+                    elif not Remote.noted_on(part):
+                        await asyncio.to_thread(_read_through, part)
+            except CorruptLayer as error:
+                return Damaged(part, error)
+        return None
 
     async def publish(self, manifest: Manifest) -> str:
         """Fills in the manifest's blobs, and returns its digest once the store has it whole."""
@@ -127,7 +150,10 @@ class Repository:
         if_absent: bool = False,
         sandbox: Sandbox | None = None,
     ) -> None:
-        """Publishes the manifest, names it, and gives its digest to `then`. It tries until all that works."""
+        """Publishes the manifest, names it, and gives its digest to `then`.
+
+        It tries until all that works, or raises Damaged.
+        """
         delay = 1
         while True:
             try:
@@ -135,6 +161,8 @@ class Repository:
                 await self.name(ref, digest, if_absent=if_absent, sandbox=sandbox)
                 await then(digest)
                 return
+            except Damaged:
+                raise
             except (AenvError, OSError) as error:
                 log.warning("cannot publish yet", ref=ref, error=str(error))
                 await asyncio.sleep(delay := min(2 * delay, MAX_RETRY_SECONDS))
@@ -200,6 +228,38 @@ class Repository:
             if isinstance(result, BaseException):
                 raise result
 
+    async def _obtain(self, machine: MachineState, part: Path, blob: Blob) -> None:
+        """A state or a tools drive is checked whole, and a damaged one is replaced with the repository's."""
+        if not part.exists():
+            await self._download(machine, part, blob)
+        try:
+            await self._verify(part, blob)
+        except CorruptLayer as error:
+            if not blob.digest:
+                raise Damaged(part, error) from None
+            log.error("a part is damaged on the node's disk", part=str(part), cause=str(error))
+            # What `aenv setup` installed is the same file, under another name.
+            self._installed.pop(blob.digest, None)
+            self._cache.drop_damaged(part)
+            try:
+                await self._download(machine, part, blob)
+            except NotFound:
+                raise Damaged(part, error) from None
+            await self._verify(part, blob)
+
+    async def _verify(self, part: Path, blob: Blob) -> None:
+        try:
+            if part.parent == self._cache.states:
+                await self._cache.verify_state(part)
+            elif part.parent != self._cache.layers:
+                if (await asyncio.to_thread(blobs.describe, part)).digest != blob.digest:
+                    raise CorruptLayer("it does not match its digest")
+                self._whole_tools[part] = True
+        except OSError as error:
+            if error.errno != errno.EIO or not blob.digest:
+                raise
+            raise CorruptLayer(error.strerror) from None
+
     async def _download(self, machine: MachineState, part: Path, blob: Blob) -> None:
         if not blob.digest:
             raise Corrupt(f"{part} is gone, and was never published")
@@ -207,6 +267,8 @@ class Repository:
             draft = lease.add(self._cache.draft())
             if blob.digest in self._installed and not blob.origin:
                 await asyncio.to_thread(_link_or_copy, self._installed[blob.digest], draft)
+                if part.parent == self._cache.layers:
+                    Remote(blob.digest, blob.size).note_on(draft)
             elif part.parent == self._cache.layers:
                 await self._stand_in(Remote(blob.digest, blob.size, blob.origin), draft)
             else:
@@ -227,31 +289,58 @@ class Repository:
 
     async def _upload(self, machine: MachineState, part: Path, blob: Blob) -> None:
         async with self._upload_turns:
-            if part.parent == self._cache.states:
-                self._blobs[part] = await self._states.upload(machine)
-            elif part.parent == self._cache.layers and blob.digest not in self._installed:
-                with self._cache.lease() as lease:
-                    source = await asyncio.to_thread(_compressed, part, lease.add(self._cache.draft()))
-                    self._blobs[part] = [await blobs.upload(self._store, source)]
+            try:
+                if part.parent == self._cache.states:
+                    self._blobs[part] = await self._states.upload(machine)
+                elif part.parent == self._cache.layers and blob.digest not in self._installed:
+                    self._blobs[part] = [await self._upload_layer(part)]
+                else:
+                    self._blobs[part] = [await blobs.upload(self._store, part, blob.digest)]
+            except CorruptLayer as error:
+                raise Damaged(part, error) from None
+
+    async def _upload_layer(self, part: Path) -> Blob:
+        # An earlier nodelet may have published it, in which case the file need not even be whole.
+        if copy := Remote.noted_on(part):
+            asked = Digests(digests=[copy.digest])
+            if not (await self._store.FindMissingBlobs(asked, timeout=self._timeout)).digests:
+                return Blob(digest=copy.digest, size=copy.size)
+        with self._cache.lease() as lease:
+            draft = lease.add(self._cache.draft())
+            if await asyncio.to_thread(_compress, part, draft):
+                blob = await upload_draft(self._store, draft)
             else:
-                self._blobs[part] = [await blobs.upload(self._store, part)]
+                blob = await blobs.upload(self._store, part)
+                # No manifest names the blob yet, so if it has damage it is only garbage.
+                await asyncio.to_thread(_read_through, part)
+        Remote(blob.digest, blob.size).note_on(part)
+        return blob
 
 
-def _compressed(layer: Path, draft: Path) -> Path:
-    """The file to send for a layer."""
+def _read_through(layer: Path) -> None:
+    source = Layer.read(FileSource(layer)).source
+    for offset in range(0, source.size, blobs.PIECE_BYTES):
+        source.pread(offset, min(blobs.PIECE_BYTES, source.size - offset))
+
+
+def _compress(layer: Path, draft: Path) -> bool:
+    """False if the layer's own file has to be sent. Raises CorruptLayer if that is damaged."""
     file = FileSource(layer)
     if found := Remote.read(file):
         raise Corrupt(f"the repository has lost blob {found.digest}, and this node has no whole copy")
     if file.pread(0, len(lsmt.MAGIC)) != lsmt.MAGIC:
-        return layer
+        Layer.read(file)
+        return False
     try:
-        zfile.compress(file, draft, "lz4", BLOCK_BYTES)
+        zfile.compress(Layer.read(file).source, draft, "lz4", BLOCK_BYTES)
     except OSError as error:
         # Publishing is how a full disk gets emptied.
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return layer
+            return False
         raise
-    return draft
+    # The index has been read a second time, with no check.
+    Layer.read(file)
+    return True
 
 
 def _copy(source: Source, target: Path) -> None:

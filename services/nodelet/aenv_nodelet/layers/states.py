@@ -7,13 +7,13 @@ from pathlib import Path
 from cachetools import LRUCache
 
 from aenv_core import blobs
-from aenv_core.errors import AenvError
+from aenv_core.errors import AenvError, Corrupt
 from aenv_core.v1.store_pb2 import Blob, Digests, MachineState
 from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_nodelet.layers import pages
 from aenv_nodelet.layers.cache import Cache
 from aenv_nodelet.layers.remote import START_WAIT_SECONDS, Remote, RemoteSource
-from overlaybd import CorruptLayer
+from overlaybd import CorruptLayer, FileSource, zfile
 
 MAX_ANCESTORS = 16
 MAX_REMEMBERED = 16384
@@ -27,6 +27,16 @@ def descend(machine: MachineState, state_id: str) -> None:
         machine.ClearField(field)
     if state_id:
         machine.ancestors[:] = [*machine.ancestors, state_id][-MAX_ANCESTORS:]
+
+
+async def upload_draft(store: StoreStub, draft: Path) -> Blob:
+    """Sends a ZFile. If the file is whole afterwards, the digest was taken of whole bytes."""
+    blob = await blobs.upload(store, draft)
+    try:
+        await asyncio.to_thread(lambda: zfile.ZFile(FileSource(draft)).verify())
+    except CorruptLayer as error:
+        raise Corrupt(f"the node's disk damaged a compressed copy on its way to the store: {error}") from None
+    return blob
 
 
 class States:
@@ -50,7 +60,9 @@ class States:
         with self._cache.lease() as lease:
             draft, folder = lease.add(self._cache.draft()), self._cache.state(machine.id)
             used, hashes = await asyncio.to_thread(pages.pack, folder, [table for _, table in earlier], draft)
-            own = await blobs.upload(self._store, draft)
+            # After the state was read, as damage that came before would otherwise pass.
+            await self._cache.verify_state(folder)
+            own = await upload_draft(self._store, draft)
         self._hashes[own.digest] = hashes
         result = [*(earlier[number][0] for number in used), own]
         self._set_basis(machine.id, result)

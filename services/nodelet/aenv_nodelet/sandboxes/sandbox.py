@@ -20,7 +20,7 @@ from aenv_nodelet.envd.control import Identity
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.guests.room import CLAIM_SECONDS
 from aenv_nodelet.guests.startup import start_up
-from aenv_nodelet.layers.cache import Lease
+from aenv_nodelet.layers.cache import Damaged, Lease
 from aenv_nodelet.sandboxes import records
 from aenv_nodelet.sandboxes.delays import DelayAccount
 from aenv_nodelet.sandboxes.deps import SandboxDeps, Tunnel
@@ -163,12 +163,14 @@ class Sandbox:
             assert running
             with self.moving(Verb.START) as record:
                 records.mark_started(record, running.cell.id, timeout_seconds, guests.runtime)
-        except BaseException:
+        except BaseException as error:
             if guest:
                 await guests.stop(guest)
             if resumed:
                 self.carry_on(frozen)
                 self._index.report(self)
+            if self.state is CAPTURED and isinstance(error, AenvError) and not isinstance(error, NoCapacity):
+                await self.end_if_damaged(await self._deps.repository.find_damage(source))
             raise
         self.delays.settle()
         self.journal.strain.restart()
@@ -240,6 +242,11 @@ class Sandbox:
         finally:
             self._index.report(self)
         self.journal.note(f"ended: {detail}")
+
+    async def end_if_damaged(self, damage: Damaged | None) -> None:
+        """With the only copy of a part damaged, it can never be stored, and is not safe to run."""
+        if damage and self.state is not ENDED:
+            await self.end(pb.END_REASON_NODE_FAULT, str(damage))
 
     def discard(self) -> None:
         """Lets go of a copy that has no guest, telling nobody. Operations still in line find it ended."""
@@ -407,12 +414,22 @@ class Sandbox:
                     record.sandbox.status.durable_manifest = digest
                 self.carry_on(None)
 
+        async def give_up(damage: Damaged) -> None:
+            if self.record is captured and self.state is CAPTURED:
+                await self.end_if_damaged(damage)
+
         async with repository.backlog.counting(repository.unpublished(manifest)):
             await asyncio.sleep(PUBLISH_AFTER_SECONDS)
             ref = records.paused_ref(self.id, captured.sandbox.status.epoch)
-            await repository.publish_as(
-                ref, manifest, lambda digest: self.owner.run(lambda: note(digest)), sandbox=captured.sandbox
-            )
+            try:
+                await repository.publish_as(
+                    ref,
+                    manifest,
+                    lambda digest: self.owner.run(lambda: note(digest)),
+                    sandbox=captured.sandbox,
+                )
+            except Damaged as damage:
+                self.owner.later(functools.partial(give_up, damage))
 
     def _identity(self) -> Identity:
         sandbox = self.record.sandbox

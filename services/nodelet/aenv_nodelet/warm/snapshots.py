@@ -117,14 +117,19 @@ class WarmSnapshots:
         try:
             await _rehearse(clone, nobody.access_token, AS_THE_SDK_DOES)
             assert isinstance(clone.machine, LazyMachine)
-            await clone.machine.record_working_set(self._cache.state(warm.machine.id))
+            await clone.machine.record_working_set(state := self._cache.state(warm.machine.id))
+            await self._cache.verify_state(state, changed=True)
         finally:
             await self._guests.stop(clone)
 
     async def _publish(self, ref: str, warm: Manifest, lease: Lease) -> None:
         with lease:
-            await self._repository.publish_as(ref, warm, if_absent=True)
-            self._published[ref] = self._unpublished.pop(ref)
+            try:
+                await self._repository.publish_as(ref, warm, if_absent=True)
+                self._published[ref] = warm
+            finally:
+                # If it is damaged, the next start makes another.
+                del self._unpublished[ref]
 
 
 async def _rehearse(guest: Guest, token: str, shell_arguments: list[str]) -> None:
