@@ -3,14 +3,18 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from overlaybd.checksums import PAGE
 from overlaybd.extent_map import REGION
-from overlaybd.lsmt import SECTOR
 from overlaybd.stack import Layer, Stack
 from overlaybd.writable import WritableLayer
 
 
 class Disk:
-    """For one thread. `stack` may be swapped at any time for another that reads the same."""
+    """For one thread. `stack` may be swapped at any time for another that reads the same.
+
+    The top is given whole pages. A lone sector would put all later data astride the pages of its file, which
+    are what has a checksum and what can be given back to the host.
+    """
 
     def __init__(self, stack: Stack, top: WritableLayer) -> None:
         if top.size < stack.size:
@@ -34,7 +38,7 @@ class Disk:
         if not data:
             return
         end = offset + len(data)
-        before, after = offset % SECTOR, -end % SECTOR
+        before, after = offset % PAGE, min(-end % PAGE, self.size - end)
         if before or after:
             data = b"".join((self.read(offset - before, before), data, self.read(end, after)))
         self.top.write(offset - before, data)
@@ -43,8 +47,8 @@ class Disk:
         """The range reads as zeros afterwards."""
         self._check(offset, length)
         end = offset + length
-        first = min(offset + -offset % SECTOR, end)
-        last = max(end - end % SECTOR, first)
+        first = min(offset + -offset % PAGE, end)
+        last = max(end - end % PAGE, first)
         self.write(offset, bytes(first - offset))
         self.write(last, bytes(end - last))
         self.top.forget(first, last)

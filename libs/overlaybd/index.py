@@ -28,6 +28,10 @@ class Index:
         """The columns for single look-ups, which cost several times more through numpy."""
         return self.starts.data, self.ends.data, self.positions.data, self.layers.data
 
+    def data_lengths(self) -> Column:
+        """0 for a zero range."""
+        return np.where(self.positions < 0, 0, self.ends - self.starts)
+
     def numbered(self, layer: int) -> "Index":
         return Index(self.starts, self.ends, self.positions, np.full(len(self), layer, np.int64))
 

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from overlaybd import lsmt, tar, zfile
 from overlaybd.checksums import CheckedSource
 from overlaybd.errors import CorruptLayer
@@ -82,6 +84,15 @@ class Stack:
 
     def merged_index(self) -> Index:
         return self._index.over(self.below.merged_index()) if self.below else self._index
+
+    def usage(self) -> list[tuple[int, int]]:
+        """For each layer, the bytes of data that it holds, and how many of those no higher layer hides."""
+        index = self.merged_index()
+        shown = np.bincount(index.layers, index.data_lengths(), len(self.layers))
+        return [
+            (int(layer.index.data_lengths().sum()), int(count))
+            for layer, count in zip(self.layers, shown, strict=True)
+        ]
 
     def locate(self, start: int, end: int) -> Iterator[tuple[int, int, Source, int]]:
         """The start, end, source and position of each stored part of the range. The rest is zeros."""

@@ -124,10 +124,10 @@ def block_device(path):
 
 
 @contextlib.contextmanager
-def mounted(path, target):
+def mounted(path, target, options="discard"):
     target.mkdir(exist_ok=True)
     with block_device(path) as device:
-        mounts.mount(device, target, "ext4", options="discard")
+        mounts.mount(device, target, "ext4", options=options)
         try:
             yield target
         finally:

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from aenv_core.errors import Corrupt, NoCapacity, NotFound
+from aenv_core.errors import Corrupt, InvalidArgument, NoCapacity, NotFound
+from aenv_envd.system.free_space import free_extents
 from aenv_nodelet.linux import mounts, ublk
 from tests.disks.node import KIB, MIB, Node, block_device, mounted, new_id, read, run, write
 from tests.framework.waiting import eventually, until
@@ -131,6 +132,63 @@ async def test_ext4_is_whole_in_every_seal_taken_under_heavy_writes(node, tmp_pa
         await service.close("clone")
 
 
+async def test_a_trim_spares_what_was_written_since_it_began_whatever_it_is_told(node):
+    service, size = node.service, 256 * MIB
+    disk = await service.open_disk("disk", [], size)
+    write(disk, 0, b"o" * 64 * KIB)
+    await node.seal("disk")
+    write(disk, 200 * MIB, b"t" * 8 * KIB)
+    with pytest.raises(InvalidArgument, match="no trim of it has begun"):
+        await service.trim("disk", [(0, size)])
+
+    assert await service.begin_trim("disk", 1) == [(128 * MIB, 256 * MIB)]
+    assert await service.begin_trim("disk", 0) == [(0, 256 * MIB)]
+    write(disk, 16 * KIB, b"n" * 4 * KIB)
+    # Not whole pages, backwards, out of order, and beyond the disk.
+    await service.trim("disk", [(1, 32 * KIB + 1), (60 * KIB, 40 * KIB), (0, 4 * KIB), (MIB, 1 << 62)])
+
+    pages = b"o\0\0\0n\0\0\0oooooooo"
+    assert read(disk, 0, 64 * KIB) == b"".join(bytes([page]) * 4 * KIB for page in pages)
+    assert read(disk, 200 * MIB, 8 * KIB) == bytes(8 * KIB)
+
+
+@pytest.mark.parametrize("block", [KIB, 4 * KIB])
+async def test_a_trim_drops_exactly_what_ext4_holds_free(node, tmp_path, block):
+    service, size, rng = node.service, 256 * MIB, random.Random(block)
+    disk = await service.open_disk("disk", [], size)
+    run("mkfs.ext4", "-q", "-b", block, "-E", "assume_storage_prezeroed=1", disk)
+    # More gaps than one question to the kernel returns.
+    files = {f"{n}": (b"gone" if n % 2 else b"kept") * 3 * KIB + rng.randbytes(8) for n in range(1400)}
+    with mounted(disk, tmp_path / "root", options="") as root, contextlib.ExitStack() as stack:
+        stack.callback(os.close, fd := os.open(root, os.O_RDONLY))
+        for name, data in files.items():
+            (root / name).write_bytes(data)
+        mounts.syncfs(root)
+        for name in [name for name in files if int(name) % 2]:
+            (root / name).unlink()
+            del files[name]
+        mounts.syncfs(root)
+
+        spans, device = await service.begin_trim("disk", 0), os.fstat(fd).st_dev
+        assert free_extents(fd, device + 1, spans) == []
+        free = free_extents(fd, device, spans)
+        assert len(free) > 512
+        # Into the blocks that were just listed as free.
+        for name in ("late", "later"):
+            (root / name).write_bytes(files.setdefault(name, rng.randbytes(12 * KIB)))
+        mounts.syncfs(root)
+        await service.trim("disk", free)
+    layer = await node.seal("disk")
+
+    # What is left shares a page with a block that is in use.
+    left = (node.layers / layer).read_bytes().count(b"gone") * 4
+    assert left <= (24 * KIB if block == 4 * KIB else 700 * 6 * KIB)
+    clone = await service.open_disk("clone", [layer], size)
+    run("e2fsck", "-fn", clone)
+    with mounted(clone, tmp_path / "clone") as root:
+        assert all((root / name).read_bytes() == data for name, data in files.items())
+
+
 @pytest.mark.smoke
 async def test_a_seal_and_a_flush_move_no_data(node):
     disk = await node.service.open_disk("disk", [], 256 * MIB)
@@ -145,8 +203,9 @@ async def test_a_seal_and_a_flush_move_no_data(node):
         for _ in range(1000):
             os.fsync(file.fileno())
         layer = await node.seal("disk")
-    assert node.bytes_moved() - before < 32 * KIB
-    assert (node.layers / layer).stat().st_size < 64 * MIB + 32 * KIB
+    checksums = 64 * KIB
+    assert node.bytes_moved() - before < checksums + 32 * KIB
+    assert (node.layers / layer).stat().st_size < 64 * MIB + checksums + 32 * KIB
 
 
 @pytest.mark.smoke
@@ -156,7 +215,7 @@ async def test_a_damaged_layer_is_an_error_for_its_own_users_alone(node):
     write(disk, 0, b"d" * 65536)
     layer = await node.seal("disk")
     neighbour = await service.open_disk("neighbour", [], MIB)
-    os.truncate(node.layers / layer, 8192)
+    write(node.layers / layer, 40000, b"e")
 
     with pytest.raises(OSError, match=EIO):
         read(disk, 32768, 4096)
@@ -164,6 +223,7 @@ async def test_a_damaged_layer_is_an_error_for_its_own_users_alone(node):
     write(neighbour, 0, b"n" * 512)
     assert read(neighbour, 0, 512) == b"n" * 512
     await service.close("disk")
+    os.truncate(node.layers / layer, 8192)
     with pytest.raises(Corrupt, match=f"cannot open again: the layer {layer} is damaged"):
         await service.open_disk("again", [layer], MIB)
 

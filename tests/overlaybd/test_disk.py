@@ -92,6 +92,8 @@ def test_damage_to_the_top_is_never_read_sealed_or_merged_as_data(tmp_path, seed
     # Not even by a write to the next sector, which gives their page a new checksum.
     with pytest.raises(CorruptLayer, match="do not match their checksums"):
         disk.write((bad ^ 1) * 512, bytes(512))
+    with pytest.raises(CorruptLayer, match="do not match their checksums"):
+        disk.top.write((bad ^ 1) * 512, bytes(512))
     for sector in rng.sample([n for n in range(size // 512) if n // 8 != bad // 8], 50):
         model[sector * 512 : (sector + 1) * 512] = data = rng.randbytes(512)
         disk.write(sector * 512, data)
@@ -120,7 +122,10 @@ def test_every_page_of_a_layer_with_discarded_data_has_its_checksum(tmp_path, mo
     rng, disk = random.Random(0), new_disk(tmp_path, MIB)
     for _ in range(300):
         offset, length = rng.randrange(0, MIB // 2, 512), rng.randrange(512, 64 * KIB, 512)
-        disk.write(offset, rng.randbytes(length)) if rng.random() < 0.6 else disk.discard(offset, length)
+        if rng.random() < 0.6:
+            disk.top.write(offset, rng.randbytes(length))
+        else:
+            disk.top.forget(offset, offset + length)
     layer = seal(disk, tmp_path)
     assert layer.source.pread(0, layer.source.size) == (tmp_path / layer.uuid).read_bytes()
 
@@ -235,9 +240,9 @@ def test_a_packed_file_of_many_runs_agrees_with_a_byte_array(tmp_path, monkeypat
 
 def test_a_sealed_layer_has_the_bytes_that_upstream_checks(tmp_path):
     disk = new_disk(tmp_path, MIB)
-    disk.write(0, b"x" * 4096)
+    disk.write(0, b"x" * 8192)
     seal(disk, tmp_path)
-    disk.discard(512, 1024)
+    disk.discard(4096, 4096)
     disk.write(8192, b"y" * 512)
     layer = seal(disk, tmp_path)
     raw = (tmp_path / layer.uuid).read_bytes()
@@ -251,7 +256,7 @@ def test_a_sealed_layer_has_the_bytes_that_upstream_checks(tmp_path):
         MIB,
         layer.uuid.encode(),
     )
-    zero_range, data, filler = (1 | 2 << 50, 8 | 1 << 55), (16 | 1 << 50, 8), ((1 << 50) - 1, 0)
+    zero_range, data, filler = (8 | 8 << 50, 8 | 1 << 55), (16 | 8 << 50, 8), ((1 << 50) - 1, 0)
     assert struct.unpack_from("<6Q", raw, 12288) == (*zero_range, *data, *filler)
     assert struct.unpack_from("<I", raw, 8192) == (crc32c.crc32c(b"y" * 512 + bytes(3584)),)
     texts = [b"index-crc32=%08x" % zlib.crc32(raw[12288:-4096]), b"data-crc32c-at=%016x" % 8192]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from aenv_envd import journal
 from aenv_envd.errors import INVALID, NOT_FOUND, Refusal, attempt
 from aenv_envd.sandbox import Sandbox
-from aenv_envd.system import activity, image, kernel
+from aenv_envd.system import activity, free_space, image, kernel
 from aenv_envd.system.timers import Timers
 from aenv_envd.system.usage import Usage, kernel_memory
 from aenv_envd.web.connection import Connection, Request
@@ -16,6 +16,7 @@ from aenv_envd.web.rpc import Call
 from aenv_envd.web.tunnel import tunnel
 
 _LATEST_TIME = 2**63 - 1
+_LARGEST_DISK = 2**62
 
 
 class Control:
@@ -47,6 +48,8 @@ class Control:
                 with attempt("flush the file systems"):
                     kernel.flush_file_systems()
                 await reply(request, 204)
+            case "POST", "/free-space":
+                await reply(request, 200, to_json({"extents": _free_space(await _message(request))}))
             case "GET", "/metrics":
                 await reply(request, 200, to_json(self._usage.metrics() | self._usage.strain()))
             case "GET", "/memory":
@@ -112,6 +115,15 @@ class Control:
             image.provide(user, workdir)
         sandbox.token, sandbox.env, sandbox.default_user, sandbox.workdir = token, env, user, workdir
         journal.log("info", f"{'restored' if restored else 'started'} as sandbox {env['E2B_SANDBOX_ID']}")
+
+
+def _free_space(message: Message) -> list[free_space.Extent]:
+    spans = [
+        (span.number("start", _LARGEST_DISK), span.number("end", _LARGEST_DISK))
+        for span in message.children("spans")
+    ]
+    with attempt("list the disk's free space"):
+        return free_space.of_disk(message.text("disk"), spans)
 
 
 async def _message(request: Request) -> Message:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from aenv_nodelet.devices.trim import Trim
 from aenv_nodelet.layers.remote import Missing, once_loaded
 from overlaybd import Disk
 
@@ -39,6 +40,8 @@ class Device:
     abandoned: bool = False
     # How many reads and writes the kernel has asked for.
     requests: int = 0
+    # From when its file system is asked for free blocks, until they are dropped.
+    trim: Trim | None = None
     _waiting: set[asyncio.Task[object]] = field(default_factory=set)
 
     @property
@@ -47,6 +50,8 @@ class Device:
         return bool(self._waiting)
 
     def write(self, offset: int, data: memoryview) -> None:
+        if self.trim:
+            self.trim.note_write(offset, len(data))
         try:
             self.disk.write(offset, data)
         except OSError as error:

@@ -24,6 +24,7 @@ from aenv_core.errors import AlreadyExists, InvalidArgument, NotFound
 from aenv_nodelet.children import messages
 from aenv_nodelet.devices.device import Device, Transport, failure_file
 from aenv_nodelet.devices.fuse_transport import FuseTransport
+from aenv_nodelet.devices.trim import Trim
 from aenv_nodelet.devices.ublk_transport import UblkTransport
 from aenv_nodelet.layers.remote import MAX_LAYERS, Missing, failure, open_layer, with_copy
 from aenv_nodelet.linux.libc import libc
@@ -77,7 +78,10 @@ class BlockServer:
         verbs = (
             self.hello,
             self.open,
+            self.begin_trim,
+            self.trim,
             self.seal,
+            self.usage,
             self.stack,
             self.replace,
             self.load,
@@ -135,6 +139,23 @@ class BlockServer:
         path = await self._transports[transport].show(device)
         self._devices[name] = device, self._transports[transport], path
         return str(path)
+
+    async def begin_trim(self, name: str, shared_layers: int) -> list[tuple[int, int]]:
+        device = self._device(name)
+        device.trim = Trim(device.disk, shared_layers)
+        return device.trim.spans()
+
+    async def trim(self, name: str, free: list[list[int]]) -> None:
+        device = self._device(name)
+        if not (device.trim and device.writable):
+            raise InvalidArgument("no trim of it has begun")
+        try:
+            await device.trim.drop(free, device.disk)
+        finally:
+            device.trim = None
+
+    async def usage(self, name: str, shared_layers: int) -> list[tuple[int, int]]:
+        return Stack.of(self._device(name).disk.stack.layers[shared_layers:]).usage()
 
     async def seal(self, name: str, layer_id: str) -> bool:
         device = self._device(name)

@@ -92,6 +92,20 @@ class BlockService:
         remote.check_ids([layer_id])
         return bool(await self._call(f"seal {name}", "seal", name, layer_id=layer_id))
 
+    async def begin_trim(self, name: str, shared_layers: int) -> list[tuple[int, int]]:
+        """Call it before asking the file system for its free blocks. Returns the spans to ask about."""
+        spans = await self._call(f"trim {name}", "begin_trim", name, shared_layers=shared_layers)
+        return [(start, end) for start, end in spans]
+
+    async def trim(self, name: str, free: Sequence[tuple[int, int]]) -> None:
+        """Discards these ascending extents, but for all that was written since `begin_trim`."""
+        await self._call(f"trim {name}", "trim", name, free=list(free))
+
+    async def usage(self, name: str, shared_layers: int) -> list[tuple[int, int]]:
+        """`Stack.usage` of the layers above the lowest `shared_layers`."""
+        usage = await self._call(f"look at {name}", "usage", name, shared_layers=shared_layers)
+        return [(held, shown) for held, shown in usage]
+
     async def stack(self, name: str) -> list[str]:
         return list(await self._call(f"list the layers of {name}", "stack", name))
 

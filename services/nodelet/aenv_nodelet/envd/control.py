@@ -7,7 +7,7 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, TypeVar
 
@@ -83,6 +83,10 @@ class Memory(BaseModel):
         return self.total - self.free
 
 
+class _FreeSpace(BaseModel):
+    extents: list[tuple[Count, Count]]
+
+
 class _Line(BaseModel):
     time_ns: Count = Field(alias="timeNs")
     level: Literal["debug", "info", "warn", "error"]
@@ -136,6 +140,14 @@ class Envd:
 
     async def sync(self) -> None:
         await _exchange(await self._connect(), "POST /sync")
+
+    async def free_space(self, disk: str, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+        body = {"disk": disk, "spans": [{"start": start, "end": end} for start, end in spans]}
+        reply = await _exchange(await self._connect(), "POST /free-space", body)
+        try:
+            return _FreeSpace.model_validate_json(reply).extents
+        except ValidationError:
+            raise AenvError("envd's list of free space is malformed") from None
 
     async def usage(self) -> Usage:
         return await self._get("/metrics", Usage)

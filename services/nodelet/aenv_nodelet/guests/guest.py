@@ -148,15 +148,17 @@ class Guest:
         disk_only: bool,
         commit: Callable[[Manifest], None] | None = None,
         patience: float = CLAIM_SECONDS,
+        trim: bool = True,
     ) -> tuple[Manifest, Lease]:
         """Returns what the guest is now, and a lease on it. After any error the guest runs on, whole.
 
         With `commit`, which is the last step that may fail, the guest is left frozen for the caller to stop.
-        It waits `patience` seconds for the memory and disk that it needs.
+        It waits `patience` seconds for the memory and disk that it needs. With `trim`, deleted data leaves
+        its disks, which a program that reads a raw disk can tell.
         """
         claim = Claim(Purpose.CAPTURE, 0) if disk_only else self.capture_claim()
         async with self._deps.room.claim(claim, patience):
-            return await self._capture(disk_only, commit)
+            return await self._capture(disk_only, commit, trim)
 
     def capture_claim(self) -> Claim:
         size, cgroup = self.record.below.resources.memory_mib, self.cell.cgroup
@@ -303,7 +305,7 @@ class Guest:
         )
 
     async def _capture(
-        self, disk_only: bool, commit: Callable[[Manifest], None] | None
+        self, disk_only: bool, commit: Callable[[Manifest], None] | None, trim: bool
     ) -> tuple[Manifest, Lease]:
         cache = self._deps.cache
         state_id = "" if disk_only else new_part_id()
@@ -321,6 +323,9 @@ class Guest:
             async with self._within(CAPTURE_SECONDS, "the guest was not saved"):
                 with metrics.stage("flush"):
                     await self.machine.flush()
+                if trim:
+                    with metrics.stage("trim"):
+                        await self.stacks.trim_disks(self.machine)
                 self._deps.throttling.exempt(self)
                 frozen = True
                 with metrics.stage("freeze"):
@@ -336,6 +341,9 @@ class Guest:
             if state and (diff := self.machine.memory_diff):
                 with metrics.stage("pack_memory"):
                     await self.stacks.pack_memory(diff)
+            if trim:
+                with metrics.stage("drop_garbage"):
+                    await self.stacks.drop_garbage()
             manifest = self._manifest(state_id, captured_at_ms)
             lease.update(cache.parts(manifest))
             if commit:

@@ -1,13 +1,24 @@
 """The layers under one guest's disks and memory, and the record that tells the next nodelet of them."""
 
+import asyncio
+import contextlib
 from pathlib import Path
 
+import structlog
+
+from aenv_core.errors import AenvError
 from aenv_core.files import write_atomically
 from aenv_core.manifests import disks
 from aenv_core.v1.record_pb2 import GuestRecord
 from aenv_core.v1.store_pb2 import Layer, LayerStack, Manifest
 from aenv_nodelet.guests.deps import GuestDeps
 from aenv_nodelet.layers.cache import new_part_id
+from aenv_nodelet.layers.merging import Merge
+from aenv_nodelet.runtimes.interface import Machine
+
+log = structlog.get_logger()
+
+FREE_SPACE_SECONDS = 2
 
 
 def disks_by_device(cell_id: str, manifest: Manifest) -> dict[str, LayerStack]:
@@ -25,6 +36,35 @@ class Stacks:
     @property
     def disks(self) -> dict[str, LayerStack]:
         return disks_by_device(self._cell_id, self.record.below)
+
+    async def trim_disks(self, machine: Machine) -> None:
+        """Drops what the guest has freed, while it runs. A failure only leaves the next layer larger."""
+        blocks = self._deps.blocks
+        for number, (name, disk) in enumerate(self.disks.items()):
+            try:
+                spans, free = await blocks.begin_trim(name, disk.template_layers), []
+                try:
+                    if spans:
+                        async with asyncio.timeout(FREE_SPACE_SECONDS * self._deps.deadline_scale):
+                            free = await machine.free_space(number, spans)
+                finally:
+                    await blocks.trim(name, free)
+            except (AenvError, OSError) as error:
+                log.info("a disk is captured with its deleted data", disk=name, cause=repr(error))
+
+    async def drop_garbage(self) -> None:
+        """After a seal, merges away the data that earlier layers hold and the guest has freed since."""
+        deps = self._deps
+        for name, disk in self.disks.items():
+            usage = []
+            # A block server of an earlier release cannot tell.
+            with contextlib.suppress(AenvError):
+                if deps.merger.may_have_garbage(disk):
+                    usage = await deps.blocks.usage(name, disk.template_layers)
+            if merge := await deps.merger.drop_garbage(disk, usage, deps.deadline_scale):
+                await self._apply(merge, name, disk)
+                self.save()
+                self.lease.replace(deps.cache.parts(self.record.below))
 
     async def seal_disks(self) -> None:
         for name, disk in self.disks.items():
@@ -46,9 +86,7 @@ class Stacks:
         changed = False
         for name, disk in self.disks.items():
             if merge := await deps.merger.advance(disk):
-                self.lease.add(deps.cache.layer(merge.new_id))
-                await deps.blocks.replace(name, merge.old_ids, merge.new_id)
-                merge.apply(disk)
+                await self._apply(merge, name, disk)
                 changed = True
         if merge := await deps.merger.advance(below.machine.memory):
             self.lease.add(deps.cache.layer(merge.new_id))
@@ -60,6 +98,11 @@ class Stacks:
 
     def save(self) -> None:
         write_atomically(self._deps.records / self._cell_id, self.record.SerializeToString())
+
+    async def _apply(self, merge: Merge, name: str, disk: LayerStack) -> None:
+        self.lease.add(self._deps.cache.layer(merge.new_id))
+        await self._deps.blocks.replace(name, merge.old_ids, merge.new_id)
+        merge.apply(disk)
 
     def _new_layer(self) -> str:
         layer_id = new_part_id()

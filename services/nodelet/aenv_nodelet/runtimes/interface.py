@@ -130,6 +130,12 @@ class Machine(Protocol):
     async def flush(self) -> None:
         """Writes what the host has cached to the disk, while the guest runs, so that `freeze` is short."""
 
+    async def free_space(self, disk: int, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Ascending extents that a disk's file system held free at some moment of this call, after a `flush`.
+
+        Disk 0 is the root, and the drives follow. Only `spans` need be looked at.
+        """
+
     async def freeze(self, state: Path | None) -> None:
         """Stops the guest with all its writes on the disk, and saves it into the empty folder `state`.
 

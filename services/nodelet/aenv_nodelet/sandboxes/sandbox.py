@@ -364,9 +364,15 @@ class Sandbox:
                     await self.capture_frozen(disk_only=self.status.disk_only)
 
     async def capture_and_stop(
-        self, guest: Guest, commit: Callable[[Manifest], None], *, disk_only: bool, patience: float
+        self,
+        guest: Guest,
+        commit: Callable[[Manifest], None],
+        *,
+        disk_only: bool,
+        patience: float,
+        trim: bool = True,
     ) -> None:
-        _, lease = await guest.capture(disk_only=disk_only, commit=commit, patience=patience)
+        _, lease = await guest.capture(disk_only=disk_only, commit=commit, patience=patience, trim=trim)
         with lease:
             self.carry_on(None)
         await self._deps.guests.stop(guest)

@@ -119,7 +119,7 @@ class Sleep:
                 tunnel.park()
             self._last_traffic, self._for_room = sandbox.guest.last_traffic, for_room
             with metrics.stage("hibernate"):
-                await sandbox.capture_and_stop(sandbox.guest, commit, disk_only=False, patience=0)
+                await sandbox.capture_and_stop(sandbox.guest, commit, disk_only=False, patience=0, trim=False)
             sandbox.journal.note("hibernated")
 
     async def preempt(self, cell_id: str, wanted_mib: int, patience: float) -> None:
@@ -136,7 +136,7 @@ class Sleep:
             stack.enter_context(sandbox.delay.waiting(clocks_run=not guests.applies_lag))
             guest.cell.network.keeps_connections = True
             try:
-                _, lease = await guest.capture(disk_only=False, commit=commit, patience=patience)
+                _, lease = await guest.capture(disk_only=False, commit=commit, patience=patience, trim=False)
             except BaseException:
                 guest.cell.network.keeps_connections = False
                 raise

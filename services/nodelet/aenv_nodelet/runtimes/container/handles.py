@@ -62,6 +62,10 @@ class Handles:
         self._drives: list[int] = []
         self._last_words = ""
 
+    @property
+    def disks(self) -> list[int]:
+        return [self.root, *self._drives]
+
     def open_in_stage(self, drives: int) -> list[int]:
         """Returns the drives' device numbers."""
         self.root = os.open(layout.ROOT, FOLDER)

@@ -8,7 +8,7 @@ import os
 import signal
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +18,7 @@ from pydantic import BaseModel, ValidationError
 
 from aenv_core.errors import AenvError, Uncapturable, WrongState
 from aenv_core.files import write_atomically
+from aenv_envd.system.free_space import free_extents
 from aenv_nodelet.children.process import Process
 from aenv_nodelet.linux.oom import OomKills, refaulted_bytes
 from aenv_nodelet.linux.processes import status_of
@@ -55,6 +56,7 @@ class Record(BaseModel):
     cpus: list[int] = []
     memory_bytes: int = 0
     # Their device numbers.
+    root: int = 0
     drives: list[int] = []
     first_open_port: int = 1024
 
@@ -219,6 +221,11 @@ class Container:
         with _cannot("capture the container"):
             await self._threads.run(self._handles.sync)
 
+    async def free_space(self, disk: int, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Never by asking envd: the host's kernel has this disk mounted, and must not find holes in it."""
+        device = (self._record.root, *self._record.drives)[disk]
+        return await self._threads.run(free_extents, self._handles.disks[disk], device, spans)
+
     async def freeze(self, state: Path | None) -> None:
         await self.thaw()
         if not self._init or self._init.ended:
@@ -316,6 +323,7 @@ class Container:
         self._stage.add_disks(hardware, self._record.memory_bytes)
         layout.describe_machine(boot_id, self._record.memory_bytes, self._record.cpus)
         self._record.drives = self._handles.open_in_stage(len(hardware.drives))
+        self._record.root = os.fstat(self._handles.root).st_dev
 
     async def _claim(self, launcher: Launcher) -> int:
         self._init = Process(await launcher.make_init())

@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -166,6 +167,10 @@ class MicroVm:
                 lost = f"its disk lost writes: {failure.strerror}"
                 await self._end(Ending(pb.END_REASON_NODE_FAULT, lost))
                 raise AenvError(lost)
+
+    async def free_space(self, disk: int, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+        device = ("/dev/vda", *self.drive_devices)[disk]
+        return await Envd(self._cell.network).free_space(device.removeprefix("/dev/"), spans)
 
     async def freeze(self, state: Path | None) -> None:
         self.frozen = True
