@@ -137,7 +137,8 @@ async def test_a_trim_spares_what_was_written_since_it_began_whatever_it_is_told
     disk = await service.open_disk("disk", [], size)
     write(disk, 0, b"o" * 64 * KIB)
     await node.seal("disk")
-    write(disk, 200 * MIB, b"t" * 8 * KIB)
+    assert await service.begin_trim("disk", 0) == []
+    write(disk, 200 * MIB, b"t" * MIB)
     with pytest.raises(InvalidArgument, match="no trim of it has begun"):
         await service.trim("disk", [(0, size)])
 
@@ -149,7 +150,7 @@ async def test_a_trim_spares_what_was_written_since_it_began_whatever_it_is_told
 
     pages = b"o\0\0\0n\0\0\0oooooooo"
     assert read(disk, 0, 64 * KIB) == b"".join(bytes([page]) * 4 * KIB for page in pages)
-    assert read(disk, 200 * MIB, 8 * KIB) == bytes(8 * KIB)
+    assert read(disk, 200 * MIB, MIB) == bytes(MIB)
 
 
 @pytest.mark.parametrize("block", [KIB, 4 * KIB])

@@ -142,8 +142,9 @@ class BlockServer:
 
     async def begin_trim(self, name: str, shared_layers: int) -> list[tuple[int, int]]:
         device = self._device(name)
-        device.trim = Trim(device.disk, shared_layers)
-        return device.trim.spans()
+        trim = Trim(device.disk, shared_layers)
+        device.trim = trim if trim.worthwhile else None
+        return trim.spans() if device.trim else []
 
     async def trim(self, name: str, free: list[list[int]]) -> None:
         device = self._device(name)

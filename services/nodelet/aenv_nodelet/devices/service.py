@@ -93,7 +93,10 @@ class BlockService:
         return bool(await self._call(f"seal {name}", "seal", name, layer_id=layer_id))
 
     async def begin_trim(self, name: str, shared_layers: int) -> list[tuple[int, int]]:
-        """Call it before asking the file system for its free blocks. Returns the spans to ask about."""
+        """Call it before asking the file system for its free blocks.
+
+        Returns the spans to ask about. If there are none, no trim has begun.
+        """
         spans = await self._call(f"trim {name}", "begin_trim", name, shared_layers=shared_layers)
         return [(start, end) for start, end in spans]
 

@@ -20,6 +20,8 @@ from overlaybd.index import ZERO
 
 # The file system is asked in steps of one of ext4's block groups, each of which has a bitmap to load.
 SPAN = 128 << 20
+# A disk with less data of its own is not worth the time that the question takes.
+LEAST_BYTES = 1 << 20
 
 
 class Trim:
@@ -28,6 +30,7 @@ class Trim:
         indexes = [disk.top.extents.index(), *(layer.index for layer in disk.stack.layers[shared_layers:])]
         starts = np.concatenate([index.starts[index.positions >= 0] for index in indexes])
         self._regions: list[int] = np.unique(starts // REGION).tolist()
+        self.worthwhile = sum(int(index.data_lengths().sum()) for index in indexes) >= LEAST_BYTES
         self._written = ExtentMap()
 
     def spans(self) -> list[tuple[int, int]]:

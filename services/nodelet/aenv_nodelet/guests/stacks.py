@@ -42,11 +42,12 @@ class Stacks:
         blocks = self._deps.blocks
         for number, (name, disk) in enumerate(self.disks.items()):
             try:
-                spans, free = await blocks.begin_trim(name, disk.template_layers), []
+                if not (spans := await blocks.begin_trim(name, disk.template_layers)):
+                    continue
+                free = []
                 try:
-                    if spans:
-                        async with asyncio.timeout(FREE_SPACE_SECONDS * self._deps.deadline_scale):
-                            free = await machine.free_space(number, spans)
+                    async with asyncio.timeout(FREE_SPACE_SECONDS * self._deps.deadline_scale):
+                        free = await machine.free_space(number, spans)
                 finally:
                     await blocks.trim(name, free)
             except (AenvError, OSError) as error:
