@@ -24,7 +24,7 @@ def checksums(pages: bytes | memoryview) -> bytes:
     if len(pages) == PAGE:
         return crc32c(pages).to_bytes(CHECKSUM_BYTES, "little")
     rows = np.frombuffer(pages, np.uint8).reshape(-1, PAGE)
-    return struct.pack(f"<{len(rows)}I", *map(crc32c, rows))
+    return struct.pack(f"<{len(rows)}I", *map(crc32c, rows))  # type: ignore[arg-type]
 
 
 OF_ZEROS = checksums(bytes(PAGE))

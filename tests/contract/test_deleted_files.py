@@ -7,9 +7,11 @@ import subprocess
 
 import pytest
 
+from aenv_core.manifests import disks
 from aenv_core.v1.store_pb2 import Digest, RefName
 from aenv_core.v1.store_pb2_grpc import StoreStub
 from overlaybd import Layer, Stack
+from tests.contract.test_images import cold, connect
 from tests.framework.sandboxes import create, fork, sh
 from tests.framework.waiting import SCALE, until
 
@@ -26,7 +28,7 @@ def write(sandbox, name, size):
 
 
 def snapshot(cluster, sandbox, *, memory=True):
-    """Its id, and its disk as the repository has it."""
+    """Its id and its manifest."""
     path = f"/sandboxes/{sandbox.sandbox_id}/snapshots"
     name = cluster.api.post(path, json={"memory": memory}).raise_for_status().json()["snapshotID"]
 
@@ -36,7 +38,7 @@ def snapshot(cluster, sandbox, *, memory=True):
             ref = await store.GetRef(RefName(name=f"snapshots/{name.partition(':')[0]}"))
             return await store.GetManifest(Digest(digest=ref.manifest))
 
-    return name, asyncio.run(ask()).disk
+    return name, asyncio.run(ask())
 
 
 def own_bytes(disk):
@@ -63,34 +65,44 @@ def test_a_deleted_file_is_in_no_later_snapshot(cluster, sandbox, tmp_path):
     kept = write(sandbox, "kept", 2 * MIB)
     write(sandbox, "brief", SIZE)
     sh(sandbox, "rm brief")
-    assert 2 * MIB < own_bytes(snapshot(cluster, sandbox)[1]) < 6 * MIB
+    assert 2 * MIB < own_bytes(snapshot(cluster, sandbox)[1].disk) < 6 * MIB
 
     # And one that an earlier snapshot holds, which keeps it.
     old = write(sandbox, "old", SIZE)
-    earlier, disk = snapshot(cluster, sandbox)
-    assert own_bytes(disk) > SIZE
+    earlier, manifest = snapshot(cluster, sandbox)
+    assert own_bytes(manifest.disk) > SIZE
     sh(sandbox, "rm old; echo unsynced >note")
-    later, disk = snapshot(cluster, sandbox)
-    if own_bytes(disk) > SIZE:  # the merge was too slow for that capture
-        later, disk = until_small(cluster, sandbox)
-    assert own_bytes(disk) < 8 * MIB
+    taken = []
 
-    fsck(cluster, disk, tmp_path / "image")
+    def small():
+        taken.append(snapshot(cluster, sandbox))
+        return own_bytes(taken[-1][1].disk) < 8 * MIB
+
+    # The first is, unless the machine is too busy for the merge to be quick.
+    until(small, "a snapshot is without the file")
+    later, manifest = taken[-1]
+
+    fsck(cluster, manifest.disk, tmp_path / "image")
     check = "dd if=kept iflag=direct bs=1M status=none | md5sum; cat note; ls"
     for copy in (sandbox, create(later)):
         assert sh(copy, check).split() == [kept, "-", "unsynced", "kept", "note", "seed"]
     assert sh(create(earlier), "md5sum <old").split()[0] == old
 
 
-def until_small(cluster, sandbox):
-    taken = []
+@pytest.mark.core
+def test_each_drive_loses_its_own_deleted_files_and_no_others(cluster, registry):
+    drives = [
+        {"driveID": name, "source": {"image": registry.tiny}, "readOnly": False, "subPath": "tmp"}
+        for name in ("a", "b")
+    ]
+    sandbox = connect(cold(cluster, image=registry.tiny, attachedDrives=drives))
+    fill = f"for at in /tmp /mnt/a /mnt/b; do head -c {4 * MIB} /dev/urandom >$at/data; sync -f $at; done"
+    sums = sh(sandbox, f"{fill}; rm /mnt/a/data; md5sum /tmp/data /mnt/b/data")
 
-    def small():
-        taken.append(snapshot(cluster, sandbox))
-        return own_bytes(taken[-1][1]) < SIZE
+    name, manifest = snapshot(cluster, sandbox, memory=False)
 
-    until(small, "a snapshot is without the file")
-    return taken[-1]
+    assert [own_bytes(disk) // MIB for disk in disks(manifest)] == [4, 0, 4]
+    assert sh(create(name), "md5sum /tmp/data /mnt/b/data") == sums
 
 
 CHURN = """
@@ -117,8 +129,8 @@ def test_a_guest_that_reuses_freed_blocks_under_captures_loses_none(cluster, san
     sandbox.files.write("churn.py", CHURN)
     sh(sandbox, "python3 churn.py &>result & until [ -e going ]; do sleep 0.02; done")
     copies = [sandbox, *fork(sandbox, 1), create(snapshot(cluster, sandbox)[0])]
-    _, disk = snapshot(cluster, sandbox, memory=False)
+    _, manifest = snapshot(cluster, sandbox, memory=False)
 
     for copy in copies:
         assert sh(copy, "touch stop; until [ -s result ]; do sleep 0.02; done; cat result") == "whole"
-    fsck(cluster, disk, tmp_path / "image")
+    fsck(cluster, manifest.disk, tmp_path / "image")

@@ -147,7 +147,8 @@ class Cache:
         done = self._verifying.run(state, lambda: asyncio.to_thread(state_checksum.verify, state))
         lease = self.lease()
         lease.add(state)
-        done.add_done_callback(lambda _: (lease.release(), done.cancelled() or done.exception()))
+        done.add_done_callback(lambda _: lease.release())
+        done.add_done_callback(lambda _: done.cancelled() or done.exception())
         return done
 
     def drop_damaged(self, part: Path) -> None:
