@@ -44,6 +44,7 @@ test-twins: setup
 # TESTS=--smoke runs the few that CI does.
 test-firecracker: setup
 	$(ROOT) $(PYTHON) -m tests.rig.prepare
+	$(if $(filter --smoke,$(TESTS)),,$(ROOT) $(PYTHON) -m tests.firecracker.prepare)
 	$(ROOT) $(PYTHON) -m tests.rig.suite $(TESTS)
 
 test-deploy: setup

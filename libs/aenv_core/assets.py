@@ -41,6 +41,8 @@ class Firecracker(BaseModel):
 class GuestKernel(BaseModel):
     kernel: Path
     initrd: Path
+    # Its loadable modules, in a folder that is named for its release. The guest-tools drive has a copy.
+    modules: Path | None = None
 
 
 class Assets(BaseModel):
@@ -60,8 +62,8 @@ class Assets(BaseModel):
             ]
         if self.firecracker:
             files["firecracker"] = [self.firecracker.binary, self.firecracker.jailer]
-        if self.guest_kernel:
-            files["guest_kernel"] = [self.guest_kernel.kernel, self.guest_kernel.initrd]
+        if guest := self.guest_kernel:
+            files["guest_kernel"] = [path for path in (guest.kernel, guest.initrd, guest.modules) if path]
         return files
 
     def save(self, cache: Path) -> None:

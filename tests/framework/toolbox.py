@@ -44,11 +44,11 @@ def _build(draft, work, report):
 PIECE = Piece.of(load_settings().cache / "tests", NAME, "The toolbox", [PACKAGES, _CUSTOMISE], _build)
 
 
-def add_to(cluster):
+def add_to(cluster, name=NAME, piece=PIECE):
     """Returns the template's name. It goes straight into the store: an emulated node is slow to convert."""
 
     async def put():
-        (file,) = PIECE.folder.glob("*.lsmt")
+        (file,) = piece.folder.glob("*.lsmt")
         async with cluster.connect("store") as connection:
             store = connection.stub(StoreStub)
             layer = Layer(id=file.stem, blob=await blobs.upload(store, file))
@@ -59,13 +59,13 @@ def add_to(cluster):
                 disk=LayerStack(size=DISK_SIZE, layers=[layer], template_layers=1),
             )
             digest = (await store.PutManifest(manifest)).digest
-            ref = Ref(name=f"templates/{NAME}:default", manifest=digest, labels={"template_id": NAME})
+            ref = Ref(name=f"templates/{name}:default", manifest=digest, labels={"template_id": name})
             await store.PutRef(PutRefRequest(ref=ref))
 
-    if cluster.api.get(f"/templates/aliases/{NAME}").status_code == 404:
+    if cluster.api.get(f"/templates/aliases/{name}").status_code == 404:
         with ThreadPoolExecutor(1) as pool:
             pool.submit(asyncio.run, put()).result()
-    return NAME
+    return name
 
 
 @functools.cache

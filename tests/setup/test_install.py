@@ -13,7 +13,7 @@ import pytest
 from aenv_cli.setup import criu, host, install, tools
 from aenv_cli.setup.cache import locked
 from aenv_cli.setup.programs import ProgramFailed, run, silent
-from aenv_core.assets import Assets, Firecracker
+from aenv_core.assets import Assets, Firecracker, GuestKernel
 from aenv_core.config import Settings
 from aenv_core.errors import AenvError, InvalidArgument, NoCapacity, NotFound, Unsupported
 from tests.framework.waiting import until
@@ -110,6 +110,19 @@ def test_setting_up_one_runtime_keeps_the_other_while_its_files_last(cache):
     assert install(Settings(cache=cache), CONTAINER) == assets
     binary.unlink()
     assert install(Settings(cache=cache), CONTAINER).firecracker is None
+
+
+def test_the_drive_has_the_guest_kernels_modules_whichever_runtime_was_set_up_last(cache):
+    plain = install(Settings(cache=cache), CONTAINER)
+    (modules := cache / "modules/6.12.0").mkdir(parents=True)
+    (modules / "modules.dep").write_text("kernel/veth.ko:\n")
+    kernel = GuestKernel(kernel=plain.base.path, initrd=plain.base.path, modules=modules)
+    plain.model_copy(update={"guest_kernel": kernel}).save(cache)
+
+    drive = install(Settings(cache=cache), CONTAINER).tools.path
+
+    read = ["debugfs", "-R", "cat /lib/modules/6.12.0/modules.dep", drive]
+    assert subprocess.run(read, capture_output=True, text=True).stdout == "kernel/veth.ko:\n"
 
 
 def test_binaries_and_a_kernel_named_in_the_settings_are_not_fetched(cache):

@@ -1,7 +1,8 @@
 """The kernel that Firecracker boots, and the initramfs that takes it from there to the guest tools.
 
 Debian's cloud kernel has its virtio drivers as modules and cannot configure a network by itself, so it
-needs an initramfs. That also keeps every image free of anything to do with booting.
+needs an initramfs. That also keeps every image free of anything to do with booting. The other modules go
+on the guest-tools drive, which follows saved memory from node to node, so they always fit the running kernel.
 """
 
 import lzma
@@ -14,9 +15,9 @@ from pathlib import Path
 
 import zstandard
 
-from aenv_cli.setup import debian
+from aenv_cli.setup import debian, tools
 from aenv_cli.setup.cache import Piece
-from aenv_cli.setup.programs import Report
+from aenv_cli.setup.programs import Report, run
 from aenv_core import guest
 from aenv_core.assets import GuestKernel
 from aenv_core.errors import Corrupt, Unsupported
@@ -49,6 +50,10 @@ mkdir /dev/pts /dev/shm {guest.TOOLS_MOUNT}
 mount -t devpts -o nosuid,noexec,gid=5,mode=620,ptmxmode=666 devpts /dev/pts
 mount -t tmpfs -o nosuid,nodev,mode=1777 shm /dev/shm
 mount -t ext4 -o ro,noatime /dev/vdb {guest.TOOLS_MOUNT}
+read -r release <proc/sys/kernel/osrelease
+if [ -d "{guest.TOOLS_MOUNT}/lib/modules/$release" ]; then
+  echo {tools.MODPROBE} >proc/sys/kernel/modprobe
+fi
 ln -s /proc/self/fd /dev/fd
 ln -s fd/0 /dev/stdin
 ln -s fd/1 /dev/stdout
@@ -75,7 +80,8 @@ def piece(cache: Path) -> Piece:
 
 
 def of_piece(folder: Path) -> GuestKernel:
-    return GuestKernel(kernel=folder / "vmlinux", initrd=folder / "initrd")
+    modules = next(folder.glob("modules/*"))
+    return GuestKernel(kernel=folder / "vmlinux", initrd=folder / "initrd", modules=modules)
 
 
 def _build(draft: Path, work: Path, report: Report) -> None:
@@ -84,13 +90,18 @@ def _build(draft: Path, work: Path, report: Report) -> None:
             f"cannot make a guest kernel for {platform.machine()}: name one in the settings "
             "firecracker.kernel and firecracker.initrd"
         )
-    packages, built = work / "packages", of_piece(draft)
+    packages, kernel, initrd = work / "packages", draft / "vmlinux", draft / "initrd"
     debian.extract(debian.STABLE, PACKAGES, packages, report)
-    built.kernel.write_bytes(unpack_kernel(next(packages.glob("boot/vmlinuz-*"))))
-    built.initrd.write_bytes(initramfs(packages))
+    kernel.write_bytes(unpack_kernel(next(packages.glob("boot/vmlinuz-*"))))
+    initrd.write_bytes(initramfs(packages))
     # Each microVM reads them under a uid of its own.
-    for path in (built.kernel, built.initrd):
+    for path in (kernel, initrd):
         path.chmod(0o644)
+    (modules,) = packages.glob("usr/lib/modules/*")
+    report("indexing its modules")
+    depmod: list[str | Path] = [packages / "usr/bin/busybox", "depmod", "-b", packages / "usr", modules.name]
+    run(depmod, "index the guest kernel's modules")
+    modules.parent.rename(draft / "modules")
 
 
 def unpack_kernel(path: Path) -> bytes:

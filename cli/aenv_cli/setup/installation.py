@@ -44,14 +44,17 @@ def install(settings: Settings, runtimes: set[str] | None, *, release: bool = Tr
         work = _Installation(settings, steps)
         work.get_packages(host.TO_RUN)
         own_binaries = settings.firecracker.binary and settings.firecracker.jailer
+        earlier = _earlier(settings.cache)
+        kept = _still_there(earlier) if earlier else {}
         with _workers() as pool:
-            jobs: dict[str, Future[Any]] = {"base": pool.submit(work.base), "tools": pool.submit(work.tools)}
+            jobs: dict[str, Future[Any]] = {"base": pool.submit(work.base)}
             if "container" in wanted:
                 jobs["criu"] = pool.submit(work.criu)
             if "firecracker" in wanted and release and not own_binaries:
                 jobs["firecracker"] = pool.submit(work.firecracker)
             if "firecracker" in wanted and not settings.firecracker.kernel:
                 jobs["guest_kernel"] = pool.submit(work.guest_kernel)
+            jobs["tools"] = pool.submit(work.tools, jobs.get("guest_kernel"), kept.get("guest_kernel"))
             wait(jobs.values())
 
         failed = {name: error for name, job in jobs.items() if (error := job.exception())}
@@ -60,8 +63,7 @@ def install(settings: Settings, runtimes: set[str] | None, *, release: bool = Tr
         for error in failed.values():
             raise error
         made = {name: job.result() for name, job in jobs.items() if not job.exception()}
-        earlier = _earlier(settings.cache)
-        assets = Assets(**(_still_there(earlier) if earlier else {}) | made)
+        assets = Assets(**kept | made)
         if assets != earlier:
             assets.save(settings.cache)
         return assets
@@ -82,8 +84,11 @@ class _Installation:
             )
         return base.of_piece(self._get(piece))
 
-    def tools(self) -> Tools:
-        piece = tools.piece(self._cache, tools.envd_source())
+    def tools(self, new_kernel: Future[GuestKernel] | None, kernel: GuestKernel | None) -> Tools:
+        """With the modules of the kernel that assets.json will list: the new one, or else the earlier."""
+        if new_kernel and not new_kernel.exception():
+            kernel = new_kernel.result()
+        piece = tools.piece(self._cache, tools.envd_source(), kernel.modules if kernel else None)
         if not piece.is_whole():
             self._get(interpreter.piece(self._cache))
         return tools.of_piece(self._get(piece))
