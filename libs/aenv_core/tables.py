@@ -184,7 +184,8 @@ class FirecrackerSettings(Table):
     initrd: AbsolutePath | None = None
     # Added to the guest kernel's command line, which holds 2,048 bytes in all.
     extra_boot_args: str = Field("", max_length=1024, pattern=r"^[ -~]*$")
-    # Use /dev/kvm though the CPU shows neither vmx nor svm. Such a host needs a guest kernel built for PVM.
+    # Use /dev/kvm though the CPU shows neither vmx nor svm. Such a host needs a guest kernel built for PVM,
+    # and a Firecracker that is patched for it.
     allow_pvm: bool = False
     # For each sandbox; the network's applies to each direction. 0: no limit.
     disk_mib_per_second: int = Field(0, ge=0, le=1 << 20)

@@ -46,7 +46,7 @@ def test_a_cpu_without_vmx_or_svm_is_refused_unless_pvm_is_allowed(monkeypatch):
     monkeypatch.setattr(installed.os.path, "exists", lambda path: looked_for.append(path) or True)
     plain = "flags\t\t: fpu sse2 svm_lock hypervisor\n"
 
-    with pytest.raises(Unsupported, match=r"neither vmx nor svm.*allow_pvm"):
+    with pytest.raises(Unsupported, match=r"neither vmx nor svm.*allow_pvm.*Firecracker that is patched"):
         installed.check_kvm(plain, allow_pvm=False)
 
     assert looked_for == []

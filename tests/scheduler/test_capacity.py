@@ -106,6 +106,27 @@ async def test_saved_memory_needs_its_runtime_and_the_error_names_both(plane, sc
     assert (await scheduler.create(snapshot.id)).node_id == old.id
 
 
+def cpu(name, *features, version="1.0", keeps=()):
+    facts = {"cpu_traits": ["vendor"], "cpu_features": features, "other_versions": keeps}
+    return RuntimeInfo(name="fake", version=version, cpu=name, **facts)
+
+
+async def test_saved_memory_goes_to_a_node_with_all_its_features_that_keeps_its_release(plane, scheduler):
+    first = await plane.node(runtime=cpu("first", 0b0110))
+    sandbox = await plane.durable(scheduler, "work")
+    await first.stop()
+    first.info.runtime.CopyFrom(cpu("lesser", 0b1010))
+    await first.start()
+    await plane.node(runtime=cpu("upgraded", 0b0110, version="2.0"))
+    with pytest.raises(WrongState, match=r"on lesser \(which lacks the features 0x4 of 1\.0\.ecx\) and"):
+        await scheduler.resume(sandbox)
+
+    fitting = await plane.node(runtime=cpu("greater", 0b1111, 0b1, version="2.0", keeps=["1.0"]))
+
+    resumed = (await scheduler.resume(sandbox)).sandbox
+    assert (resumed.node_id, plane.data(resumed)) == (fitting.id, "work")
+
+
 @pytest.mark.parametrize("supply", ["memory_used_percent", "disk_used_percent"])
 async def test_a_node_that_is_really_short_is_passed_over_whatever_it_has_promised(plane, scheduler, supply):
     strained, other = await plane.node(), await plane.node()

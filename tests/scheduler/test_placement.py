@@ -1,11 +1,11 @@
 import random
 from collections import Counter
 
+from aenv_core.runtimes import Runtime
 from aenv_scheduler.placement import (
     Candidate,
     Capacity,
     Requirements,
-    Runtime,
     Usage,
     choose,
     name_limits,

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x61\x65nv/v1/sandbox.proto\x12\x07\x61\x65nv.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"D\n\tResources\x12\x11\n\tcpu_count\x18\x01 \x01(\r\x12\x12\n\nmemory_mib\x18\x02 \x01(\r\x12\x10\n\x08\x64isk_mib\x18\x03 \x01(\r\"9\n\x0bRuntimeInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0b\n\x03\x63pu\x18\x03 \x01(\t\"=\n\x0c\x45gressPolicy\x12\x10\n\x08\x64\x65ny_all\x18\x01 \x01(\x08\x12\r\n\x05\x61llow\x18\x02 \x03(\t\x12\x0c\n\x04\x64\x65ny\x18\x03 \x03(\t\"\xfd\x03\n\x0bSandboxSpec\x12\x10\n\x08template\x18\x01 \x01(\t\x12%\n\tresources\x18\x02 \x01(\x0b\x32\x12.aenv.v1.Resources\x12\x34\n\x08metadata\x18\x03 \x03(\x0b\x32\".aenv.v1.SandboxSpec.MetadataEntry\x12*\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x1d.aenv.v1.SandboxSpec.EnvEntry\x12\"\n\ton_expiry\x18\x05 \x01(\x0e\x32\x0f.aenv.v1.Expiry\x12\x13\n\x0b\x61uto_resume\x18\x06 \x01(\x08\x12\x1e\n\x11retention_seconds\x18\x07 \x01(\rH\x00\x88\x01\x01\x12%\n\x06\x65gress\x18\x08 \x01(\x0b\x32\x15.aenv.v1.EgressPolicy\x12\x17\n\x0fprivate_traffic\x18\t \x01(\x08\x12\x11\n\topen_envd\x18\n \x01(\x08\x12\x14\n\x0crequest_host\x18\x0b \x01(\t\x12\x1e\n\x06\x64rives\x18\x0c \x03(\x0b\x32\x0e.aenv.v1.Drive\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x14\n\x12_retention_seconds\"`\n\x05\x44rive\x12\r\n\x05image\x18\x01 \x01(\t\x12\x12\n\nmount_path\x18\x02 \x01(\t\x12\x10\n\x08sub_path\x18\x03 \x01(\t\x12\x10\n\x08writable\x18\x04 \x01(\x08\x12\x10\n\x08\x64isk_mib\x18\x05 \x01(\r\"\xdf\x03\n\rSandboxStatus\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x10\n\x08revision\x18\x03 \x01(\x04\x12$\n\x05state\x18\x04 \x01(\x0e\x32\x15.aenv.v1.SandboxState\x12.\n\nstarted_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x64\x65\x61\x64line\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nstopped_at\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tdisk_only\x18\x08 \x01(\x08\x12\x18\n\x10\x64urable_manifest\x18\t \x01(\t\x12%\n\x07runtime\x18\n \x01(\x0b\x32\x14.aenv.v1.RuntimeInfo\x12&\n\nend_reason\x18\x0b \x01(\x0e\x32\x12.aenv.v1.EndReason\x12\x12\n\nend_detail\x18\x0c \x01(\t\x12\x16\n\x0e\x66rozen_because\x18\r \x01(\t\x12\x1b\n\x13memory_lost_because\x18\x0e \x01(\t\x12 \n\x07notices\x18\x0f \x03(\x0b\x32\x0f.aenv.v1.Notice\"\xe5\x01\n\x06Notice\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.aenv.v1.Notice.Kind\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\"}\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x10\n\x0cKIND_DELAYED\x10\x01\x12\x10\n\x0cKIND_STARVED\x10\x02\x12\x11\n\rKIND_OOM_KILL\x10\x03\x12\x12\n\x0eKIND_THRASHING\x10\x04\x12\x14\n\x10KIND_INTERRUPTED\x10\x05\"\xa6\x02\n\x07Sandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.aenv.v1.SandboxSpec\x12&\n\x06status\x18\x03 \x01(\x0b\x32\x16.aenv.v1.SandboxStatus\x12\x13\n\x0btemplate_id\x18\x04 \x01(\t\x12\x11\n\tparent_id\x18\x05 \x01(\t\x12\x0f\n\x07node_id\x18\x06 \x01(\t\x12\x17\n\x0ftraffic_address\x18\x07 \x01(\t\x12\x14\n\x0cnode_address\x18\x0b \x01(\t\x12\x14\n\x0c\x61\x63\x63\x65ss_token\x18\x08 \x01(\t\x12\x15\n\rtraffic_token\x18\t \x01(\t\x12.\n\nexpires_at\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x8b\x02\n\x06Metric\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tcpu_count\x18\x02 \x01(\r\x12\x18\n\x10\x63pu_used_percent\x18\x03 \x01(\x01\x12\x1a\n\x12memory_total_bytes\x18\x04 \x01(\x04\x12\x19\n\x11memory_used_bytes\x18\x05 \x01(\x04\x12\x1a\n\x12memory_cache_bytes\x18\x06 \x01(\x04\x12\x18\n\x10\x64isk_total_bytes\x18\x07 \x01(\x04\x12\x17\n\x0f\x64isk_used_bytes\x18\x08 \x01(\x04\x12\x11\n\toom_kills\x18\t \x01(\x04\x12\x11\n\tthrashing\x18\n \x01(\x08\"{\n\x11GetMetricsRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12)\n\x05start\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\'\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"6\n\x12GetMetricsResponse\x12 \n\x07metrics\x18\x01 \x03(\x0b\x32\x0f.aenv.v1.Metric\"d\n\x08LogEntry\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05level\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\"^\n\x0eGetLogsRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12)\n\x05start\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05limit\x18\x03 \x01(\r\"5\n\x0fGetLogsResponse\x12\"\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x11.aenv.v1.LogEntry*_\n\x06\x45xpiry\x12\x16\n\x12\x45XPIRY_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x45XPIRY_PAUSE\x10\x01\x12\x1a\n\x16\x45XPIRY_PAUSE_DISK_ONLY\x10\x02\x12\x0f\n\x0b\x45XPIRY_KILL\x10\x03*\x97\x01\n\x0cSandboxState\x12\x1d\n\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16SANDBOX_STATE_STARTING\x10\x01\x12\x19\n\x15SANDBOX_STATE_RUNNING\x10\x02\x12\x18\n\x14SANDBOX_STATE_PAUSED\x10\x03\x12\x17\n\x13SANDBOX_STATE_ENDED\x10\x04*\xe4\x01\n\tEndReason\x12\x1a\n\x16\x45ND_REASON_UNSPECIFIED\x10\x00\x12\x15\n\x11\x45ND_REASON_KILLED\x10\x01\x12\x16\n\x12\x45ND_REASON_EXPIRED\x10\x02\x12\x1c\n\x18\x45ND_REASON_OUT_OF_MEMORY\x10\x03\x12\x1c\n\x18\x45ND_REASON_GUEST_CRASHED\x10\x04\x12\x18\n\x14\x45ND_REASON_NODE_LOST\x10\x05\x12\x1b\n\x17\x45ND_REASON_START_FAILED\x10\x06\x12\x19\n\x15\x45ND_REASON_NODE_FAULT\x10\x07\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x61\x65nv/v1/sandbox.proto\x12\x07\x61\x65nv.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"D\n\tResources\x12\x11\n\tcpu_count\x18\x01 \x01(\r\x12\x12\n\nmemory_mib\x18\x02 \x01(\r\x12\x10\n\x08\x64isk_mib\x18\x03 \x01(\r\"{\n\x0bRuntimeInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0b\n\x03\x63pu\x18\x03 \x01(\t\x12\x12\n\ncpu_traits\x18\x04 \x03(\t\x12\x14\n\x0c\x63pu_features\x18\x05 \x03(\x04\x12\x16\n\x0eother_versions\x18\x06 \x03(\t\"=\n\x0c\x45gressPolicy\x12\x10\n\x08\x64\x65ny_all\x18\x01 \x01(\x08\x12\r\n\x05\x61llow\x18\x02 \x03(\t\x12\x0c\n\x04\x64\x65ny\x18\x03 \x03(\t\"\xfd\x03\n\x0bSandboxSpec\x12\x10\n\x08template\x18\x01 \x01(\t\x12%\n\tresources\x18\x02 \x01(\x0b\x32\x12.aenv.v1.Resources\x12\x34\n\x08metadata\x18\x03 \x03(\x0b\x32\".aenv.v1.SandboxSpec.MetadataEntry\x12*\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x1d.aenv.v1.SandboxSpec.EnvEntry\x12\"\n\ton_expiry\x18\x05 \x01(\x0e\x32\x0f.aenv.v1.Expiry\x12\x13\n\x0b\x61uto_resume\x18\x06 \x01(\x08\x12\x1e\n\x11retention_seconds\x18\x07 \x01(\rH\x00\x88\x01\x01\x12%\n\x06\x65gress\x18\x08 \x01(\x0b\x32\x15.aenv.v1.EgressPolicy\x12\x17\n\x0fprivate_traffic\x18\t \x01(\x08\x12\x11\n\topen_envd\x18\n \x01(\x08\x12\x14\n\x0crequest_host\x18\x0b \x01(\t\x12\x1e\n\x06\x64rives\x18\x0c \x03(\x0b\x32\x0e.aenv.v1.Drive\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x14\n\x12_retention_seconds\"`\n\x05\x44rive\x12\r\n\x05image\x18\x01 \x01(\t\x12\x12\n\nmount_path\x18\x02 \x01(\t\x12\x10\n\x08sub_path\x18\x03 \x01(\t\x12\x10\n\x08writable\x18\x04 \x01(\x08\x12\x10\n\x08\x64isk_mib\x18\x05 \x01(\r\"\xdf\x03\n\rSandboxStatus\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x10\n\x08revision\x18\x03 \x01(\x04\x12$\n\x05state\x18\x04 \x01(\x0e\x32\x15.aenv.v1.SandboxState\x12.\n\nstarted_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x64\x65\x61\x64line\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nstopped_at\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tdisk_only\x18\x08 \x01(\x08\x12\x18\n\x10\x64urable_manifest\x18\t \x01(\t\x12%\n\x07runtime\x18\n \x01(\x0b\x32\x14.aenv.v1.RuntimeInfo\x12&\n\nend_reason\x18\x0b \x01(\x0e\x32\x12.aenv.v1.EndReason\x12\x12\n\nend_detail\x18\x0c \x01(\t\x12\x16\n\x0e\x66rozen_because\x18\r \x01(\t\x12\x1b\n\x13memory_lost_because\x18\x0e \x01(\t\x12 \n\x07notices\x18\x0f \x03(\x0b\x32\x0f.aenv.v1.Notice\"\xe5\x01\n\x06Notice\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.aenv.v1.Notice.Kind\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\"}\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x10\n\x0cKIND_DELAYED\x10\x01\x12\x10\n\x0cKIND_STARVED\x10\x02\x12\x11\n\rKIND_OOM_KILL\x10\x03\x12\x12\n\x0eKIND_THRASHING\x10\x04\x12\x14\n\x10KIND_INTERRUPTED\x10\x05\"\xa6\x02\n\x07Sandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.aenv.v1.SandboxSpec\x12&\n\x06status\x18\x03 \x01(\x0b\x32\x16.aenv.v1.SandboxStatus\x12\x13\n\x0btemplate_id\x18\x04 \x01(\t\x12\x11\n\tparent_id\x18\x05 \x01(\t\x12\x0f\n\x07node_id\x18\x06 \x01(\t\x12\x17\n\x0ftraffic_address\x18\x07 \x01(\t\x12\x14\n\x0cnode_address\x18\x0b \x01(\t\x12\x14\n\x0c\x61\x63\x63\x65ss_token\x18\x08 \x01(\t\x12\x15\n\rtraffic_token\x18\t \x01(\t\x12.\n\nexpires_at\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x8b\x02\n\x06Metric\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tcpu_count\x18\x02 \x01(\r\x12\x18\n\x10\x63pu_used_percent\x18\x03 \x01(\x01\x12\x1a\n\x12memory_total_bytes\x18\x04 \x01(\x04\x12\x19\n\x11memory_used_bytes\x18\x05 \x01(\x04\x12\x1a\n\x12memory_cache_bytes\x18\x06 \x01(\x04\x12\x18\n\x10\x64isk_total_bytes\x18\x07 \x01(\x04\x12\x17\n\x0f\x64isk_used_bytes\x18\x08 \x01(\x04\x12\x11\n\toom_kills\x18\t \x01(\x04\x12\x11\n\tthrashing\x18\n \x01(\x08\"{\n\x11GetMetricsRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12)\n\x05start\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\'\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"6\n\x12GetMetricsResponse\x12 \n\x07metrics\x18\x01 \x03(\x0b\x32\x0f.aenv.v1.Metric\"d\n\x08LogEntry\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05level\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\"^\n\x0eGetLogsRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12)\n\x05start\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05limit\x18\x03 \x01(\r\"5\n\x0fGetLogsResponse\x12\"\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x11.aenv.v1.LogEntry*_\n\x06\x45xpiry\x12\x16\n\x12\x45XPIRY_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x45XPIRY_PAUSE\x10\x01\x12\x1a\n\x16\x45XPIRY_PAUSE_DISK_ONLY\x10\x02\x12\x0f\n\x0b\x45XPIRY_KILL\x10\x03*\x97\x01\n\x0cSandboxState\x12\x1d\n\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16SANDBOX_STATE_STARTING\x10\x01\x12\x19\n\x15SANDBOX_STATE_RUNNING\x10\x02\x12\x18\n\x14SANDBOX_STATE_PAUSED\x10\x03\x12\x17\n\x13SANDBOX_STATE_ENDED\x10\x04*\xe4\x01\n\tEndReason\x12\x1a\n\x16\x45ND_REASON_UNSPECIFIED\x10\x00\x12\x15\n\x11\x45ND_REASON_KILLED\x10\x01\x12\x16\n\x12\x45ND_REASON_EXPIRED\x10\x02\x12\x1c\n\x18\x45ND_REASON_OUT_OF_MEMORY\x10\x03\x12\x1c\n\x18\x45ND_REASON_GUEST_CRASHED\x10\x04\x12\x18\n\x14\x45ND_REASON_NODE_LOST\x10\x05\x12\x1b\n\x17\x45ND_REASON_START_FAILED\x10\x06\x12\x19\n\x15\x45ND_REASON_NODE_FAULT\x10\x07\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,46 +36,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SANDBOXSPEC_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_SANDBOXSPEC_ENVENTRY']._loaded_options = None
   _globals['_SANDBOXSPEC_ENVENTRY']._serialized_options = b'8\001'
-  _globals['_EXPIRY']._serialized_start=2626
-  _globals['_EXPIRY']._serialized_end=2721
-  _globals['_SANDBOXSTATE']._serialized_start=2724
-  _globals['_SANDBOXSTATE']._serialized_end=2875
-  _globals['_ENDREASON']._serialized_start=2878
-  _globals['_ENDREASON']._serialized_end=3106
+  _globals['_EXPIRY']._serialized_start=2692
+  _globals['_EXPIRY']._serialized_end=2787
+  _globals['_SANDBOXSTATE']._serialized_start=2790
+  _globals['_SANDBOXSTATE']._serialized_end=2941
+  _globals['_ENDREASON']._serialized_start=2944
+  _globals['_ENDREASON']._serialized_end=3172
   _globals['_RESOURCES']._serialized_start=67
   _globals['_RESOURCES']._serialized_end=135
   _globals['_RUNTIMEINFO']._serialized_start=137
-  _globals['_RUNTIMEINFO']._serialized_end=194
-  _globals['_EGRESSPOLICY']._serialized_start=196
-  _globals['_EGRESSPOLICY']._serialized_end=257
-  _globals['_SANDBOXSPEC']._serialized_start=260
-  _globals['_SANDBOXSPEC']._serialized_end=769
-  _globals['_SANDBOXSPEC_METADATAENTRY']._serialized_start=656
-  _globals['_SANDBOXSPEC_METADATAENTRY']._serialized_end=703
-  _globals['_SANDBOXSPEC_ENVENTRY']._serialized_start=705
-  _globals['_SANDBOXSPEC_ENVENTRY']._serialized_end=747
-  _globals['_DRIVE']._serialized_start=771
-  _globals['_DRIVE']._serialized_end=867
-  _globals['_SANDBOXSTATUS']._serialized_start=870
-  _globals['_SANDBOXSTATUS']._serialized_end=1349
-  _globals['_NOTICE']._serialized_start=1352
-  _globals['_NOTICE']._serialized_end=1581
-  _globals['_NOTICE_KIND']._serialized_start=1456
-  _globals['_NOTICE_KIND']._serialized_end=1581
-  _globals['_SANDBOX']._serialized_start=1584
-  _globals['_SANDBOX']._serialized_end=1878
-  _globals['_FAILURE']._serialized_start=1880
-  _globals['_FAILURE']._serialized_end=1920
-  _globals['_METRIC']._serialized_start=1923
-  _globals['_METRIC']._serialized_end=2190
-  _globals['_GETMETRICSREQUEST']._serialized_start=2192
-  _globals['_GETMETRICSREQUEST']._serialized_end=2315
-  _globals['_GETMETRICSRESPONSE']._serialized_start=2317
-  _globals['_GETMETRICSRESPONSE']._serialized_end=2371
-  _globals['_LOGENTRY']._serialized_start=2373
-  _globals['_LOGENTRY']._serialized_end=2473
-  _globals['_GETLOGSREQUEST']._serialized_start=2475
-  _globals['_GETLOGSREQUEST']._serialized_end=2569
-  _globals['_GETLOGSRESPONSE']._serialized_start=2571
-  _globals['_GETLOGSRESPONSE']._serialized_end=2624
+  _globals['_RUNTIMEINFO']._serialized_end=260
+  _globals['_EGRESSPOLICY']._serialized_start=262
+  _globals['_EGRESSPOLICY']._serialized_end=323
+  _globals['_SANDBOXSPEC']._serialized_start=326
+  _globals['_SANDBOXSPEC']._serialized_end=835
+  _globals['_SANDBOXSPEC_METADATAENTRY']._serialized_start=722
+  _globals['_SANDBOXSPEC_METADATAENTRY']._serialized_end=769
+  _globals['_SANDBOXSPEC_ENVENTRY']._serialized_start=771
+  _globals['_SANDBOXSPEC_ENVENTRY']._serialized_end=813
+  _globals['_DRIVE']._serialized_start=837
+  _globals['_DRIVE']._serialized_end=933
+  _globals['_SANDBOXSTATUS']._serialized_start=936
+  _globals['_SANDBOXSTATUS']._serialized_end=1415
+  _globals['_NOTICE']._serialized_start=1418
+  _globals['_NOTICE']._serialized_end=1647
+  _globals['_NOTICE_KIND']._serialized_start=1522
+  _globals['_NOTICE_KIND']._serialized_end=1647
+  _globals['_SANDBOX']._serialized_start=1650
+  _globals['_SANDBOX']._serialized_end=1944
+  _globals['_FAILURE']._serialized_start=1946
+  _globals['_FAILURE']._serialized_end=1986
+  _globals['_METRIC']._serialized_start=1989
+  _globals['_METRIC']._serialized_end=2256
+  _globals['_GETMETRICSREQUEST']._serialized_start=2258
+  _globals['_GETMETRICSREQUEST']._serialized_end=2381
+  _globals['_GETMETRICSRESPONSE']._serialized_start=2383
+  _globals['_GETMETRICSRESPONSE']._serialized_end=2437
+  _globals['_LOGENTRY']._serialized_start=2439
+  _globals['_LOGENTRY']._serialized_end=2539
+  _globals['_GETLOGSREQUEST']._serialized_start=2541
+  _globals['_GETLOGSREQUEST']._serialized_end=2635
+  _globals['_GETLOGSRESPONSE']._serialized_start=2637
+  _globals['_GETLOGSRESPONSE']._serialized_end=2690
 # @@protoc_insertion_point(module_scope)

@@ -127,29 +127,51 @@ Global___Resources: _TypeAlias = Resources  # noqa: Y015
 
 @_typing.final
 class RuntimeInfo(_message.Message):
-    """What a host needs in order to restore a capture. Two of these fit when all fields are equal."""
+    """What a node offers, or what saved memory needs. A node fits if it has the name, the version, and every
+    trait and feature of the CPU.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     CPU_FIELD_NUMBER: _builtins.int
+    CPU_TRAITS_FIELD_NUMBER: _builtins.int
+    CPU_FEATURES_FIELD_NUMBER: _builtins.int
+    OTHER_VERSIONS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"firecracker" or "container"."""
     version: _builtins.str
     """The release of Firecracker or CRIU."""
     cpu: _builtins.str
-    """The architecture, the CPU's vendor and a hash of its features."""
+    """The architecture, the CPU's vendor and a hash of the host's flags. For saved memory that has
+    no `cpu_traits`, the node's must be equal.
+    """
+    @_builtins.property
+    def cpu_traits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What a guest sees of the CPU that allows no other value, such as the vendor and XSAVE's layout."""
+
+    @_builtins.property
+    def cpu_features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The feature bits that a guest sees, in the words that aenv_core/runtimes.py lists."""
+
+    @_builtins.property
+    def other_versions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of a node only: further releases that it keeps, to restore what they saved."""
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         version: _builtins.str = ...,
         cpu: _builtins.str = ...,
+        cpu_traits: _abc.Iterable[_builtins.str] | None = ...,
+        cpu_features: _abc.Iterable[_builtins.int] | None = ...,
+        other_versions: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu", b"cpu", "name", b"name", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu", b"cpu", "cpu_features", b"cpu_features", "cpu_traits", b"cpu_traits", "name", b"name", "other_versions", b"other_versions", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -17,8 +17,9 @@ from cachetools import LRUCache
 
 from aenv_core import metrics
 from aenv_core.errors import NoCapacity, Unavailable, WrongState
+from aenv_core.runtimes import runtime_of
 from aenv_scheduler import placement
-from aenv_scheduler.fleet import Fleet, Node, runtime_of
+from aenv_scheduler.fleet import Fleet, Node
 from aenv_scheduler.placement import Candidate, Capacity, Requirements, Usage
 from aenv_scheduler.timeouts import Timeouts
 
@@ -147,7 +148,7 @@ class Admission:
             waiter.admitted.set_result(reservation)
 
     def _place(self, need: Requirements) -> Reservation | None:
-        group = [] if need.pinned else self._fleet.groups.get(need.runtime, [])
+        group = [] if need.pinned else self._fleet.able_to_restore(need.runtime)
         holders = self._holders.get(need.template) or deque(maxlen=_SAMPLE)
         few = {need.home, *holders, *self._recently_freed, *random.sample(group, min(len(group), _SAMPLE))}
         choice = placement.choose(need, self._candidates(self._open(few, need), holders))
@@ -201,8 +202,8 @@ class Admission:
         if suiting:
             raise NoCapacity(f"cannot {action}: even when empty, {placement.name_limits(need, suiting)}")
         offered = {runtime_of(known[node_id].info.runtime) for node_id in pool}
-        if need.runtime and offered and need.runtime not in offered:
-            others = " and ".join(sorted(map(str, offered))[:4])
+        if need.runtime and offered and not any(each.restores(need.runtime) for each in offered):
+            others = " and ".join(sorted(each.versus(need.runtime) for each in offered)[:4])
             raise WrongState(f"cannot {action}: its memory needs {need.runtime}, and the nodes have {others}")
         if need.avoid:
             raise Unavailable(f"cannot {action}: no other node can take it")

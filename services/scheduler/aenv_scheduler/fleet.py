@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -13,21 +14,17 @@ from sqlalchemy import Connection
 
 from aenv_core import rpc
 from aenv_core.errors import TimedOut, Unavailable
+from aenv_core.runtimes import Runtime, runtime_of
 from aenv_core.v1 import scheduler_pb2
 from aenv_core.v1.nodelet_pb2 import Capacity, NodeInfo
 from aenv_core.v1.nodelet_pb2_grpc import NodeletStub
-from aenv_core.v1.sandbox_pb2 import RuntimeInfo
 from aenv_scheduler.db import nodes
 from aenv_scheduler.db.database import Database
 from aenv_scheduler.db.nodes import NodeRow
-from aenv_scheduler.placement import Runtime, Usage
+from aenv_scheduler.placement import Usage
 from aenv_scheduler.timeouts import Timeouts
 
 log = structlog.get_logger()
-
-
-def runtime_of(info: RuntimeInfo) -> Runtime:
-    return Runtime(info.name, info.version, info.cpu)
 
 
 class NodeletClient:
@@ -105,7 +102,7 @@ class Fleet:
     def __init__(self, database: Database, token: str, timeouts: Timeouts) -> None:
         self.nodes: dict[str, Node] = {}
         # The ids of the nodes of each runtime, and of all under None, to draw samples from.
-        self.groups: dict[Runtime | None, list[str]] = {}
+        self._groups: dict[Runtime | None, list[str]] = {}
         self.with_notices: set[str] = set()
         # Called with a node that may have room that it did not have.
         self.on_room: Callable[[Node], None] = lambda node: None
@@ -120,6 +117,15 @@ class Fleet:
         if node_id and node_id not in self.nodes:  # it may have just joined through another replica
             await self.refresh()
         return self.nodes.get(node_id)
+
+    def able_to_restore(self, saved: Runtime | None) -> list[str]:
+        """The ids of those nodes, or of all for None. The list must not be changed."""
+        if saved is None:
+            return self._groups.get(None, [])
+        fitting = [
+            ids for runtime, ids in self._groups.items() if ids and runtime and runtime.restores(saved)
+        ]
+        return fitting[0] if len(fitting) == 1 else list(itertools.chain.from_iterable(fitting))
 
     async def refresh(self) -> None:
         self.update(await self._database.read(nodes.load))
@@ -237,7 +243,7 @@ class Fleet:
 
     def _group(self, node: Node, change: Callable[[list[str], str], None]) -> None:
         for key in (None, runtime_of(node.info.runtime)):
-            change(self.groups.setdefault(key, []), node.row.id)
+            change(self._groups.setdefault(key, []), node.row.id)
 
     def _retire(self, node: Node) -> None:
         if node.client:

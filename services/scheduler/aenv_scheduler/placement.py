@@ -7,6 +7,8 @@ a template's sandboxes gather until that node is a few ahead of another, and the
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from aenv_core.runtimes import Runtime
+
 # In sandboxes of the size that is being placed.
 TEMPLATE_HEAD_START = 6
 # As a share of the node, as moving a paused sandbox costs a download of layers that no other uses.
@@ -14,15 +16,6 @@ HOME_HEAD_START = 0.25
 # Nodes are overcommitted, so real use counts too: from these percentages on, up to a whole node's load.
 MEMORY_STRAIN = 50
 DISK_STRAIN = 80
-
-
-class Runtime(NamedTuple):
-    name: str
-    version: str
-    cpu: str
-
-    def __str__(self) -> str:
-        return f"{self.name} {self.version} on {self.cpu}"
 
 
 class Usage(NamedTuple):
@@ -72,7 +65,7 @@ class Candidate(NamedTuple):
 def suits(need: Requirements, node: Candidate) -> bool:
     """Whether the node could take the sandbox, if it had the room."""
     allowed = node.id == need.home if need.pinned else node.id not in need.avoid
-    return allowed and need.runtime in (None, node.runtime)
+    return allowed and (need.runtime is None or node.runtime.restores(need.runtime))
 
 
 def exceeded(need: Requirements, node: Candidate) -> str | None:

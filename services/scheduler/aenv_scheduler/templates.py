@@ -7,12 +7,11 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from aenv_core.errors import InvalidArgument, NotFound
+from aenv_core.runtimes import Runtime, runtime_of
 from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_core.v1.store_pb2 import Digest, ListRefsRequest, Ref, RefName
 from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_scheduler import names
-from aenv_scheduler.fleet import runtime_of
-from aenv_scheduler.placement import Runtime
 from aenv_scheduler.timeouts import Timeouts
 
 DEFAULT_CPU_COUNT = 1

@@ -104,7 +104,8 @@ class Guest:
                 Drive(device, drive.mount_path, drive.sub_path, drive.writable)
                 for device, drive in zip(others, below.drives, strict=True)
             ]
-            hardware = Hardware(below.resources, root, deps.cache.tools(below.machine.tools), drives)
+            tools = deps.cache.tools(below.machine.tools)
+            hardware = Hardware(below.resources, root, tools, drives, below.machine.runtime.version)
             if state_id:
                 self.away_ms = below.machine.captured_at_ms and now_ms() - below.machine.captured_at_ms
                 with metrics.stage("restore"):

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from aenv_core import metrics
 from aenv_core.errors import Unsupported, first_error
 from aenv_core.manifests import layers_of
+from aenv_core.runtimes import runtime_of
 from aenv_core.tables import NodeSettings
 from aenv_core.tasks import Tasks
 from aenv_core.v1.record_pb2 import GuestRecord
@@ -214,14 +215,13 @@ class Guests:
         record = GuestRecord(format_version=RECORD_VERSION, below=source)
         below = record.below
         if source.HasField("machine"):
-            if source.machine.runtime != self.runtime:
-                raise Unsupported(
-                    f"it was captured on {describe(source.machine.runtime)}, "
-                    f"and this node has {describe(self.runtime)}"
-                )
+            node, saved = runtime_of(self.runtime), runtime_of(source.machine.runtime)
+            if not node.restores(saved):
+                raise Unsupported(f"it was captured on {saved}, and this node has {node.versus(saved)}")
+            below.machine.runtime.CopyFrom(self._runtime.needs_of(source.machine.runtime))
         else:
             below.resources.CopyFrom(resources)
-            below.machine.runtime.CopyFrom(self.runtime)
+            below.machine.runtime.CopyFrom(self._runtime.needs_of(None))
             below.machine.tools.CopyFrom(self._repository.tools)
 
         with self._deps.cache.lease(below):
@@ -316,7 +316,3 @@ class Guests:
             record.unlink()
         if guest:
             guest.stacks.lease.release()
-
-
-def describe(runtime: RuntimeInfo) -> str:
-    return f"{runtime.name} {runtime.version} (CPU {runtime.cpu})"

@@ -5,8 +5,6 @@ them. The caller sets the deadlines, so any call may be cancelled, and `stop` mu
 any error.
 """
 
-import hashlib
-import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +47,8 @@ class Hardware:
     tools: Path
     # A restore has those of the boot, in the same order.
     drives: Sequence[Drive] = ()
+    # The release of the runtime to use, which is one that the node has. Empty: its current one.
+    version: str = ""
 
 
 @dataclass(frozen=True)
@@ -178,6 +178,9 @@ class Runtime(Protocol):
     def applies_lag(self) -> bool:
         """If not, a restored guest's clocks have either stood still or run on, and only it can tell which."""
 
+    def needs_of(self, saved: RuntimeInfo | None) -> RuntimeInfo:
+        """What the captures of a guest will need, once it is restored here from `saved`, or booted."""
+
     def check_origin(self, origin: str) -> None:
         """Raises unless a guest may have a file system that was made elsewhere, and is in that repository."""
 
@@ -189,13 +192,3 @@ class Runtime(Protocol):
 
     async def close(self) -> None:
         """Gives back what the runtime holds of the host, once every machine has stopped."""
-
-
-def cpu_identity() -> str:
-    first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-    fields = {
-        key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())
-    }
-    vendor = fields.get("vendor_id") or fields.get("CPU implementer", "unknown")
-    features = sorted((fields.get("flags") or fields.get("Features", "")).split())
-    return f"{platform.machine()}-{vendor}-{hashlib.sha256(' '.join(features).encode()).hexdigest()[:12]}"

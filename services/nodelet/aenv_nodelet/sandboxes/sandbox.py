@@ -162,7 +162,8 @@ class Sandbox:
             running = frozen or guest
             assert running
             with self.moving(Verb.START) as record:
-                records.mark_started(record, running.cell.id, timeout_seconds, guests.runtime)
+                runtime = running.record.below.machine.runtime
+                records.mark_started(record, running.cell.id, timeout_seconds, runtime)
         except BaseException as error:
             if guest:
                 await guests.stop(guest)
@@ -387,6 +388,7 @@ class Sandbox:
         try:
             with self.moving(verb, report=verb is not Verb.WAKE) as record:
                 record.cell_id = guest.cell.id
+                record.sandbox.status.runtime.CopyFrom(guest.record.below.machine.runtime)
                 record.ClearField("paused")
         except OSError:
             await self._deps.guests.stop(guest)

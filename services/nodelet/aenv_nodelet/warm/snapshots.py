@@ -1,4 +1,8 @@
-"""Warm snapshots: a template booted once for each runtime and size, so that every create is a restore."""
+"""Warm snapshots: a template booted once for each runtime and size, so that every create is a restore.
+
+Nodes whose CPUs differ only in features share one ref. A node that lacks a feature of the snapshot there uses
+a second ref, which is named for its own features.
+"""
 
 import functools
 import hashlib
@@ -9,6 +13,7 @@ from cachetools import TTLCache
 
 from aenv_core.errors import AenvError
 from aenv_core.ids import new_token
+from aenv_core.runtimes import runtime_of
 from aenv_core.tasks import SingleFlight, Tasks
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources
 from aenv_core.v1.store_pb2 import Manifest
@@ -44,7 +49,7 @@ class WarmSnapshots:
         self._cache = cache
         self._boot_recipe = boot_recipe
         self._tasks = Tasks()
-        # All three by ref.
+        # All three by the shared ref.
         self._making = SingleFlight[str, Manifest]()
         self._unpublished: dict[str, Manifest] = {}
         self._published: TTLCache[str, Manifest] = TTLCache(MAX_REMEMBERED, REMEMBER_SECONDS)
@@ -73,7 +78,8 @@ class WarmSnapshots:
 
     def _ref(self, digest: str, resources: Resources) -> str:
         runtime = self._guests.runtime
-        facts = (runtime.version, runtime.cpu, self._repository.tools.digest, self._boot_recipe)
+        cpu = list(runtime.cpu_traits) or runtime.cpu
+        facts = (runtime.version, cpu, self._repository.tools.digest, self._boot_recipe)
         key = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
         size = f"{resources.cpu_count}-{resources.memory_mib}"
         return f"warm/{digest.removeprefix('sha256:')}/{runtime.name}-{size}-{key}"
@@ -81,7 +87,12 @@ class WarmSnapshots:
     async def _find_or_make(
         self, ref: str, template: Manifest, resources: Resources, say: Callable[[str], object]
     ) -> Manifest:
-        if found := await self._repository.resolve(ref):
+        node, stored_as = runtime_of(self._guests.runtime), ref
+        found = await self._repository.resolve(ref)
+        if found and not node.restores(runtime_of(found.machine.runtime)):
+            stored_as = f"{ref}-{hashlib.sha256(repr(node.cpu_features).encode()).hexdigest()[:16]}"
+            found = await self._repository.resolve(stored_as)
+        if found:
             self._published[ref] = found
             return found
         source = Manifest()
@@ -107,8 +118,8 @@ class WarmSnapshots:
             raise
         warm.machine.memory.template_layers = len(warm.machine.memory.layers)
         self._unpublished[ref] = warm
-        self._tasks.spawn(self._publish(ref, warm, lease))
-        log.info("template warmed", ref=ref)
+        self._tasks.spawn(self._publish(ref, stored_as, warm, lease))
+        log.info("template warmed", ref=stored_as)
         return warm
 
     async def _record_working_set(self, warm: Manifest, nobody: Identity) -> None:
@@ -122,10 +133,10 @@ class WarmSnapshots:
         finally:
             await self._guests.stop(clone)
 
-    async def _publish(self, ref: str, warm: Manifest, lease: Lease) -> None:
+    async def _publish(self, ref: str, stored_as: str, warm: Manifest, lease: Lease) -> None:
         with lease:
             try:
-                await self._repository.publish_as(ref, warm, if_absent=True)
+                await self._repository.publish_as(stored_as, warm, if_absent=True)
                 self._published[ref] = warm
             finally:
                 # If it is damaged, the next start makes another.

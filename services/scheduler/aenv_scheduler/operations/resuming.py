@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from aenv_core.errors import AenvError, NoCapacity, TimedOut, Unavailable, WrongState
+from aenv_core.runtimes import runtime_of
 from aenv_core.v1.nodelet_pb2 import StartRequest
 from aenv_core.v1.sandbox_pb2 import SandboxStatus
 from aenv_core.v1.scheduler_pb2 import ResumeSandboxRequest, ResumeSandboxResponse
@@ -11,7 +12,6 @@ from aenv_scheduler import limits
 from aenv_scheduler.admission import QueueTimeout, Reservation
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import PAUSED, RUNNING, Entry, existing
-from aenv_scheduler.fleet import runtime_of
 from aenv_scheduler.operations.running import OUTDATED, caught_up, move_deadline, unclaimed
 from aenv_scheduler.placement import Requirements
 

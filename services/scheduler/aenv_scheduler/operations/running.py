@@ -17,13 +17,13 @@ from aenv_core.errors import (
     Uncapturable,
     WrongState,
 )
+from aenv_core.runtimes import Runtime, runtime_of
 from aenv_core.v1 import nodelet_pb2
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import END_REASON_KILLED, SandboxStatus
 from aenv_scheduler import limits
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, PAUSED, RUNNING, Entry, existing
-from aenv_scheduler.fleet import runtime_of
 from aenv_scheduler.operations.asking import catch_up
 from aenv_scheduler.templates import ManifestInfo
 
@@ -111,7 +111,10 @@ async def roll_back(deps: Dependencies, request: pb.RollbackSandboxRequest) -> E
                 event.time.GetCurrentTime()
                 now.events.append(event)
 
-        _check_fit(entry, snapshot.info, f"cannot roll back sandbox {entry.id} to {request.snapshot}")
+        node = await deps.fleet.find(entry.node_id)
+        offered = runtime_of(node.info.runtime if node else entry.status.runtime)
+        refusal = f"cannot roll back sandbox {entry.id} to {request.snapshot}"
+        _check_fit(entry, offered, snapshot.info, refusal)
         order = nodelet_pb2.NodeRollbackRequest(target=entry.target, manifest=snapshot.manifest)
         async with deps.fleet.calling(entry.node_id) as nodelet:
             status = await nodelet.Rollback(order, timeout=deps.timeouts.transfer)
@@ -120,8 +123,8 @@ async def roll_back(deps: Dependencies, request: pb.RollbackSandboxRequest) -> E
     return await while_running(deps, request.sandbox_id, "roll back", work)
 
 
-def _check_fit(entry: Entry, info: ManifestInfo, refusal: str) -> None:
-    size, runtime = entry.sandbox.spec.resources, runtime_of(entry.status.runtime)
+def _check_fit(entry: Entry, offered: Runtime, info: ManifestInfo, refusal: str) -> None:
+    size = entry.sandbox.spec.resources
     if info.disk_mib != size.disk_mib:
         raise InvalidArgument(f"{refusal}: its disk has {size.disk_mib} MiB, and not {info.disk_mib}")
     if info.runtime and (info.cpu_count, info.memory_mib) != (size.cpu_count, size.memory_mib):
@@ -129,8 +132,10 @@ def _check_fit(entry: Entry, info: ManifestInfo, refusal: str) -> None:
             f"{refusal}: it has {size.cpu_count} CPUs and {size.memory_mib} MiB, "
             f"and the snapshot's memory was saved with {info.cpu_count} and {info.memory_mib}"
         )
-    if info.runtime not in (None, runtime):
-        raise InvalidArgument(f"{refusal}: it runs on {runtime}, and the snapshot needs {info.runtime}")
+    if (saved := info.runtime) and not offered.restores(saved):
+        raise InvalidArgument(
+            f"{refusal}: it runs on {offered.versus(saved)}, and the snapshot needs {saved}"
+        )
 
 
 async def set_egress(deps: Dependencies, request: pb.SetEgressRequest) -> Entry:

@@ -22,6 +22,7 @@ from aenv_core.errors import (
 )
 from aenv_core.ids import new_id, new_token
 from aenv_core.references import IMAGE_PREFIX, Reference, names_registry
+from aenv_core.runtimes import runtime_of
 from aenv_core.v1 import nodelet_pb2
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import (
@@ -38,7 +39,6 @@ from aenv_scheduler.builds import catalog
 from aenv_scheduler.db.transaction import Transaction
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, PLATFORM_FAULTS, STARTING, Copy, Entry, Notice
-from aenv_scheduler.fleet import runtime_of
 from aenv_scheduler.idempotency import IdempotentCall
 from aenv_scheduler.operations.running import while_running
 from aenv_scheduler.placement import Requirements

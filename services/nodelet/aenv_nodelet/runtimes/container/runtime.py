@@ -18,9 +18,10 @@ from aenv_nodelet.children.process import ENVIRONMENT, Process
 from aenv_nodelet.linux import loop
 from aenv_nodelet.linux.cgroups import Cgroup
 from aenv_nodelet.linux.threads import Threads
+from aenv_nodelet.runtimes import cpu
 from aenv_nodelet.runtimes.container.deps import ContainerDeps
 from aenv_nodelet.runtimes.container.machine import Container
-from aenv_nodelet.runtimes.interface import Cell, Machine, Runtime, cpu_identity
+from aenv_nodelet.runtimes.interface import Cell, Machine, Runtime
 
 PROGRAMS = {"nsenter": "util-linux", "unshare": "util-linux", "tar": "tar"}
 REHEARSAL_SECONDS = 30
@@ -32,6 +33,10 @@ class ContainerRuntime:
     def __init__(self, deps: ContainerDeps, info: RuntimeInfo) -> None:
         self._deps = deps
         self.info = info
+
+    def needs_of(self, saved: RuntimeInfo | None) -> RuntimeInfo:
+        """From now on its programs see all of this host's CPU."""
+        return self.info
 
     def check_origin(self, origin: str) -> None:
         if not listed(self._deps.trusted, *Reference.parse(origin)[:2]):
@@ -104,7 +109,9 @@ async def _open(settings: Settings, assets: Assets) -> ContainerRuntime:
                 f"containers do not work on this host: {reason}; see docs/reference/setup.md"
             ) from None
         raise
-    return ContainerRuntime(deps, RuntimeInfo(name="container", version=version, cpu=cpu_identity()))
+    info = cpu.of_containers()
+    info.name, info.version = "container", version
+    return ContainerRuntime(deps, info)
 
 
 async def _rehearse(deps: ContainerDeps, assets: Assets) -> None:

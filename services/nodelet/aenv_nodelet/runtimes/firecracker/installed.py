@@ -5,14 +5,18 @@ import os
 import platform
 import re
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
+
+import structlog
 
 from aenv_core.assets import Assets
 from aenv_core.config import Settings
 from aenv_core.errors import Unsupported
 from aenv_nodelet.children.process import Process
+
+log = structlog.get_logger()
 
 VERSION_SECONDS = 10
 SET_UP = "run `aenv setup --runtime firecracker`"
@@ -80,7 +84,8 @@ def check_kvm(cpuinfo: str, *, allow_pvm: bool) -> None:
     if platform.machine() == "x86_64" and not allow_pvm and not {"vmx", "svm"} & set(cpuinfo.split()):
         raise Unsupported(
             "the CPU shows neither vmx nor svm; use bare metal or turn on nested virtualisation "
-            "(on a PVM host, set firecracker.allow_pvm and name a PVM guest kernel)"
+            "(on a PVM host, set firecracker.allow_pvm, and name a PVM guest kernel and a Firecracker "
+            "that is patched for PVM)"
         )
     if not os.path.exists("/dev/kvm"):
         raise Unsupported("there is no /dev/kvm; load the module kvm_intel or kvm_amd")
@@ -97,13 +102,32 @@ async def find(settings: Settings, assets: Assets) -> Installed:
         if not path.stat().st_mode & stat.S_IROTH:
             raise Unsupported(f"each microVM reads {path} under a uid of its own; run `chmod a+r` on it")
 
+    return Installed(binary, jailer, kernel, initrd, await _usable_version(settings, binary, jailer))
+
+
+async def find_others(settings: Settings, current: Installed) -> dict[str, Installed]:
+    """The cache's other releases, by version. Each restores the memory that it saved, and boots nothing."""
+    found = {}
+    for folder in sorted(settings.cache.glob("firecracker-*/")):
+        binary, jailer = (folder / "firecracker").resolve(), (folder / "jailer").resolve()
+        try:
+            version = await _usable_version(settings, binary, jailer)
+        except Unsupported as error:
+            log.warning("cannot use a release of Firecracker", folder=str(folder), error=str(error))
+            continue
+        if version != current.version:
+            found[str(version)] = replace(current, binary=binary, jailer=jailer, version=version)
+    return found
+
+
+async def _usable_version(settings: Settings, binary: Path, jailer: Path) -> Version:
     seconds = VERSION_SECONDS * settings.deadline_scale
     version, jailers = await _version(binary, seconds), await _version(jailer, seconds)
     if version.objection:
         raise Unsupported(f"Firecracker {version} is refused: {version.objection}; use {TRIED[-1]}")
     if jailers != version:
         raise Unsupported(f"the jailer is release {jailers} and Firecracker {version}; use both from one")
-    return Installed(binary, jailer, kernel, initrd, version)
+    return version
 
 
 def _file(setting: str, path: Path | None) -> Path:

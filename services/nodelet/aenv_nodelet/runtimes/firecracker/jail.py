@@ -63,7 +63,8 @@ class Jail:
     ) -> "Jail":
         """Returns once the API answers. `wrap` puts the jailer's command line in its cgroup."""
         root = folder / installed.binary.name / JAIL_ID / "root"
-        shutil.rmtree(root, ignore_errors=True)  # that of a VMM that died unused
+        for unused in list(folder.glob(f"*/{JAIL_ID}/root")):  # of a VMM that this one replaces
+            shutil.rmtree(unused, ignore_errors=True)
         root.mkdir(parents=True)
         root.parents[1].chmod(0o700)
         command = [str(installed.jailer), "--id", JAIL_ID, "--exec-file", str(installed.binary)]

@@ -5,7 +5,7 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,14 +61,16 @@ class MicroVmDeps:
 
     settings: Settings
     installed: Installed
+    # By version: the releases that are kept for the memory that they saved.
+    others: Mapping[str, Installed]
     loaded: working_set.Loaded
 
-    async def start_jail(self, cell: Cell) -> Jail:
+    async def start_jail(self, cell: Cell, installed: Installed) -> Jail:
         namespace, seconds = cell.network.namespace, JAILER_SECONDS * self.settings.deadline_scale
         try:
             async with asyncio.timeout(seconds):
                 return await Jail.start(
-                    self.installed, cell.folder, uid_of(namespace), namespace, cell.cgroup.wrap
+                    installed, cell.folder, uid_of(namespace), namespace, cell.cgroup.wrap
                 )
         except TimeoutError:
             raise TimedOut(f"Firecracker did not start within {seconds:g} s") from None
@@ -90,7 +92,7 @@ class MicroVm:
         self._diff = cell.folder / "memory.diff"
         # For a later nodelet: the working set, which this guest hands on to its captures.
         self._inheritance = cell.folder / saved_state.DESCRIPTION_FILE
-        self.frozen = self.stopped = False
+        self.frozen = self.stopped = self._changing_jail = False
         self._ending: Ending | None = None
         # Runs only while the guest does.
         self._upkeep = Tasks()
@@ -211,7 +213,7 @@ class MicroVm:
 
     def fault(self) -> Ending | None:
         jail = self._jail
-        if not self._ending and not self.stopped and jail.process.is_dying():
+        if not (self._ending or self.stopped or self._changing_jail) and jail.process.is_dying():
             oom_kills = self._cell.cgroup.oom_kills()
             self._ending = endings.explain(
                 jail.process.returncode, oom_kills, jail.console.text(), jail.log.text()
@@ -240,10 +242,13 @@ class MicroVm:
 
     async def _connect(self, hardware: Hardware, files: dict[str, Path]) -> None:
         """Gives the VMM its limits and its files."""
-        if self._jail.process.is_dying():  # while it waited in the pool
-            self._ending = None
+        release = self._deps.others.get(hardware.version, self._deps.installed)
+        # The VMM that waited in the pool is of the current release, and may have died there.
+        if release.version != self._version or self._jail.process.is_dying():
+            self._ending, self._changing_jail, self._version = None, True, release.version
             await self._jail.close()
-            self._move_into(await self._deps.start_jail(self._cell))
+            self._move_into(await self._deps.start_jail(self._cell, release))
+            self._changing_jail = False
         size = hardware.resources
         # The VMM writes the Diff, so the host charges it for that too: up to the guest's memory again.
         memory = (2 * size.memory_mib + VMM_MIB) << 20

@@ -12,11 +12,12 @@ from aenv_core.config import Settings
 from aenv_core.errors import AenvError, Unsupported
 from aenv_core.v1.sandbox_pb2 import Resources, RuntimeInfo
 from aenv_nodelet.linux import mounts
+from aenv_nodelet.runtimes import cpu
 from aenv_nodelet.runtimes.firecracker import devices, endings, installed, working_set
 from aenv_nodelet.runtimes.firecracker.installed import TRIED
 from aenv_nodelet.runtimes.firecracker.jail import FIRST_UID, Jail, uid_of
 from aenv_nodelet.runtimes.firecracker.machine import MicroVm, MicroVmDeps
-from aenv_nodelet.runtimes.interface import Cell, Runtime, cpu_identity
+from aenv_nodelet.runtimes.interface import Cell, Runtime
 
 log = structlog.get_logger()
 
@@ -71,28 +72,43 @@ async def open_runtime(settings: Settings, assets: Assets, run: Path) -> Runtime
     try:
         installed.check_kvm(Path("/proc/cpuinfo").read_text(), allow_pvm=settings.firecracker.allow_pvm)
         found = await installed.find(settings, assets)
-    except Unsupported as error:
+        info = cpu.of_microvms()
+    except (Unsupported, OSError) as error:
         raise Unsupported(f"cannot run Firecracker on this host: {error}") from None
     if not found.version.tried:
         tried = [str(version) for version in TRIED]
         log.warning("this release of Firecracker is untried", version=str(found.version), tried=tried)
-    return FirecrackerRuntime(MicroVmDeps(settings, found, working_set.Loaded()))
+    others = await installed.find_others(settings, found)
+    info.name, info.version = "firecracker", str(found.version)
+    info.other_versions.extend(others)
+    return FirecrackerRuntime(MicroVmDeps(settings, found, others, working_set.Loaded()), info)
 
 
 class FirecrackerRuntime:
     applies_lag = False
 
-    def __init__(self, deps: MicroVmDeps) -> None:
+    def __init__(self, deps: MicroVmDeps, info: RuntimeInfo) -> None:
         self._deps = deps
         self._scale = deps.settings.deadline_scale
-        self.info = RuntimeInfo(name="firecracker", version=str(deps.installed.version), cpu=cpu_identity())
+        self.info = info
+
+    def needs_of(self, saved: RuntimeInfo | None) -> RuntimeInfo:
+        """A microVM keeps the release and the CPUID that it was booted with."""
+        if saved and saved.cpu_traits:
+            return saved
+        # Memory that names no traits was saved on a host with the same flags as this one.
+        needs = RuntimeInfo()
+        needs.CopyFrom(self.info)
+        needs.version = (saved or self.info).version
+        needs.ClearField("other_versions")
+        return needs
 
     def check_origin(self, origin: str) -> None:
         """Only the guest's own kernel mounts it."""
 
     async def prepare(self, cell: Cell) -> MicroVm:
         await cell.network.attach_tap(uid_of(cell.network.namespace))
-        return MicroVm(self._deps, cell, await self._deps.start_jail(cell))
+        return MicroVm(self._deps, cell, await self._deps.start_jail(cell, self._deps.installed))
 
     async def adopt(self, cell: Cell, *, frozen: bool = False) -> MicroVm | None:
         jail = await Jail.find(cell.folder, uid_of(cell.network.namespace), cell.cgroup.processes())
