@@ -15,25 +15,24 @@ from aenv_cli.setup import firecracker, host, install
 from aenv_cli.setup.programs import silent
 from aenv_core.config import Settings
 from aenv_core.errors import AenvError, Corrupt, Unavailable
+from aenv_nodelet.runtimes.firecracker import installed
 
-RELEASE = f"v1.16.1-{os.uname().machine}"
-ARCHIVE = f"/releases/download/v1.16.1/firecracker-{RELEASE}.tgz"
-CHECKSUM = f"{ARCHIVE}.sha256.txt"
+MACHINE = os.uname().machine
+RELEASE = f"v1.12.1-{MACHINE}"
+ARCHIVE = f"/releases/download/v1.12.1/firecracker-{RELEASE}.tgz"
 
 
 class FakeReleases(http.server.BaseHTTPRequestHandler):
     """Serves bytes, and redirects to a string."""
 
-    def do_HEAD(self):
+    def do_GET(self):
         page = self.server.pages.get(self.path)
         self.send_response(404 if page is None else 302 if isinstance(page, str) else 200)
         if isinstance(page, str):
             self.send_header("Location", page)
         self.end_headers()
-        if self.command == "GET" and isinstance(page, bytes):
+        if isinstance(page, bytes):
             self.wfile.write(page)
-
-    do_GET = do_HEAD
 
     def log_message(self, *_):
         pass
@@ -50,21 +49,18 @@ def archive_of(programs):
     return buffer.getvalue()
 
 
-def published(archive):
-    checksum = f"{hashlib.sha256(archive).hexdigest()}  firecracker-{RELEASE}.tgz\r\n"
-    return {"/storage/1": archive, CHECKSUM: checksum.encode()}
-
-
 @pytest.fixture
-def server():
+def server(monkeypatch):
+    def publish(archive):
+        """As the pinned release, which cannot be had here."""
+        server.pages["/storage/1"] = archive
+        monkeypatch.setitem(firecracker.SHA256, MACHINE, hashlib.sha256(archive).hexdigest())
+
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), FakeReleases) as server:
         server.url = f"http://127.0.0.1:{server.server_port}/releases"
-        server.pages = {
-            "/releases/latest": "/releases/tag/v1.16.1",
-            "/releases/tag/v1.16.1": b"",
-            ARCHIVE: "/storage/1",
-            **published(archive_of({"firecracker": "echo Firecracker", "jailer": "echo Jailer"})),
-        }
+        server.pages = {"/releases/latest": "/releases/tag/v9.0.0", ARCHIVE: "/storage/1"}
+        server.publish = publish
+        publish(archive_of({"firecracker": "echo Firecracker v1.12.1", "jailer": "echo Jailer v1.12.1"}))
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -78,14 +74,43 @@ def kvm_host(server, cache, monkeypatch):
     return Settings(cache=cache, firecracker={"kernel": "/opt/vmlinux", "initrd": "/opt/initrd"})
 
 
-def test_a_kvm_host_gets_the_current_release_once(server, kvm_host):
+def test_a_kvm_host_gets_the_pinned_release_once(server, kvm_host):
     assets = install(kvm_host)
-    assert subprocess.check_output([assets.firecracker.binary]) == b"Firecracker\n"
-    assert subprocess.check_output([assets.firecracker.jailer]) == b"Jailer\n"
+    assert subprocess.check_output([assets.firecracker.binary]) == b"Firecracker v1.12.1\n"
+    assert subprocess.check_output([assets.firecracker.jailer]) == b"Jailer v1.12.1\n"
     assert assets.criu
 
     server.pages.clear()
     assert install(kvm_host) == assets
+
+
+def test_the_pinned_release_is_one_that_the_tests_run():
+    assert installed.Version.parse(firecracker.TAG).tried
+
+
+async def test_a_node_keeps_the_releases_that_earlier_set_ups_fetched(server, kvm_host):
+    def fetched_earlier(folder, version):
+        (folder := kvm_host.cache / folder).mkdir()
+        for name in ("firecracker", "jailer"):
+            (folder / name).write_text(f"#!/bin/sh\necho v{version}\n")
+            (folder / name).chmod(0o755)
+        return folder
+
+    earlier = install(kvm_host, {"container"})
+    earlier.firecracker = firecracker.of_piece(fetched_earlier("firecracker-0123456789abcdef", "1.16.1"))
+    earlier.save(kvm_host.cache)
+    fetched_earlier("firecracker-refused", "1.14.0")
+    (fetched_earlier("firecracker-broken", "1.15.1") / "jailer").unlink()
+
+    assets = install(kvm_host)
+
+    settings = Settings(cache=kvm_host.cache, firecracker=dict.fromkeys(("kernel", "initrd"), "/etc/passwd"))
+    current = await installed.find(settings, assets)
+    others = await installed.find_others(settings, current)
+    assert str(current.version) == "1.12.1"
+    assert {version: each.binary for version, each in others.items()} == {
+        "1.16.1": earlier.firecracker.binary
+    }
 
 
 def test_a_failed_download_stops_set_up_only_if_firecracker_was_asked_for(server, kvm_host, capfd):
@@ -100,22 +125,25 @@ def test_a_failed_download_stops_set_up_only_if_firecracker_was_asked_for(server
 
 
 @pytest.mark.parametrize(
-    ("pages", "error", "message"),
+    ("archive", "pinned", "error", "message"),
     [
-        ({"/storage/1": archive_of({"firecracker": "", "jailer": ""})}, Corrupt, "is published beside it"),
-        ({CHECKSUM: b"<html>Sign in</html>"}, Corrupt, "holds no SHA-256"),
-        ({CHECKSUM: None}, Unavailable, "404"),
-        ({"/releases/latest": b""}, Unavailable, "cannot tell Firecracker's current release"),
-        ({"/storage/1": bytes(2 << 20)}, Corrupt, "larger than 1 MiB"),
-        (published(b"no archive"), Corrupt, "cannot unpack"),
-        (published(archive_of({"firecracker": ""})), Corrupt, "holds no file .*jailer"),
-        (published(archive_of({"firecracker": "exit 1", "jailer": ""})), AenvError, "cannot run firecracker"),
+        (archive_of({"firecracker": "", "jailer": ""}), False, Corrupt, "but that of the release is"),
+        (b"<html>Sign in</html>", False, Corrupt, "but that of the release is"),
+        (None, False, Unavailable, "404"),
+        (bytes(2 << 20), False, Corrupt, "larger than 1 MiB"),
+        (b"no archive", True, Corrupt, "cannot unpack"),
+        (archive_of({"firecracker": ""}), True, Corrupt, "holds no file .*jailer"),
+        (archive_of({"firecracker": "exit 1", "jailer": ""}), True, AenvError, "cannot run firecracker"),
     ],
-    ids=["altered", "bad checksum", "no checksum", "no tag", "huge", "not a tar", "no jailer", "broken"],
+    ids=["altered", "a portal", "absent", "huge", "not a tar", "no jailer", "broken"],
 )
-def test_a_wrong_release_is_refused_and_nothing_is_kept(server, tmp_path, monkeypatch, pages, error, message):
+def test_a_wrong_release_is_refused_and_nothing_is_kept(
+    server, tmp_path, monkeypatch, archive, pinned, error, message
+):
     monkeypatch.setattr(firecracker, "MAX_BYTES", 1 << 20)
-    server.pages |= pages
+    server.pages["/storage/1"] = archive
+    if pinned:
+        server.publish(archive)
     with pytest.raises(error, match=message):
         firecracker.piece(tmp_path, server.url).make(silent)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]

@@ -1,8 +1,7 @@
-"""Firecracker and its jailer, from its makers' current release."""
+"""Firecracker and its jailer, from the release of its makers that the tests run."""
 
 import hashlib
 import os
-import re
 import shutil
 import ssl
 import tarfile
@@ -13,50 +12,51 @@ import httpx
 from aenv_cli.setup.cache import Piece
 from aenv_cli.setup.programs import Report, run
 from aenv_core.assets import Firecracker
-from aenv_core.errors import Corrupt, Unavailable
+from aenv_core.errors import Corrupt, Unavailable, Unsupported
 
 RELEASES = "https://github.com/firecracker-microvm/firecracker/releases"
+TAG = "v1.12.1"
+# Of each architecture's archive, as several unrelated projects pin it. One of them also records the hash of
+# the x86-64 program inside, which is that of the program in the tests.
+SHA256 = {
+    "x86_64": "0a75e67ef6e4c540a2cf248b06822b0be9820cbba9fe19f9e0321200fe76ff6b",
+    "aarch64": "785bc9d30756bff0c03fb275baac957363f9ba98f78a2272405dcb6929ebb953",
+}
 # A release is under 20 MiB.
 MAX_BYTES = 256 << 20
 _CURE = "or name binaries of your own in the settings firecracker.binary and firecracker.jailer"
 
 
 def piece(cache: Path, releases: str = RELEASES) -> Piece:
-    """A newer release never replaces this one unasked, because snapshots restore only on their own format."""
+    """Each release gets a folder of its own. Nodes use the earlier ones for the memory that those saved."""
+    machine = os.uname().machine
+    release = f"{TAG}-{machine}"
+    url = f"{releases}/download/{TAG}/firecracker-{release}.tgz"
 
     def build(draft: Path, work: Path, report: Report) -> None:
+        if machine not in SHA256:
+            raise Unsupported(f"cannot download Firecracker for {machine}: use an x86-64 host, {_CURE}")
         try:
             # The system's certificates, which include a company's proxy where httpx's own do not.
             with httpx.Client(
                 follow_redirects=True, timeout=30, verify=ssl.create_default_context()
             ) as client:
-                release = f"{(tag := _current_tag(client, releases))}-{os.uname().machine}"
-                url = f"{releases}/download/{tag}/firecracker-{release}.tgz"
-                _download(client, f"{url}.sha256.txt", work / "checksum", report)
                 _download(client, url, work / "archive", report)
         except httpx.HTTPError as error:
             cause = str(error).partition("\n")[0] or type(error).__name__
             raise Unavailable(
                 f"cannot download Firecracker from {releases}: {cause}; try again, {_CURE}"
             ) from None
-        _verify(work / "archive", work / "checksum", url)
+        _verify(work / "archive", SHA256[machine], url)
         for name in ("firecracker", "jailer"):
             _unpack(work / "archive", f"release-{release}/{name}-{release}", draft / name)
-            run([draft / name, "--version"], f"run {name} {tag}", seconds=60)
+            run([draft / name, "--version"], f"run {name} {TAG}", seconds=60)
 
-    return Piece.of(cache, "firecracker", "Firecracker's current release", os.uname().machine, build)
+    return Piece.of(cache, "firecracker", f"Firecracker {TAG}", [release, SHA256.get(machine)], build)
 
 
 def of_piece(folder: Path) -> Firecracker:
     return Firecracker(binary=folder / "firecracker", jailer=folder / "jailer")
-
-
-def _current_tag(client: httpx.Client, releases: str) -> str:
-    """By the redirect of `latest`: unlike GitHub's API, it has no rate limit that a fleet would reach."""
-    page = client.head(f"{releases}/latest").raise_for_status().url
-    if not (match := re.search(r"/tag/(v\d+\.\d+\.\d+)$", page.path)):
-        raise Unavailable(f"cannot tell Firecracker's current release from {page}; try again, {_CURE}")
-    return match[1]
 
 
 def _download(client: httpx.Client, url: str, target: Path, report: Report) -> None:
@@ -68,14 +68,11 @@ def _download(client: httpx.Client, url: str, target: Path, report: Report) -> N
             report(f"{url.rpartition('/')[2]}: {file.tell() / 2**20:.1f} MiB")
 
 
-def _verify(archive: Path, checksum: Path, url: str) -> None:
-    published = re.search(rb"\b[0-9a-f]{64}\b", checksum.read_bytes().lower())
-    if not published:
-        raise Corrupt(f"{url}.sha256.txt holds no SHA-256 checksum")
+def _verify(archive: Path, pinned: str, url: str) -> None:
     with archive.open("rb") as file:
         found = hashlib.file_digest(file, "sha256").hexdigest()
-    if found != published[0].decode():
-        raise Corrupt(f"{url} has the SHA-256 {found}, but {published[0].decode()} is published beside it")
+    if found != pinned:
+        raise Corrupt(f"{url} has the SHA-256 {found}, but that of the release is {pinned}")
 
 
 def _unpack(archive: Path, name: str, target: Path) -> None:
