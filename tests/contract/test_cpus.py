@@ -53,6 +53,12 @@ def store_changed(cluster, ref, change, name):
     ask_store(cluster, "PutRef", PutRefRequest(ref=Ref(name=name, manifest=digest)))
 
 
+def start_as_if_saved(cluster, snapshot, change):
+    saved = ask_store(cluster, "GetRef", RefName(name=f"snapshots/{snapshot.snapshot_id.partition(':')[0]}"))
+    store_changed(cluster, saved, change, f"snapshots/{(name := new_snapshot_id())}")
+    return create(name)
+
+
 def reported_cpu(cluster):
     return cluster.api.get("/nodes").json()[0]["cpu"]
 
@@ -79,18 +85,13 @@ def test_a_paused_sandbox_and_a_warm_snapshot_outlive_a_kernel_that_names_other_
 
 
 def test_saved_memory_runs_on_a_cpu_with_more_features_and_on_none_that_lacks_what_it_saw(cluster):
-    snapshot_id = busy_sandbox().create_snapshot().snapshot_id.partition(":")[0]
-    saved = ask_store(cluster, "GetRef", RefName(name=f"snapshots/{snapshot_id}"))
+    snapshot = busy_sandbox().create_snapshot()
 
-    def start_as_if_saved(change):
-        store_changed(cluster, saved, change, f"snapshots/{(name := new_snapshot_id())}")
-        return create(name)
-
-    assert_holds(start_as_if_saved(with_fewer_features), "first")
+    assert_holds(start_as_if_saved(cluster, snapshot, with_fewer_features), "first")
     with pytest.raises(SandboxException, match="which lacks the features"):
-        start_as_if_saved(with_more_features)
+        start_as_if_saved(cluster, snapshot, with_more_features)
     with pytest.raises(SandboxException, match="which lacks xsave9=8@4096"):
-        start_as_if_saved(with_another_xsave_layout)
+        start_as_if_saved(cluster, snapshot, with_another_xsave_layout)
 
 
 def test_a_node_uses_the_warm_snapshot_of_a_lesser_cpu_but_not_that_of_a_greater(own_cluster):

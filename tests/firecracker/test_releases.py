@@ -1,54 +1,58 @@
-"""A node whose release of Firecracker has changed under its sandboxes."""
+"""A node that keeps a second release of Firecracker."""
 
-import signal
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
 from aenv_core.config import load_settings
-from tests.contract.test_faults import assert_holds, busy_sandbox, change
+from aenv_nodelet.runtimes.firecracker.installed import Version
+from tests.contract.test_cpus import start_as_if_saved, with_fewer_features
 from tests.firecracker.microvm import MicroVm
-from tests.framework.sandboxes import create, fork, resume
+from tests.framework.sandboxes import create, resume, sh
 from tests.framework.waiting import SCALE
 from tests.rig.host import runtime_variables
 
 
-def release_of(cluster, sandbox):
-    """As its VMM says, and as its next capture will."""
-    vm = MicroVm(cluster, sandbox)
-    return {vm.api("GET", "/")["vmm_version"], vm.below().machine.runtime.version}
+def keep_fake_release(cache):
+    """The tests have one release, so the other is a copy under a new number. Returns both numbers."""
+    programs = {"firecracker": "AENV_FIRECRACKER_BINARY", "jailer": "AENV_FIRECRACKER_JAILER"}
+    programs = {name: Path(runtime_variables()[variable]) for name, variable in programs.items()}
+    current = str(Version.parse(subprocess.check_output([programs["jailer"], "--version"], text=True)))
+    kept = current[:-1] + "9"
+    (folder := cache / "firecracker-kept").mkdir()
+    for name, program in programs.items():
+        (folder / name).write_bytes(program.read_bytes().replace(current.encode(), kept.encode()))
+        (folder / name).chmod(0o755)
+    return current, kept
 
 
 @pytest.mark.timeout(240 * SCALE)
-def test_saved_memory_is_restored_by_the_release_that_saved_it_and_new_guests_get_the_new_one(cluster):
-    sandbox = busy_sandbox()
-    (old,) = release_of(cluster, sandbox)
-    sandbox.pause()
-    # The tests have one release. The new one is a copy that calls itself otherwise.
-    new = old[:-1] + "9"
-    cache, variables = cluster.host.node_folder(cluster) / "upgraded", runtime_variables()
-    cluster.host.sh(f"""
-        mkdir -p {cache}/firecracker-old {cache}/new; cd {cache}
-        cp {load_settings().cache}/assets.json .
-        cp {variables["AENV_FIRECRACKER_BINARY"]} firecracker-old/firecracker
-        cp {variables["AENV_FIRECRACKER_JAILER"]} firecracker-old/jailer
-        for name in firecracker jailer; do
-            LC_ALL=C sed 's/{old.replace(".", "[.]")}/{new}/' firecracker-old/$name >new/$name-next
-        done
-        chmod +x new/*
-    """)
-    upgraded = {
-        "AENV_CACHE": str(cache),
-        "AENV_FIRECRACKER_BINARY": f"{cache}/new/firecracker-next",
-        "AENV_FIRECRACKER_JAILER": f"{cache}/new/jailer-next",
-    }
-    cluster.host.restart_nodelet(cluster, signal.SIGTERM, **upgraded)
-    try:
-        change(resume(sandbox), "second")
-        (child,) = fork(sandbox, 1)
+def test_saved_memory_stays_with_the_release_and_the_cpu_that_it_was_booted_with(own_cluster, tmp_path):
+    shutil.copy(load_settings().cache / "assets.json", tmp_path)
+    current, kept = keep_fake_release(tmp_path)
+    cluster = own_cluster(AENV_CACHE=str(tmp_path))
 
-        assert_holds(child, "first", "second")
-        assert release_of(cluster, sandbox) == release_of(cluster, child) == {old}
-        assert release_of(cluster, create()) == {new}
-    finally:
-        cluster.kill_all()
-        cluster.host.restart_nodelet(cluster, signal.SIGTERM)
+    def runs_on(sandbox):
+        """The release as its VMM says, and what its next capture will need."""
+        vm = MicroVm(cluster, sandbox)
+        return vm.api("GET", "/")["vmm_version"], vm.below().machine.runtime
+
+    def from_elsewhere(manifest):
+        with_fewer_features(manifest)
+        manifest.machine.runtime.version = kept
+
+    new = create()
+    sh(new, "echo remembered >/dev/shm/note")
+    release, needs = runs_on(new)
+    assert (release, needs.version, needs.other_versions) == (current, current, [])
+    assert "xsave2=256@576" in needs.cpu_traits
+
+    old = start_as_if_saved(cluster, new.create_snapshot(), from_elsewhere)
+    old.pause()
+
+    assert sh(resume(old), "cat /dev/shm/note") == "remembered"
+    release, old_needs = runs_on(old)
+    assert (release, old_needs.version, old_needs.cpu) == (kept, kept, "another host")
+    assert old_needs.cpu_features != needs.cpu_features
