@@ -164,6 +164,8 @@ class NetworkSettings(Table):
     pool: IPv4Network = IPv4Network("10.213.0.0/16")
     # Private ranges that sandboxes may reach all the same. An address of the host must be listed by itself.
     allow: Annotated[list[IPv4Network], Commas, Field(max_length=256)] = []
+    # Further ranges to close. Only the entries of `allow` that lie within one open a part of it.
+    deny: Annotated[list[IPv4Network], Commas, Field(max_length=256)] = []
     # Empty: those of /etc/resolv.conf.
     dns_servers: Annotated[list[IPv4Address], Commas, Field(max_length=8)] = []
 

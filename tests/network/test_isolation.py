@@ -8,7 +8,7 @@ import pytest
 
 from aenv_core import guest as constants
 from aenv_nodelet.network import plumbing, rules
-from tests.framework.internet import CLOSED, ECHO_PORT, EXAMPLE, HOST, METADATA, OTHER, PRIVATE, ip
+from tests.framework.internet import API, CLOSED, ECHO_PORT, EXAMPLE, HOST, METADATA, OTHER, PRIVATE, ip
 from tests.framework.waiting import eventually
 from tests.network.guests import echoes, receive, tracked
 
@@ -76,6 +76,15 @@ async def test_the_operator_opens_ranges_for_one_node_and_the_host_only_by_name(
     guest = await (await start_node(allow=[HOST])).guest()
     assert await guest.reaches(HOST, host_port)
     assert not await guest.reaches(PRIVATE)
+
+
+async def test_the_operator_closes_further_ranges_and_opens_only_what_lies_within(internet, start_node):
+    node = await start_node(deny=["203.0.113.0/24", PRIVATE], allow=[API, "10.0.0.0/8"])
+    guest = await node.guest(allow=[EXAMPLE])
+    assert not await guest.reaches(EXAMPLE)
+    assert not await guest.reaches(PRIVATE)
+    assert await guest.reaches(API)
+    assert await guest.reaches(OTHER)
 
 
 async def test_neighbours_are_refused_whatever_is_allowed(internet, start_node):

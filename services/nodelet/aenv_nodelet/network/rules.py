@@ -57,7 +57,10 @@ _REFUSE = """chain refuse {
 def closed_spans(settings: NetworkSettings) -> list[Span]:
     """What no policy opens."""
     private = (span(IPv4Network(block)) for block in PRIVATE_RANGES)
-    return subtract([*subtract(private, map(span, settings.allow)), span(settings.pool)], [])
+    closed = [*subtract(private, map(span, settings.allow)), span(settings.pool)]
+    for block in settings.deny:
+        closed += subtract([span(block)], (span(part) for part in settings.allow if part.subnet_of(block)))
+    return subtract(closed, [])
 
 
 def host_table(name: str, group: int, settings: NetworkSettings) -> str:
