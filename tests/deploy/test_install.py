@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from aenv_cli.setup import checks
 from tests.deploy.engine import run, run_the_example
 from tests.framework.memory import remember, start_rememberer
 from tests.framework.sandboxes import create, resume
@@ -49,12 +50,24 @@ def host(docker, source, cache):
     host.boot = boot
     boot()
     yield host
-    print(host("journalctl --no-pager -n 60 -u 'aenv*'"))
+    print(host("journalctl --no-pager -n 60 -u 'aenv*' || true"))
     docker("stop", "--time=120", "host")
+    docker("rm", "host")
 
 
 def test_the_scripts_pass_shellcheck(source):
     run("shellcheck", *source.glob("deploy/*.sh"), *source.glob("scripts/*.sh"))
+
+
+def test_the_script_takes_the_kernels_that_the_doctor_does(host):
+    """Each run stops at the next check, since this host has no KVM."""
+    taken = ["6.1.0-37-amd64", "6.1.0-9-cloud-amd64", "6.8.0-51-generic", "6.12.38+deb13-amd64", "10.0.1"]
+    refused = ["5.15.0-130-generic", "6.0.19", "5.10.0-33-amd64"]
+    for release in taken + refused:
+        host(f"printf '#!/bin/sh\\necho {release}\\n' | install /dev/stdin /usr/local/bin/uname")
+        said = host("! /src/deploy/install.sh 2>&1")
+        assert ("needs KVM" if release in taken else f"Linux {release} is older than 6.1") in said
+        assert (checks.kernel(release).status == "ok") == (release in taken)
 
 
 def test_install_upgrade_restart_and_uninstall_lose_no_sandbox(docker, host, monkeypatch):
