@@ -10,6 +10,7 @@ import contextlib
 import os
 import signal
 import socket
+import time
 from typing import Literal
 
 import structlog
@@ -38,6 +39,8 @@ OnStop = Literal["keep", "pause", "drain"]
 RETRY_SECONDS = 1
 # Leaves a third of the manifests' grace period for pausing what has not moved.
 DRAIN_SECONDS = 600
+# How long a drain that fails is tried again: enough for a pod and its volume to come up on another host.
+REDRAIN_SECONDS = 180
 # A nodelet that fails this often in a row without ever listening has a fault that its log names.
 HOPELESS_STARTS = 3
 
@@ -129,18 +132,27 @@ class Keeper:
                 await asyncio.sleep(RETRY_SECONDS)
 
     async def _drain(self) -> None:
-        settings = self._settings
+        """Tries for a while, since a rollout replaces the scheduler and the store along with this node."""
+        settings, began = self._settings, time.monotonic()
         node, patience = NodeId(node_id=settings.node.id), DRAIN_SECONDS * settings.deadline_scale
         async with Connection("the scheduler", settings.scheduler_address, self._token) as connection:
-            scheduler = connection.stub(SchedulerStub)
-            try:
-                nodes = (await scheduler.ListNodes(Empty(), timeout=patience)).nodes
-                # An operator's drain stays in force. Ours must not, or the next nodelet would stand idle.
-                if not any(each.info.id == node.node_id and each.draining for each in nodes):
-                    self._undrain.touch()
-                await scheduler.DrainNode(node, timeout=patience)
-            except AenvError as error:
-                log.warning("pausing the sandboxes that did not move", error=str(error))
+            scheduler, alone = connection.stub(SchedulerStub), False
+            while True:
+                try:
+                    nodes = (await scheduler.ListNodes(Empty(), timeout=patience)).nodes
+                    others = [each for each in nodes if each.info.id != node.node_id]
+                    alone = all(each.draining or each.info.stopping for each in others)
+                    # An operator's drain stays in force. Ours must not, or the next nodelet would stand idle.
+                    if not any(each.info.id == node.node_id and each.draining for each in nodes):
+                        self._undrain.touch()
+                    await scheduler.DrainNode(node, timeout=began + patience - time.monotonic())
+                    return
+                except AenvError as error:
+                    if alone or time.monotonic() - began > REDRAIN_SECONDS * settings.deadline_scale:
+                        log.warning("pausing the sandboxes that did not move", error=str(error))
+                        return
+                    log.warning("cannot drain this node yet", error=str(error))
+                await asyncio.sleep(RETRY_SECONDS)
 
     async def _obey(self, ordered: asyncio.Task[OnStop]) -> None:
         order = await ordered
