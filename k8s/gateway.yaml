@@ -29,6 +29,8 @@ spec:
           startupProbe: { httpGet: { path: /livez, port: metrics }, periodSeconds: 2, failureThreshold: 150 }
           readinessProbe: { httpGet: { path: /readyz, port: metrics }, timeoutSeconds: 5 }
           livenessProbe: { httpGet: { path: /livez, port: metrics }, timeoutSeconds: 5, failureThreshold: 6 }
+          # Hosts go on sending new connections to a pod for a moment after it is told to stop.
+          lifecycle: { preStop: { exec: { command: [sleep, "10"] } } }
           resources:
             requests: { cpu: 500m, memory: 512Mi }
             limits: { memory: 4Gi }

@@ -21,3 +21,5 @@ configMapGenerator:
       - AENV_NODE_TRAFFIC_LISTEN=0.0.0.0:9093
       - AENV_METRICS_LISTEN=0.0.0.0:9100
       - AENV_NODE_RUNTIME=firecracker
+      # The cluster's ranges that are not private, which sandboxes must not reach. This is GKE's for Services.
+      - CLUSTER_RANGES=34.118.224.0/20

@@ -26,14 +26,19 @@ spec:
           env:
             - { name: AENV_NODE_ID, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
             - { name: AENV_NODE_ADVERTISE_HOST, valueFrom: { fieldRef: { fieldPath: status.podIP } } }
+            # From inside a pod, the host and the Services look like the internet unless their addresses are private.
+            - { name: HOST_IP, valueFrom: { fieldRef: { fieldPath: status.hostIP } } }
+            - { name: AENV_NETWORK_DENY, value: "$(HOST_IP),$(CLUSTER_RANGES)" }
           ports:
             - { name: grpc, containerPort: 9092 }
             - { name: traffic, containerPort: 9093 }
             - { name: metrics, containerPort: 9100 }
           # The first start makes the base image. There is no liveness probe, since a restart of the
           # container would end its sandboxes: a nodelet that dies is restarted inside it.
-          startupProbe: { httpGet: { path: /livez, port: metrics }, periodSeconds: 5, failureThreshold: 360 }
-          readinessProbe: { httpGet: { path: /readyz, port: metrics }, timeoutSeconds: 5 }
+          # Nor is there a readiness probe, which every nodelet would fail while the scheduler is replaced:
+          # a rollout deletes all unready pods at once, whatever maxUnavailable says.
+          startupProbe:
+            { httpGet: { path: /readyz, port: metrics }, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 360 }
           # For the nodelet and its block servers. It sizes its sandboxes by the whole host.
           resources:
             requests: { cpu: "2", memory: 4Gi }
