@@ -9,7 +9,7 @@ WORKERS ?= $(shell seq 2 8 | head -n $$(nproc) | tail -n 1)
 PARALLEL := --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
 ROUNDS ?= 20
 
-.PHONY: setup demo test test-twins test-firecracker test-deploy bench bench-firecracker lint protos requirements
+.PHONY: setup demo test test-twins test-firecracker test-deploy test-kubernetes bench bench-firecracker lint protos requirements
 
 .venv/installed: pyproject.toml requirements.txt
 	scripts/make_venv.sh
@@ -49,7 +49,11 @@ test-firecracker: setup
 
 test-deploy: setup
 	$(ROOT) $(PYTHON) -m tests.deploy.prepare
-	$(ROOT) $(PYTEST) $(or $(TESTS),tests/deploy)
+	$(ROOT) $(PYTEST) $(or $(TESTS),tests/deploy --ignore tests/deploy/test_fleet.py)
+
+test-kubernetes: setup
+	$(ROOT) $(PYTHON) -m tests.deploy.prepare --kubernetes
+	$(ROOT) $(PYTEST) tests/deploy/test_fleet.py $(TESTS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .

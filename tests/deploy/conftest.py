@@ -38,14 +38,24 @@ def source(scratch):
     return folder
 
 
+@pytest.fixture(scope="session")
+def new_cache(scratch):
+    """Makes a copy of what `aenv setup` has fetched, which a deployment with no route out could not."""
+
+    def new_cache():
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        folder.chmod(0o755)
+        for contents in load_settings().cache.glob("*/contents.json"):
+            piece = contents.parent
+            shutil.copytree(piece, folder / piece.name, symlinks=True, copy_function=os.link)
+        return folder
+
+    return new_cache
+
+
 @pytest.fixture
-def cache(scratch):
-    """A copy of what `aenv setup` has fetched, which a deployment with no route out could not."""
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    folder.chmod(0o755)
-    for contents in load_settings().cache.glob("*/contents.json"):
-        shutil.copytree(contents.parent, folder / contents.parent.name, symlinks=True, copy_function=os.link)
-    return folder
+def cache(new_cache):
+    return new_cache()
 
 
 @pytest.fixture(scope="session")
@@ -61,3 +71,10 @@ def docker(scratch):
         with subprocess.Popen(["tar", "-c", "-C", prepare.ROOT, ".", *wheels], stdout=subprocess.PIPE) as tar:
             docker("import", "-", "base", stdin=tar.stdout)
         yield docker
+
+
+@pytest.fixture(scope="session")
+def image(docker, source):
+    """The engine has the image `aenv`."""
+    dockerfile = source / "deploy/Dockerfile"
+    docker("build", "--network=none", "--build-arg=BASE=base", "-f", dockerfile, "-t", "aenv", source)

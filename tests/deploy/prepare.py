@@ -23,6 +23,8 @@ CONDA_PACKAGES = ["docker-compose", "etcd", "kubernetes-client", "kubernetes-ser
 # Its systemd still runs under cgroup v1, which some hosts have.
 SUITE, PYTHON = "bookworm", "3.11"
 DOWNLOADED = "ca-certificates e2fsprogs iproute2 iptables mmdebstrap nftables python3-venv tini"
+# What a host of a Kubernetes cluster has beside its kubelet.
+KUBERNETES_PACKAGES = "containerd,containernetworking-plugins,iproute2,iptables,mount"
 
 
 def _folder(name, *recipe):
@@ -33,11 +35,18 @@ def _folder(name, *recipe):
 PROGRAMS = _folder("deploy-programs", CONDA_PACKAGES)
 ROOT = _folder("deploy-root", SUITE, DOWNLOADED)
 WHEELS = _folder("wheels", PYTHON)
+KUBERNETES_ROOT = _folder("kubernetes-root", debian.STABLE, KUBERNETES_PACKAGES)
+COREDNS = _folder("coredns")
 
 
-def _get_programs(folder):
+def _get_programs(folder, packages=CONDA_PACKAGES):
     with tempfile.TemporaryDirectory() as scratch:
-        conda.install(" ".join(CONDA_PACKAGES), folder, Path(scratch))
+        conda.install(" ".join(packages), folder, Path(scratch))
+
+
+def _get_kubernetes_root(folder):
+    options = ["--variant=essential", f"--include={KUBERNETES_PACKAGES}", "--dpkgopt=force-unsafe-io"]
+    debian.bootstrap(debian.STABLE, options, folder, lambda _: None)
 
 
 def _get_root(folder):
@@ -70,7 +79,11 @@ def _get_wheels(folder):
 if __name__ == "__main__":
     if lacking := missing(HOST_PACKAGES):
         install_packages(lacking, print)
-    for folder, fetch in ((ROOT, _get_root), (PROGRAMS, _get_programs)):
+    wanted = {ROOT: _get_root, PROGRAMS: _get_programs}
+    if "--kubernetes" in sys.argv:
+        wanted[KUBERNETES_ROOT] = _get_kubernetes_root
+        wanted[COREDNS] = lambda folder: _get_programs(folder, ["coredns"])
+    for folder, fetch in wanted.items():
         if not (done := folder.with_suffix(".done")).exists():
             print(f"Fetching {folder}", flush=True)
             shutil.rmtree(folder, ignore_errors=True)  # what an interrupted run left

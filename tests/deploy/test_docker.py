@@ -16,20 +16,6 @@ from tests.framework.waiting import until
 URL = "http://127.0.0.1:8080"
 
 
-@pytest.fixture(scope="module")
-def image(docker, source):
-    docker(
-        "build",
-        "--network=none",
-        "--build-arg=BASE=base",
-        "-f",
-        source / "deploy/Dockerfile",
-        "-t",
-        "aenv",
-        source,
-    )
-
-
 @pytest.fixture
 def compose(docker, image, source, cache):
     (source / "aenv.env").write_bytes(b"\xef\xbb\xbfAENV_NODE_RUNTIME=container\r\nAENV_NODE_POOL_SIZE=1\r\n")
