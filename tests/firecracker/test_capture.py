@@ -186,16 +186,10 @@ def test_a_capture_that_runs_out_of_room_half_way_loses_no_page(cluster, sandbox
     assert (remember(sandbox), sh(sandbox, "md5sum -c sum")) == (["first", "second"], "/dev/shm/data: OK")
 
 
-def test_a_truncated_state_file_is_named_and_the_sandbox_stays_paused(cluster, sandbox):
+def test_a_truncated_state_file_is_fetched_again(cluster, sandbox):
     sandbox.pause()
     until(lambda: cluster.detail(sandbox.sandbox_id)["durable"], "the store has it")
     state = saved_state(cluster, sandbox) / "vmstate"
-    cluster.host.sh(f"cp {state} {state}.whole; truncate -s 1000 {state}")
+    cluster.host.sh(f"truncate -s 1000 {state}")
 
-    with pytest.raises(SandboxException, match="state file is damaged"):
-        resume(sandbox)
-
-    assert cluster.detail(sandbox.sandbox_id)["state"] == "paused"
-    until(lambda: not leaks.guests(cluster), "its cell is cleared")
-    cluster.host.sh(f"mv {state}.whole {state}")
     assert sh(resume(sandbox), "echo fine") == "fine"

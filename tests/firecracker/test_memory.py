@@ -102,6 +102,8 @@ def test_the_working_set_is_loaded_ahead_so_a_cold_restore_seldom_waits_for_a_pa
         if forget:
             until(lambda: cluster.detail(sandbox.sandbox_id)["durable"], "the store has it")
             cluster.host.sh(f'sed -i \'s/"working_set":.*/"working_set":[]}}/\' {description}')
+            # Or the node would take that for damage, and mend it.
+            cluster.host.sh(f"rm {description.parent}/crc32c-*")
         sh(resume(sandbox), "true")
         return fields(MicroVm(cluster, sandbox).control("memory.stat"))["pgmajfault"]
 
