@@ -6,7 +6,7 @@ import pytest
 from e2b import SandboxException
 
 from tests.contract.test_faults import assert_holds, busy_sandbox, flush
-from tests.framework import faults
+from tests.framework import faults, leaks
 from tests.framework.sandboxes import create, fork, resume, sh
 from tests.framework.waiting import until
 
@@ -68,6 +68,9 @@ def test_damage_to_what_a_running_guest_wrote_ends_it_before_any_output(cluster,
     word = write_mark(sandbox)
     flush(cluster, sandbox)
     damage(cluster, word)
+    # The host's cache of a microVM's disk still has the right bytes.
+    links = f"/run/aenv/{leaks.tag(cluster)}/cells/*/disk.link"
+    cluster.host.sh(f"for link in {links}; do [ ! -b $link ] || blockdev --flushbufs $link; done")
 
     output = []
     with pytest.raises(SandboxException):
