@@ -14,14 +14,13 @@ from tests.contract.test_faults import assert_holds, busy_sandbox
 from tests.framework.sandboxes import create, resume, sh
 from tests.framework.waiting import SCALE, until
 
-# No CPU has both AMD's old 3DNow! and the AES instructions.
-THREE_D_NOW = FEATURE_WORDS.index("80000001.0.edx"), 1 << 31
+# No CPU has this bit, not even an emulated one.
+RESERVED = FEATURE_WORDS.index("1.0.edx"), 1 << 20
 AES = FEATURE_WORDS.index("1.0.ecx"), 1 << 25
 
 
 def with_more_features(manifest):
-    for word, bit in (THREE_D_NOW, AES):
-        manifest.machine.runtime.cpu_features[word] |= bit
+    manifest.machine.runtime.cpu_features[RESERVED[0]] |= RESERVED[1]
 
 
 def with_fewer_features(manifest):

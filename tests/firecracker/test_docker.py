@@ -9,7 +9,10 @@ from tests.framework.internet import EXAMPLE, Internet
 from tests.framework.sandboxes import PATIENCE, create, fork, sh
 from tests.framework.waiting import SCALE
 
+# dockerd gives a containerd of its own 15 s to start, which is too little on an emulated host.
 START_DOCKER = """
+containerd &>/var/log/containerd.log &
+until grep -qs 'successfully booted' /var/log/containerd.log; do kill -0 $!; sleep 1; done
 dockerd &>/var/log/dockerd.log &
 until grep -qs 'API listen' /var/log/dockerd.log; do
     kill -0 $! || { tail /var/log/dockerd.log >&2; exit 1; }
