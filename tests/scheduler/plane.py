@@ -244,9 +244,9 @@ class Plane:
         return self.nodes[sandbox.node_id].copies[sandbox.id].data
 
     async def refs(self, prefix):
-        return [
-            ref.name for ref in (await self.store.ListRefs(store_pb2.ListRefsRequest(prefix=prefix))).refs
-        ]
+        """Without the one that the scheduler writes on a timer."""
+        listed = await self.store.ListRefs(store_pb2.ListRefsRequest(prefix=prefix))
+        return [ref.name for ref in listed.refs if ref.name != recovery.REF]
 
     async def until_refs(self, prefix, wanted):
         async def holds():
