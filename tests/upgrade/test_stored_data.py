@@ -1,10 +1,12 @@
 """What the last release stored opens whole with today's code."""
 
+import subprocess
 import sys
 
 import pytest
 from e2b import Sandbox, wait_for_file
 
+from aenv_cli import forwarding
 from tests.contract.test_faults import assert_holds, busy_sandbox, change
 from tests.framework.builds import build, from_base
 from tests.framework.sandboxes import create, fork, resume, sh
@@ -22,9 +24,17 @@ open("gate", "w").write(deleted.read() + os.read(slave, 99).decode() + meminfo.r
 """
 
 
+@pytest.fixture
+def host_of_its_own():
+    """The release refuses to start beside today's shared clusters, so their record is hidden from it."""
+    subprocess.run(["mount", "--mkdir", "-t", "tmpfs", "tmpfs", forwarding.RECORDS], check=True)
+    yield
+    subprocess.run(["umount", forwarding.RECORDS], check=True)
+
+
 @pytest.mark.core
 @pytest.mark.timeout(240 * SCALE)
-def test_templates_snapshots_paused_sandboxes_and_the_database_open(own_cluster):
+def test_templates_snapshots_paused_sandboxes_and_the_database_open(host_of_its_own, own_cluster):
     cluster = own_cluster(python=release.PYTHON, AENV_CACHE=str(release.CACHE))
     steps = from_base().run_cmd("echo built >step")
     template = build(steps.set_start_cmd("touch /tmp/up; sleep 9999", wait_for_file("/tmp/up")))
