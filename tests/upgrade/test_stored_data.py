@@ -7,6 +7,8 @@ import pytest
 from e2b import Sandbox, wait_for_file
 
 from aenv_cli import forwarding
+from aenv_core import cluster_tls
+from aenv_core.cluster_tls import endpoint
 from tests.contract.test_faults import assert_holds, busy_sandbox, change
 from tests.framework.builds import build, from_base
 from tests.framework.sandboxes import create, fork, resume, sh
@@ -24,6 +26,10 @@ open("gate", "w").write(deleted.read() + os.read(slave, 99).decode() + meminfo.r
 """
 
 
+async def plain(address):
+    return cluster_tls.Endpoint(address, tls=False)
+
+
 @pytest.fixture
 def host_of_its_own():
     """The release refuses to start beside today's shared clusters, so their record is hidden from it."""
@@ -34,7 +40,11 @@ def host_of_its_own():
 
 @pytest.mark.core
 @pytest.mark.timeout(240 * SCALE)
-def test_templates_snapshots_paused_sandboxes_and_the_database_open(host_of_its_own, own_cluster):
+def test_templates_snapshots_paused_sandboxes_and_the_database_open(
+    host_of_its_own, own_cluster, monkeypatch
+):
+    # The tests reach the emulated host's services beyond loopback, where the release has no TLS.
+    monkeypatch.setattr(cluster_tls, "endpoint", plain)
     cluster = own_cluster(python=release.PYTHON, AENV_CACHE=str(release.CACHE))
     steps = from_base().run_cmd("echo built >step")
     template = build(steps.set_start_cmd("touch /tmp/up; sleep 9999", wait_for_file("/tmp/up")))
@@ -53,6 +63,7 @@ def test_templates_snapshots_paused_sandboxes_and_the_database_open(host_of_its_
 
     before = recorded()
     cluster.down()
+    monkeypatch.setattr(cluster_tls, "endpoint", endpoint)
     cluster.python = sys.executable
     del cluster.variables["AENV_CACHE"]
     cluster.up()
