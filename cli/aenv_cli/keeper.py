@@ -54,8 +54,7 @@ class Keeper:
         self._token = credentials.cluster_token(settings)
         self._listen = settings.node.listen
         if not self._listen.port:
-            family = socket.AF_INET6 if ":" in self._listen.host else socket.AF_INET
-            with socket.create_server(self._listen, family=family) as probe:
+            with socket.create_server(self._listen, family=self._listen.family) as probe:
                 self._listen = Address(self._listen.host, probe.getsockname()[1])
         self._nodelet: asyncio.subprocess.Process | None = None
         self._leaving = False

@@ -53,8 +53,7 @@ async def listeners(listen: Address) -> list[Endpoint]:
     if listen.host not in _LOOPBACK_OF_WILDCARD:
         return [await endpoint(listen)]
     # SO_REUSEPORT would also share the port with another server, without an error.
-    family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
-    with socket.create_server(listen, family=family) as probe:
+    with socket.create_server(listen, family=listen.family) as probe:
         port = probe.getsockname()[1]
     plain = [Endpoint(Address(host, port), tls=False) for host in _LOOPBACK_OF_WILDCARD[listen.host]]
     return [*plain, Endpoint(Address(listen.host, port), tls=True)]

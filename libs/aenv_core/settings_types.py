@@ -1,6 +1,7 @@
 """The kinds of value that settings have, and how people spell them."""
 
 import re
+import socket
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -33,6 +34,10 @@ class Address(NamedTuple):
         if not match or int(match[3]) > 65535:
             raise ValueError("expected host:port, such as 127.0.0.1:8080")
         return cls(match[1] or match[2], int(match[3]))
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
 
     def dialable(self) -> "Address":
         """Where a client on the same host finds a server that listens here."""

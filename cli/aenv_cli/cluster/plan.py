@@ -69,9 +69,7 @@ def plan(settings: Settings, *, nodes: int, runtime: str | None, port: int | Non
 
 def _why_not(address: Address) -> str:
     try:
-        socket.create_server(
-            address, family=socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        ).close()
+        socket.create_server(address, family=address.family).close()
     except OSError as error:
         return (error.strerror or str(error)).partition(" (")[0].lower()
     return ""

@@ -100,10 +100,9 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
 
 
 def _listen(address: Address) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
         listener = socket.create_server(
-            address, family=family, backlog=_BACKLOG, dualstack_ipv6=address.host == "::"
+            address, family=address.family, backlog=_BACKLOG, dualstack_ipv6=address.host == "::"
         )
     except OSError as error:
         raise Unavailable(f"cannot listen on {address}: {error.strerror}") from None
