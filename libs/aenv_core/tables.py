@@ -13,6 +13,7 @@ from aenv_core.settings_types import AbsolutePath, Address, Commas, HostPort, Si
 
 # How the names of the host's links to its sandboxes begin.
 LINK_PREFIX = "aenv"
+MAX_BLOCK_SERVERS = 64
 MIN_DISK_MIB = 64
 MAX_DISK_MIB = 1 << 20
 # How the target of an alias begins, unless it is another image.
@@ -237,7 +238,7 @@ class NodeSettings(Table):
     # The most guests that are restored ahead, of the templates in demand.
     warm_pool_size: int = Field(16, ge=0, le=1000)
     # 0: one for every four cores, and two at least.
-    block_servers: int = Field(0, ge=0, le=64)
+    block_servers: int = Field(0, ge=0, le=MAX_BLOCK_SERVERS)
     # How root disks reach the kernel. `auto` takes ublk where a trial device works.
     disk_transport: Literal["auto", "ublk", "fuse"] = "auto"
     # How much is kept on the node's disk of what the repository also has. See docs/internals/cache.md.
@@ -246,3 +247,7 @@ class NodeSettings(Table):
     paused_cache_size: int = Field(4096, ge=0, le=100_000)
     # Fetch blocks from other nodes before the store, and serve them, over iroh.
     peers: bool = False
+
+    def block_server_count(self, cores: int) -> int:
+        """Each serves on one core at most."""
+        return self.block_servers or min(max(cores // 4, 2), MAX_BLOCK_SERVERS)

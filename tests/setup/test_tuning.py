@@ -6,7 +6,7 @@ import pytest
 
 from aenv_cli.setup import tuning
 from aenv_core.tables import NodeSettings
-from aenv_nodelet.devices import service, ublk_transport
+from aenv_nodelet.devices import ublk_transport
 from aenv_nodelet.network import rules
 from aenv_scheduler import limits
 
@@ -78,5 +78,4 @@ def test_the_cures_for_udev_and_cgroups_end_their_warnings(examine, tmp_path):
 def test_the_figures_are_the_services_own():
     assert tuning.CONNECTIONS_EACH == rules.MAX_CONNECTIONS
     assert tuning.SPARE_DEVICES_EACH_SERVER == ublk_transport.MAX_SPARES
-    assert tuning.MAX_SERVERS == service.MAX_SERVERS
     assert tuning.MOST_DISKS_EACH == 1 + limits.MAX_DRIVES

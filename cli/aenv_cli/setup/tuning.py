@@ -12,7 +12,6 @@ from aenv_core.tables import NodeSettings
 # The nodelet's own figures, which the command may not import.
 CONNECTIONS_EACH = 4096
 SPARE_DEVICES_EACH_SERVER = 8
-MAX_SERVERS = 64
 # A root disk and its drives.
 MOST_DISKS_EACH = 9
 # From this release on, `ublks_max` counts only unprivileged users' devices.
@@ -37,7 +36,7 @@ UDEV_RULES = [
 def examine(node: NodeSettings, *, containers: bool, ublk: bool, root: Path = Path("/")) -> Iterator[Finding]:
     """`containers` and `ublk` say what the node would use. A limit that the kernel lacks gives no finding."""
     guests = node.max_sandboxes + node.warm_pool_size
-    servers = node.block_servers or min(max(len(os.sched_getaffinity(0)) // 4, 2), MAX_SERVERS)
+    servers = node.block_server_count(len(os.sched_getaffinity(0)))
     size = f"for node.max_sandboxes = {node.max_sandboxes}"
 
     if ublk and kernel_version((root / "proc/sys/kernel/osrelease").read_text()) < UNLIMITED_UBLK:

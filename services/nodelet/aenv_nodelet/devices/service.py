@@ -30,12 +30,10 @@ from aenv_nodelet.linux.processes import cores
 log = structlog.get_logger()
 
 MAX_NAME = 255
-MAX_SERVERS = 64
 
 
 def server_count(settings: Settings) -> int:
-    """Each serves on one core at most."""
-    return settings.node.block_servers or min(max(cores() // 4, 2), MAX_SERVERS)
+    return settings.node.block_server_count(cores())
 
 
 class BlockService:
