@@ -193,6 +193,15 @@ def test_a_download_of_a_file_that_shrinks_fails_loudly(sandbox, http):
             response.read()
 
 
+def test_a_small_file_that_is_rewritten_all_the_time_is_read_as_it_was_at_one_moment(sandbox):
+    sandbox.files.write("phase", "")
+    writer = sandbox.commands.run("while :; do echo thinking >phase; echo done >phase; done", background=True)
+    try:
+        assert {sandbox.files.read("phase") for _ in range(500)} <= {"", "thinking\n", "done\n"}
+    finally:
+        writer.kill()
+
+
 def test_a_signed_url_allows_one_operation_on_one_path(sandbox, http):
     def fetch(method, url, **options):
         request = http.build_request(method, url, **options)

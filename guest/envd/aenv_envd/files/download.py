@@ -1,5 +1,6 @@
 """GET /files."""
 
+import io
 import os
 import re
 import stat
@@ -30,16 +31,13 @@ async def download(sandbox: Sandbox, request: Request) -> None:
             raise Refusal(
                 INVALID, f"cannot read {path}: it is {'a directory' if stat.S_ISDIR(mode) else 'special'}"
             )
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        try:
-            await _send(request, fd, os.path.basename(path))
-        finally:
-            os.close(fd)
+        with io.FileIO(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)) as file:
+            await _send(request, file, os.path.basename(path))
 
 
-def _blocks(fd: int, count: int | None) -> Iterator[bytes]:
+def _blocks(file: io.FileIO | io.BytesIO, count: int | None) -> Iterator[bytes]:
     """Exactly `count` bytes, or all to the end."""
-    while count != 0 and (block := os.read(fd, min(_BLOCK, count or _BLOCK))):
+    while count != 0 and (block := file.read(min(_BLOCK, count or _BLOCK))):
         count = count and count - len(block)
         yield block
     if count:
@@ -62,32 +60,36 @@ def _wants_gzip(header: str) -> bool:
     return [name for name, _, weight in offers if not weight or weight.strip("0.")] == ["gzip"]
 
 
-async def _send(request: Request, fd: int, name: str) -> None:
-    status = os.fstat(fd)
+async def _send(request: Request, file: io.FileIO | io.BytesIO, name: str) -> None:
+    status = os.fstat(file.fileno())
     size, version = status.st_size, f'"{status.st_mtime_ns:x}-{status.st_size:x}"'
     escaped = re.sub(rb"[^\w.-]", lambda match: b"%%%02X" % match[0][0], os.fsencode(name)).decode()
     headers = (
         f"Content-Disposition: inline; filename*=utf-8''{escaped}\r\n"
         "Content-Type: application/octet-stream\r\nAccept-Ranges: bytes\r\nVary: Accept-Encoding\r\n"
     )
-    # The files of /proc and /sys take no blocks, and their sizes say nothing.
-    sized = bool(size and (status.st_blocks or size > _BLOCK))
+    # /proc and /sys have no blocks, and the sizes of their files say nothing.
+    sized = bool(size > _BLOCK or os.fstatvfs(file.fileno()).f_blocks)
+    if sized and size < _BLOCK:
+        # Programs rewrite small files all the time. One read gives such a file as it was at one moment.
+        content = file.read(_BLOCK)
+        file, size = io.BytesIO(content), len(content)
     wanted = None
     if size and request.headers.get("if-range", version) == version:
         wanted = _wanted_range(request.headers.get("range", ""), size)
 
     if wanted is None and _wants_gzip(request.headers.get("accept-encoding", "")):
-        blocks = _gzipped(_blocks(fd, size if sized else None))
+        blocks = _gzipped(_blocks(file, size if sized else None))
         await _stream(request, 200, f"{headers}Content-Encoding: gzip\r\n", blocks, None)
         return
     headers += f"ETag: {version}\r\n"
     if wanted is None:
         length = size if sized else None
-        await _stream(request, 200, headers, _blocks(fd, length), length)
+        await _stream(request, 200, headers, _blocks(file, length), length)
     elif wanted:
-        os.lseek(fd, wanted.start, os.SEEK_SET)
+        file.seek(wanted.start)
         headers += f"Content-Range: bytes {wanted.start}-{wanted.stop - 1}/{size}\r\n"
-        await _stream(request, 206, headers, _blocks(fd, len(wanted)), len(wanted))
+        await _stream(request, 206, headers, _blocks(file, len(wanted)), len(wanted))
     else:
         body = to_json({"code": 416, "message": f"the range is outside the file's {size} bytes"})
         await reply(request, 416, body, f"{JSON}Content-Range: bytes */{size}\r\n")
