@@ -9,7 +9,6 @@ from e2b import SandboxException
 from aenv_core.runtimes import FEATURE_WORDS
 from aenv_core.v1.store_pb2 import Digest, ListRefsRequest, PutRefRequest, Ref, RefName
 from aenv_core.v1.store_pb2_grpc import StoreStub
-from aenv_scheduler.names import new_snapshot_id
 from tests.contract.test_faults import assert_holds, busy_sandbox
 from tests.framework.sandboxes import create, resume, sh
 from tests.framework.waiting import SCALE, until
@@ -44,17 +43,17 @@ def refs(cluster, prefix):
     return list(ask_store(cluster, "ListRefs", ListRefsRequest(prefix=prefix)).refs)
 
 
-def store_changed(cluster, ref, change, name):
-    """Stores a changed copy of the ref's manifest under that name."""
+def store_changed(cluster, ref, change):
+    """Points the ref to a changed copy of the manifest that `ref` names."""
     manifest = ask_store(cluster, "GetManifest", Digest(digest=ref.manifest))
     change(manifest)
     digest = ask_store(cluster, "PutManifest", manifest).digest
-    ask_store(cluster, "PutRef", PutRefRequest(ref=Ref(name=name, manifest=digest)))
+    ask_store(cluster, "PutRef", PutRefRequest(ref=Ref(name=ref.name, manifest=digest, labels=ref.labels)))
 
 
-def start_as_if_saved(cluster, snapshot, change):
-    saved = ask_store(cluster, "GetRef", RefName(name=f"snapshots/{snapshot.snapshot_id.partition(':')[0]}"))
-    store_changed(cluster, saved, change, f"snapshots/{(name := new_snapshot_id())}")
+def start_as_if_saved(cluster, sandbox, change):
+    name = sandbox.create_snapshot().snapshot_id.partition(":")[0]
+    store_changed(cluster, ask_store(cluster, "GetRef", RefName(name=f"snapshots/{name}")), change)
     return create(name)
 
 
@@ -84,13 +83,13 @@ def test_a_paused_sandbox_and_a_warm_snapshot_outlive_a_kernel_that_names_other_
 
 
 def test_saved_memory_runs_on_a_cpu_with_more_features_and_on_none_that_lacks_what_it_saw(cluster):
-    snapshot = busy_sandbox().create_snapshot()
+    sandbox = busy_sandbox()
 
-    assert_holds(start_as_if_saved(cluster, snapshot, with_fewer_features), "first")
+    assert_holds(start_as_if_saved(cluster, sandbox, with_fewer_features), "first")
     with pytest.raises(SandboxException, match="which lacks the features"):
-        start_as_if_saved(cluster, snapshot, with_more_features)
+        start_as_if_saved(cluster, sandbox, with_more_features)
     with pytest.raises(SandboxException, match="which lacks xsave9=8@4096"):
-        start_as_if_saved(cluster, snapshot, with_another_xsave_layout)
+        start_as_if_saved(cluster, sandbox, with_another_xsave_layout)
 
 
 def test_a_node_uses_the_warm_snapshot_of_a_lesser_cpu_but_not_that_of_a_greater(own_cluster):
@@ -100,7 +99,7 @@ def test_a_node_uses_the_warm_snapshot_of_a_lesser_cpu_but_not_that_of_a_greater
 
     def boots_after(change):
         """How often the template has been booted, once a new nodelet has found such a snapshot."""
-        store_changed(cluster, shared, change, shared.name)
+        store_changed(cluster, shared, change)
         cluster.host.restart_nodelet(cluster, signal.SIGTERM)
         assert sh(create(), "echo up") == "up"
         return cluster.log("node-1").count("template warmed")
