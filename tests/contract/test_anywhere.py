@@ -3,9 +3,9 @@
 import contextlib
 import os
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.framework.faults import failing_store
 from tests.framework.folders import file_sizes
 from tests.framework.memory import remember, start_rememberer
 from tests.framework.sandboxes import create, fork, resume, sh
@@ -102,18 +102,14 @@ def test_a_pause_waits_while_the_store_is_behind(own_cluster):
     cluster = own_cluster(AENV_NODE_CACHE_SIZE="1MiB")
     first, second = create(), create()
     sh(first, "head -c 1M /dev/urandom >data")
-    repository = cluster.home / "repository"
 
     with ThreadPoolExecutor(1) as pool:
-        subprocess.run(["mount", "--bind", "-o", "ro", repository, repository], check=True)
-        try:
+        with failing_store(cluster):
             first.pause()
             until(lambda: "cannot publish" in cluster.log("node-1"), "its upload fails")
             pausing = pool.submit(second.pause)
             until(lambda: "a pause waits" in cluster.log("node-1"), "the next pause waits")
             assert cluster.detail(second.sandbox_id)["state"] == "running"
-        finally:
-            subprocess.run(["umount", "--lazy", repository], check=True)
         pausing.result()
 
     assert cluster.detail(second.sandbox_id)["state"] == "paused"

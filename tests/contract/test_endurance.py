@@ -5,13 +5,13 @@ For a soak test, set AENV_TEST_CYCLES to some thousands, and give pytest `--time
 
 import contextlib
 import os
-import subprocess
 from collections import Counter
 
 import pytest
 
 from aenv_core.manifests import layers_of
 from tests.framework import leaks
+from tests.framework.faults import failing_store
 from tests.framework.fixtures import running_cluster
 from tests.framework.memory import remember, start_rememberer
 from tests.framework.sandboxes import create, resume, sh
@@ -123,16 +123,6 @@ def test_many_snapshots_through_a_tiny_cache_each_give_their_own_bytes(cluster):
         copy = create(snapshot_id)
         assert sh(copy, "dd if=data iflag=direct bs=1M status=none | md5sum") == digest
         copy.kill()
-
-
-@contextlib.contextmanager
-def failing_store(cluster):
-    path = cluster.home / "repository"
-    subprocess.run(["mount", "--bind", "-o", "ro", path, path], check=True)
-    try:
-        yield
-    finally:
-        subprocess.run(["umount", "--lazy", path], check=True)
 
 
 def test_a_paused_state_is_kept_while_the_store_fails_and_published_once_it_works(cluster):

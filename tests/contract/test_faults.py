@@ -7,6 +7,7 @@ import pytest
 from e2b import Sandbox, SandboxException
 
 from tests.framework import leaks
+from tests.framework.faults import unwritable
 from tests.framework.memory import remember, start_rememberer
 from tests.framework.sandboxes import create, fork, resume, sh
 from tests.framework.waiting import until
@@ -32,21 +33,6 @@ def flush(cluster, sandbox):
     """A microVM's own flush stops at the host's cache."""
     sh(sandbox, "sync -f .")
     cluster.host.sh(f"sync /run/aenv/{leaks.tag(cluster)}/cells/*/disk.link || true")
-
-
-@contextlib.contextmanager
-def unwritable(cluster, folder):
-    """Makes one of the node's folders refuse new files, as a full or failing disk does."""
-    path = cluster.host.node_folder(cluster) / folder
-    # It is made read-only elsewhere: a file that the nodelet opened in between would prevent that.
-    cluster.host.sh(f"""
-        aside=$(mktemp -d); mount --bind {path} $aside; mount -o remount,bind,ro $aside
-        mount --bind $aside {path}; umount $aside; rmdir $aside
-    """)
-    try:
-        yield
-    finally:
-        cluster.host.sh(f"umount -l {path}")
 
 
 @pytest.mark.core

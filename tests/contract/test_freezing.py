@@ -5,9 +5,10 @@ import signal
 import pytest
 from e2b import SandboxException
 
-from tests.contract.test_faults import assert_holds, busy_sandbox, change, flush, unwritable
+from tests.contract.test_faults import assert_holds, busy_sandbox, change, flush
 from tests.framework import leaks, toolbox
 from tests.framework.cluster import RUNTIME
+from tests.framework.faults import unwritable
 from tests.framework.sandboxes import create, fork, resume, sh
 from tests.framework.waiting import SCALE, until
 from tests.twins.twin import install_waits

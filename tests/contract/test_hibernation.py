@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b import SandboxException, wait_for_file
 
-from tests.contract.test_faults import unwritable
 from tests.contract.test_grpc import reach
 from tests.contract.test_rollback import roll_back
 from tests.framework import leaks
 from tests.framework.builds import build, from_base
+from tests.framework.faults import unwritable
 from tests.framework.hibernation import IDLE_SECONDS, await_sleep, story
 from tests.framework.internet import ECHO_PORT, EXAMPLE, OTHER, Internet
 from tests.framework.memory import remember, start_rememberer

@@ -5,8 +5,9 @@ import signal
 import pytest
 from e2b import SandboxException
 
-from tests.contract.test_faults import assert_holds, busy_sandbox, change, unwritable
+from tests.contract.test_faults import assert_holds, busy_sandbox, change
 from tests.framework import leaks
+from tests.framework.faults import unwritable
 from tests.framework.sandboxes import create, resume, sh
 from tests.framework.waiting import until
 

@@ -7,6 +7,7 @@ import sys
 
 from aenv_core.v1.record_pb2 import SandboxRecord
 from tests.framework import leaks
+from tests.framework.cluster import NativeHost
 from tests.framework.waiting import until
 
 # Stops a thread where SIGCONT cannot reach it, until that thread or this program dies.
@@ -60,6 +61,29 @@ def hung(pid):
             yield
         finally:
             tracer.kill()
+
+
+@contextlib.contextmanager
+def read_only(host, path):
+    # It is made read-only elsewhere: a file that a service opened between the two mounts would prevent that.
+    host.sh(f"""
+        aside=$(mktemp -d); mount --bind {path} $aside; mount -o remount,bind,ro $aside
+        mount --bind $aside {path}; umount $aside; rmdir $aside
+    """)
+    try:
+        yield
+    finally:
+        host.sh(f"umount -l {path}")
+
+
+def unwritable(cluster, folder):
+    """Makes one of the node's folders refuse new files, as a full or failing disk does."""
+    return read_only(cluster.host, cluster.host.node_folder(cluster) / folder)
+
+
+def failing_store(cluster):
+    """Makes the repository refuse new files. It is on this machine, wherever the nodes are."""
+    return read_only(NativeHost(), cluster.home / "repository")
 
 
 def events(cluster, sandbox):
