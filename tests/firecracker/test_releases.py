@@ -49,7 +49,7 @@ def test_saved_memory_stays_with_the_release_and_the_cpu_that_it_was_booted_with
     assert (release, needs.version, needs.other_versions) == (current, current, [])
     assert "xsave2=256@576" in needs.cpu_traits
 
-    old = start_as_if_saved(cluster, new.create_snapshot(), from_elsewhere)
+    old = start_as_if_saved(cluster, new, from_elsewhere)
     old.pause()
 
     assert sh(resume(old), "cat /dev/shm/note") == "remembered"
