@@ -1,15 +1,14 @@
 """Saved memory on a host whose CPU does not look quite as it did."""
 
-import asyncio
 import signal
 
 import pytest
 from e2b import SandboxException
 
 from aenv_core.runtimes import FEATURE_WORDS
-from aenv_core.v1.store_pb2 import Digest, ListRefsRequest, PutRefRequest, Ref, RefName
-from aenv_core.v1.store_pb2_grpc import StoreStub
+from aenv_core.v1.store_pb2 import ListRefsRequest, PutRefRequest, Ref
 from tests.contract.test_faults import assert_holds, busy_sandbox
+from tests.framework.repository import ask_store, manifest_of, snapshot_ref
 from tests.framework.sandboxes import create, resume, sh
 from tests.framework.waiting import SCALE, until
 
@@ -31,29 +30,21 @@ def with_another_xsave_layout(manifest):
     manifest.machine.runtime.cpu_traits.append("xsave9=8@4096")
 
 
-def ask_store(cluster, method, request):
-    async def ask():
-        async with cluster.connect("store") as connection:
-            return await getattr(connection.stub(StoreStub), method)(request)
-
-    return asyncio.run(ask())
-
-
 def refs(cluster, prefix):
     return list(ask_store(cluster, "ListRefs", ListRefsRequest(prefix=prefix)).refs)
 
 
 def store_changed(cluster, ref, change):
     """Points the ref to a changed copy of the manifest that `ref` names."""
-    manifest = ask_store(cluster, "GetManifest", Digest(digest=ref.manifest))
+    manifest = manifest_of(cluster, ref)
     change(manifest)
     digest = ask_store(cluster, "PutManifest", manifest).digest
     ask_store(cluster, "PutRef", PutRefRequest(ref=Ref(name=ref.name, manifest=digest, labels=ref.labels)))
 
 
 def start_as_if_saved(cluster, sandbox, change):
-    name = sandbox.create_snapshot().snapshot_id.partition(":")[0]
-    store_changed(cluster, ask_store(cluster, "GetRef", RefName(name=f"snapshots/{name}")), change)
+    name = sandbox.create_snapshot().snapshot_id
+    store_changed(cluster, snapshot_ref(cluster, name), change)
     return create(name)
 
 

@@ -43,7 +43,7 @@ def states(cluster):
 
 
 def blamed(cluster, sandbox):
-    event = cluster.api.get(f"/sandboxes/{sandbox.sandbox_id}/events").json()[-1]
+    event = faults.events(cluster, sandbox)[-1]
     return (event["type"], event.get("reason"), event.get("platformFault")) == ("ended", "node_fault", True)
 
 

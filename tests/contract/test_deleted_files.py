@@ -1,6 +1,5 @@
 """What a guest has deleted leaves its later snapshots, and nothing else does."""
 
-import asyncio
 import hashlib
 import os
 import subprocess
@@ -8,10 +7,9 @@ import subprocess
 import pytest
 
 from aenv_core.manifests import disks
-from aenv_core.v1.store_pb2 import Digest, RefName
-from aenv_core.v1.store_pb2_grpc import StoreStub
 from overlaybd import Layer, Stack
 from tests.contract.test_images import cold, connect
+from tests.framework.repository import manifest_of, snapshot_ref
 from tests.framework.sandboxes import create, fork, sh
 from tests.framework.waiting import SCALE, until
 
@@ -31,14 +29,7 @@ def snapshot(cluster, sandbox, *, memory=True):
     """Its id and its manifest."""
     path = f"/sandboxes/{sandbox.sandbox_id}/snapshots"
     name = cluster.api.post(path, json={"memory": memory}).raise_for_status().json()["snapshotID"]
-
-    async def ask():
-        async with cluster.connect("store") as connection:
-            store = connection.stub(StoreStub)
-            ref = await store.GetRef(RefName(name=f"snapshots/{name.partition(':')[0]}"))
-            return await store.GetManifest(Digest(digest=ref.manifest))
-
-    return name, asyncio.run(ask())
+    return name, manifest_of(cluster, snapshot_ref(cluster, name))
 
 
 def own_bytes(disk):
