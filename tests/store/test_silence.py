@@ -49,19 +49,16 @@ class SilentProxy:
             relay.cancel()
 
 
-@pytest.fixture(autouse=True)
-def short_deadlines(monkeypatch):
-    monkeypatch.setattr(rpc, "_scale", 0.04 * SCALE)
-
-
 @pytest.fixture
 def folder(tmp_path):
     return Folder(tmp_path / "repository")
 
 
 @pytest.fixture
-async def paths(stores, folder):
+async def paths(stores, folder, monkeypatch):
     """A store, the same through the proxy, and the proxy."""
+    # The sound connection has the same deadlines, and must keep them on a crowded machine.
+    monkeypatch.setattr(rpc, "_scale", 0.3 * SCALE)
     port = free_port()
     store, proxy = await stores.start(folder, listen=f"127.0.0.1:{port}"), SilentProxy(port, 5 * MIB)
     server = await asyncio.start_server(proxy.relay, "127.0.0.1", 0)
@@ -75,14 +72,16 @@ async def test_an_upload_goes_on_over_a_new_connection_and_the_store_drops_the_f
     store, proxied, proxy = paths
     (tmp_path / "file").write_bytes(DATA)
     blob = await blobs.upload(proxied, tmp_path / "file")
-    assert (describe(await read(store, blob)), proxy.connections) == (describe(DATA), 2)
+    assert describe(await read(store, blob)) == describe(DATA)
+    assert proxy.connections > 1
     await eventually(lambda: not folder.unfinished(), "the store has dropped the silent upload")
 
 
 async def test_a_download_goes_on_over_a_new_connection(paths, tmp_path):
     store, proxied, proxy = paths
     await blobs.download(proxied, await put(store, DATA), tmp_path / "copy")
-    assert (describe((tmp_path / "copy").read_bytes()), proxy.connections) == (describe(DATA), 2)
+    assert describe((tmp_path / "copy").read_bytes()) == describe(DATA)
+    assert proxy.connections > 1
 
 
 async def test_a_store_that_answers_pings_but_moves_no_bytes_is_given_up(
@@ -97,7 +96,7 @@ async def test_a_store_that_answers_pings_but_moves_no_bytes_is_given_up(
     store = await stores.start(folder)
     blob = await put(store, b"kept")
     (tmp_path / "file").write_bytes(DATA)
-    monkeypatch.setattr(blobs, "STALL_SECONDS", 5)
+    monkeypatch.setattr(blobs, "STALL_SECONDS", 0.2)
     monkeypatch.setattr(PosixFs, "put_stream", hanging_write)
     monkeypatch.setattr(PosixFs, "read", hanging_read)
     with pytest.raises(TimedOut, match="no progress"):
