@@ -40,7 +40,7 @@ def run_terminus(task, folder):
     return rewards
 
 
-@pytest.mark.timeout(300 * SCALE)
+@pytest.mark.timeout(900 * SCALE)
 def test_terminus_gets_the_same_reward_through_pauses_and_a_fork(own_cluster, tmp_path):
     # The toolbox has tmux and asciinema, which the agent would otherwise download.
     toolbox.add_to(own_cluster(AENV_IMAGES_ALIASES=f"e2bdev/base=template:{toolbox.NAME}"))

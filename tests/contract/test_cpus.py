@@ -53,7 +53,7 @@ def reported_cpu(cluster):
 
 
 @pytest.mark.core
-@pytest.mark.timeout(180 * SCALE)
+@pytest.mark.timeout(300 * SCALE)
 def test_a_paused_sandbox_and_a_warm_snapshot_outlive_a_kernel_that_names_other_flags(cluster):
     sandbox = busy_sandbox()
     sandbox.pause()

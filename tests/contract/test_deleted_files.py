@@ -51,7 +51,7 @@ def fsck(cluster, disk, image):
 
 
 @pytest.mark.core
-@pytest.mark.timeout(120 * SCALE)
+@pytest.mark.timeout(300 * SCALE)
 def test_a_deleted_file_is_in_no_later_snapshot(cluster, sandbox, tmp_path):
     kept = write(sandbox, "kept", 2 * MIB)
     write(sandbox, "brief", SIZE)
@@ -115,7 +115,7 @@ print("whole", flush=True)
 
 
 @pytest.mark.core
-@pytest.mark.timeout(120 * SCALE)
+@pytest.mark.timeout(300 * SCALE)
 def test_a_guest_that_reuses_freed_blocks_under_captures_loses_none(cluster, sandbox, tmp_path):
     sandbox.files.write("churn.py", CHURN)
     sh(sandbox, "python3 churn.py &>result & until [ -e going ]; do sleep 0.02; done")

@@ -26,13 +26,16 @@ from tests.framework.waiting import SCALE, until
 
 THIRD = GUESTS_MIB // 3
 OPTED_OUT = {"aenv.hibernate": "false"}
-# Takes ten steps of so many MiB, with an alarm for each unless its seconds are 0.
+# Takes ten steps of so many MiB, with an alarm for each unless its seconds are 0. A throttled guest still
+# creeps on, and may beat every alarm, so it waits for the last.
 GROWS = """
 import signal, sys
 held, (mib, seconds) = [], map(int, sys.argv[1:])
 for _ in range(10):
     signal.alarm(seconds)
     held.append(b"x" * (mib << 20))
+if seconds:
+    signal.pause()
 sys.exit(7)
 """
 

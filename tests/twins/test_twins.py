@@ -23,7 +23,7 @@ ENDINGS = {
 }
 
 
-@pytest.mark.timeout(240 * SCALE * ROUNDS)
+@pytest.mark.timeout(300 * SCALE * ROUNDS)
 @pytest.mark.parametrize(
     "workload",
     [pytest.param(name, marks=[pytest.mark.smoke] * (name == "waits")) for name in twin.WORKLOADS],

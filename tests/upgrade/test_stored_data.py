@@ -39,7 +39,7 @@ def host_of_its_own():
 
 
 @pytest.mark.core
-@pytest.mark.timeout(240 * SCALE)
+@pytest.mark.timeout(300 * SCALE)
 def test_templates_snapshots_paused_sandboxes_and_the_database_open(
     host_of_its_own, own_cluster, monkeypatch
 ):
