@@ -72,16 +72,14 @@ async def test_an_upload_goes_on_over_a_new_connection_and_the_store_drops_the_f
     store, proxied, proxy = paths
     (tmp_path / "file").write_bytes(DATA)
     blob = await blobs.upload(proxied, tmp_path / "file")
-    assert describe(await read(store, blob)) == describe(DATA)
-    assert proxy.connections > 1
+    assert (describe(await read(store, blob)), proxy.connections) == (describe(DATA), 2)
     await eventually(lambda: not folder.unfinished(), "the store has dropped the silent upload")
 
 
 async def test_a_download_goes_on_over_a_new_connection(paths, tmp_path):
     store, proxied, proxy = paths
     await blobs.download(proxied, await put(store, DATA), tmp_path / "copy")
-    assert describe((tmp_path / "copy").read_bytes()) == describe(DATA)
-    assert proxy.connections > 1
+    assert (describe((tmp_path / "copy").read_bytes()), proxy.connections) == (describe(DATA), 2)
 
 
 async def test_a_store_that_answers_pings_but_moves_no_bytes_is_given_up(
