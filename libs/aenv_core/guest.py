@@ -15,6 +15,9 @@ INTERPRETER_PORT = 49999
 # The release of E2B's envd whose features ours has.
 ENVD_VERSION = "0.6.4"
 
+# What Docker gives an image that sets no PATH.
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
 # The tag of a template's start command: the one command that does not keep a sandbox from hibernating.
 START_TAG = "aenv-start-command"
 # A sandbox with "false" under this key of its metadata never hibernates.
@@ -22,5 +25,7 @@ HIBERNATE_KEY = "aenv.hibernate"
 
 # Where the guest-tools drive is mounted: under /dev, so that it leaves no trace in the image.
 TOOLS_MOUNT = "/dev/.aenv"
+# Where a build's guest has the disks that a step takes files from, each under its number.
+SOURCES_MOUNT = "/dev/.aenv-sources"
 # Run as process 1, with no arguments and an empty environment. It becomes envd.
 INIT = f"{TOOLS_MOUNT}/init"

@@ -234,6 +234,9 @@ class NodeSettings(Table):
     hibernate_below_percent: float = Field(15, ge=0, le=100)
     hibernate_after_seconds: float = Field(0, ge=0, le=365 * 86400)
     max_processes: int = Field(4096, ge=32)
+    # The least that a Dockerfile's steps get, whatever the template's size, if the node has it.
+    build_cpu_count: int = Field(4, ge=1, le=32)
+    build_memory: Size = ByteSize(4 << 30)
     pool_size: int = Field(4, ge=0, le=1000)
     # The most guests that are restored ahead, of the templates in demand.
     warm_pool_size: int = Field(16, ge=0, le=1000)

@@ -1,22 +1,23 @@
 """Starting template builds, and following them."""
 
-import contextlib
+import base64
 import hashlib
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from aenv_cli.client import login, output, route
+from aenv_cli.client import contexts, login, output, route
 from aenv_cli.client.api import Api
-from aenv_core.errors import AenvError, InvalidArgument, NotFound, TimedOut
+from aenv_core.dockerfile import CONTEXT_STEP, syntax
+from aenv_core.dockerfile.stages import Dockerfile
+from aenv_core.errors import AenvError, InvalidArgument, NotFound, TimedOut, Unsupported
 
 POLL_SECONDS = 0.25
-MAX_DOCKERFILE_BYTES = 1 << 20
 _PIECE_BYTES = 1 << 20
 
 
@@ -27,6 +28,7 @@ class BuildOptions:
     memory_mb: int | None
     start_cmd: str | None
     ready_cmd: str | None
+    free_disk_mb: int | None = None
 
 
 @dataclass(frozen=True)
@@ -35,81 +37,89 @@ class Build:
     id: str
 
 
+@dataclass(frozen=True)
+class DockerfileOptions:
+    file: Path
+    context: Path
+    arguments: dict[str, str] = field(default_factory=dict)
+    secrets: dict[str, bytes] = field(default_factory=dict)
+    target: str = ""
+    cache: bool = True
+    # Whether sandboxes leave it to their user to run ENTRYPOINT and CMD.
+    manual_start: bool = False
+
+
+class NeedsWholeContext(AenvError):
+    """The ONBUILD of a base image takes files that the Dockerfile does not name."""
+
+
 def from_image(api: Api, options: BuildOptions, image: str | Path) -> Build:
     """A path is an archive from `docker save`, or an OCI one."""
     if isinstance(image, Path):
-        image = f"archive:{_upload(api, options.name.partition(':')[0], image)}"
-    size = {"cpuCount": options.cpu_count, "memoryMB": options.memory_mb}
+        with image.open("rb") as archive:
+            image = f"archive:{_upload(api, options.name, archive, image.name)}"
+    return _start(api, options, {"fromImage": image})
+
+
+def from_dockerfile(api: Api, options: BuildOptions, given: DockerfileOptions, *, whole: bool) -> Build:
+    """Without `whole`, only the files that the Dockerfile names are sent."""
+    with given.file.open("rb") as file:
+        data = file.read(syntax.MAX_BYTES + 1)
+    try:
+        syntax.check_size(len(data))
+        parsed = Dockerfile.parse(text := login.decode(data, "it"))
+        parsed.target(given.target)
+        wanted = None if whole else contexts.named_in(parsed)
+        with tempfile.TemporaryFile() as archive:
+            is_partial = contexts.pack(
+                given.context, contexts.ignored(given.file, given.context), wanted, archive
+            )
+            context_hash = _upload(api, options.name, archive, "the context")
+    except (InvalidArgument, NotFound, Unsupported) as error:
+        raise type(error)(f"cannot build {given.file}: {error}") from None
+    dockerfile = {
+        "text": text,
+        "contextHash": context_hash,
+        "partialContext": is_partial,
+        "buildArgs": given.arguments,
+        "buildSecrets": {name: base64.b64encode(value).decode() for name, value in given.secrets.items()},
+        "target": given.target,
+        "manualStart": given.manual_start,
+    }
+    return _start(api, options, {"fromDockerfile": dockerfile, "force": not given.cache})
+
+
+def _start(api: Api, options: BuildOptions, base: dict[str, object]) -> Build:
+    size = {
+        "cpuCount": options.cpu_count,
+        "memoryMB": options.memory_mb,
+        "minFreeDiskMb": options.free_disk_mb,
+    }
     made = api.call("POST", "/v3/templates", {"name": options.name, **size})
     build = Build(made["templateID"], made["buildID"])
-    blueprint = {"fromImage": image, "startCmd": options.start_cmd, "readyCmd": options.ready_cmd}
+    blueprint = {**base, "startCmd": options.start_cmd, "readyCmd": options.ready_cmd}
     api.call("POST", route("/v2/templates/{}/builds/{}", build.template, build.id), blueprint)
     return build
 
 
-def _upload(api: Api, template: str, archive: Path) -> str:
-    with archive.open("rb") as file:
+def _upload(api: Api, name: str, file: IO[bytes], title: str) -> str:
+    size = file.seek(0, os.SEEK_END)
 
-        def pieces(title: str) -> Iterator[bytes]:
-            file.seek(0)
-            with output.progress(f"{title} {archive.name}", os.fstat(file.fileno()).st_size) as count:
-                while piece := file.read(_PIECE_BYTES):
-                    count(len(piece))
-                    yield piece
+    def pieces(verb: str) -> Iterator[bytes]:
+        file.seek(0)
+        with output.progress(f"{verb} {title}", size) as count:
+            while piece := file.read(_PIECE_BYTES):
+                count(len(piece))
+                yield piece
 
-        digest = hashlib.sha256()
-        for piece in pieces("Reading"):
-            digest.update(piece)
-        link = api.call("GET", route("/templates/{}/files/{}", template, digest.hexdigest()))
-        if not link["present"]:
-            with api.stream("PUT", link["url"], content=pieces("Uploading")):
-                pass
+    digest = hashlib.sha256()
+    for piece in pieces("Reading"):
+        digest.update(piece)
+    link = api.call("GET", route("/templates/{}/files/{}", name.partition(":")[0], digest.hexdigest()))
+    if not link["present"]:
+        with api.stream("PUT", link["url"], content=pieces("Uploading")):
+            pass
     return digest.hexdigest()
-
-
-def from_dockerfile(
-    api: Api, options: BuildOptions, dockerfile: Path, context: Path, *, cache: bool
-) -> Build:
-    """E2B's SDK parses the Dockerfile and packs its files, so that builds behave as they do on E2B."""
-    with dockerfile.open("rb") as file:
-        data = file.read(MAX_DOCKERFILE_BYTES + 1)
-    if len(data) > MAX_DOCKERFILE_BYTES:
-        raise InvalidArgument(f"{dockerfile} is over 1 MiB: move its long scripts to files, and COPY them")
-    text = login.decode(data, dockerfile)
-    api.call("GET", "/v2/templates", limit=1)  # a wrong address or key is told in our words
-    # The SDK prints its warnings, and fails with exceptions of many families.
-    with _sdk_environment(api), contextlib.redirect_stdout(sys.stderr):
-        from e2b import Template
-
-        try:
-            steps = Template(file_context_path=context.absolute()).from_dockerfile(text.replace("\r\n", "\n"))
-            made = Template.build_in_background(
-                steps.set_start_cmd(options.start_cmd or "", options.ready_cmd or "true")
-                if options.start_cmd or options.ready_cmd
-                else steps,
-                options.name,
-                cpu_count=options.cpu_count,
-                memory_mb=options.memory_mb,
-                skip_cache=not cache,
-                on_build_logs=lambda entry: _say(entry.message),
-                api_url=api.login.url,
-                api_key=api.login.key,
-            )
-        except Exception as error:
-            raise AenvError(f"cannot build {dockerfile}: {error}") from None
-    return Build(made.template_id, made.build_id)
-
-
-@contextlib.contextmanager
-def _sdk_environment(api: Api) -> Iterator[None]:
-    """The SDK takes trust and proxies only from variables."""
-    if api.login.is_local:
-        os.environ["no_proxy"] = os.environ["NO_PROXY"] = "*"
-    with tempfile.NamedTemporaryFile("w") as trusted:
-        if api.login.authorities:
-            print(api.login.authorities, file=trusted, flush=True)
-            os.environ["SSL_CERT_FILE"] = trusted.name
-        yield
 
 
 def newest(api: Api, template: str) -> Build:
@@ -142,7 +152,8 @@ def follow(api: Api, build: Build, seconds: int | None) -> None:
         output.note(f"the build is not stopped: {later}")
         raise
     if page["status"] == "error":
-        raise AenvError(f"cannot build {build.template}: {' '.join(page['reason']['message'].split())}")
+        kind = NeedsWholeContext if page["reason"]["step"] == CONTEXT_STEP else AenvError
+        raise kind(f"cannot build {build.template}: {' '.join(page['reason']['message'].split())}")
 
 
 def _say(text: str) -> None:

@@ -14,7 +14,7 @@ from aenv_cli.setup.programs import Report, run
 from aenv_core.errors import AenvError
 from aenv_core.guest import TOOLS_MOUNT
 
-PACKAGES = ["busybox-static", "python3", "python3-httptools"]
+PACKAGES = ["busybox-static", "python3", "python3-httptools", "python3-zstandard"]
 # Not "python", which commands are apt to kill by name.
 PROGRAM = f"{TOOLS_MOUNT}/bin/envd"
 # The piece is a root to chroot into, with the drive's files here.
@@ -35,6 +35,8 @@ _REWRITES = {
 }
 # Without OpenSSL, hashlib uses Python's own code, and asyncio loads less for each capture to copy.
 _EXTENSIONS = ["_asyncio", "_contextvars", "_ctypes", "_queue", "mmap", "resource", "termios"]
+# For the archives that a build unpacks. envd loads neither.
+_EXTENSIONS += ["_bz2", "_lzma"]
 _LEFT_OUT = [
     *("__pycache__", "__phello__", "_pyrepl", "config-*", "curses", "dbm", "ensurepip", "lib-dynload"),
     *("multiprocessing", "pydoc*", "sitecustomize.py", "sqlite3", "test", "tkinter", "turtle*", "unittest"),
@@ -65,7 +67,8 @@ def _build(root: Path, work: Path, report: Report) -> None:
 
     source, modules = tree / "usr/lib" / python.name, drive / "lib" / python.name
     shutil.copytree(source, modules, ignore=shutil.ignore_patterns(*_LEFT_OUT))
-    shutil.copytree(tree / "usr/lib/python3/dist-packages/httptools", modules / "httptools")
+    for package in ("httptools", "zstandard"):
+        shutil.copytree(tree / "usr/lib/python3/dist-packages" / package, modules / package)
     (modules / "lib-dynload").mkdir()
     for extension in (source / "lib-dynload").iterdir():
         if extension.name.partition(".")[0] in _EXTENSIONS:

@@ -1,5 +1,7 @@
 """`aenv pull`, `build`, `template` and `snapshot`: templates and snapshots share their names."""
 
+import csv
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,6 +12,7 @@ from aenv_cli.client import output, route
 from aenv_cli.verbs import arguments as takes
 from aenv_cli.verbs.arguments import gateway
 from aenv_cli.verbs.sandboxes import each
+from aenv_core.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from aenv_cli.client.api import Api
@@ -54,21 +57,65 @@ def build(
         Path | None,
         typer.Option(exists=True, file_okay=False, help="What COPY reads; by default the file's folder."),
     ] = None,
+    build_args: Annotated[
+        list[str] | None,
+        typer.Option("--build-arg", metavar="NAME[=VALUE]", help="Sets an ARG; by default to your variable."),
+    ] = None,
+    secrets: Annotated[
+        list[str] | None,
+        typer.Option("--secret", metavar="id=ID[,src=FILE|,env=NAME]", help="For RUN --mount=type=secret."),
+    ] = None,
+    target: Annotated[str, typer.Option(metavar="STAGE", help="By default the last stage.")] = "",
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Run every step again.")] = False,
     cpu_count: takes.Cpus = None,
     memory_mb: takes.Memory = None,
+    free_disk_mb: Annotated[
+        int | None,
+        typer.Option("--free-disk", min=1, metavar="MIB", help="Build on a disk with this much to spare."),
+    ] = None,
     start_cmd: Start = None,
     ready_cmd: Ready = None,
     detach: Detach = False,
     seconds: Patience = None,
 ) -> None:
-    """Make a template from a Dockerfile."""
+    """Make a template from a Dockerfile, as `docker build` would make an image."""
     from aenv_cli.client import builds
 
     file = dockerfile / "Dockerfile" if dockerfile.is_dir() else dockerfile
-    api, options = gateway(), builds.BuildOptions(name, cpu_count, memory_mb, start_cmd, ready_cmd)
-    started = builds.from_dockerfile(api, options, file, context or file.parent, cache=not no_cache)
-    _finish(api, started, name, detach, seconds)
+    arguments = {name: value for text in build_args or () for name, value in _build_argument(text)}
+    given = builds.DockerfileOptions(
+        file, context or file.parent, arguments, dict(map(_secret, secrets or ())), target, not no_cache
+    )
+    api, options = (
+        gateway(),
+        builds.BuildOptions(name, cpu_count, memory_mb, start_cmd, ready_cmd, free_disk_mb),
+    )
+    try:
+        # With nobody to answer a call for more, all is sent at once.
+        _finish(api, builds.from_dockerfile(api, options, given, whole=detach), name, detach, seconds)
+    except builds.NeedsWholeContext:
+        output.note("starting again with the whole context")
+        _finish(api, builds.from_dockerfile(api, options, given, whole=True), name, detach, seconds)
+
+
+def _build_argument(text: str) -> list[tuple[str, str]]:
+    """As in Docker, a name with no value here or in the environment leaves the file's default."""
+    name, equals, value = text.partition("=")
+    return [(name, value if equals else os.environ[name])] if equals or name in os.environ else []
+
+
+def _secret(text: str) -> tuple[str, bytes]:
+    options = dict(item.partition("=")[::2] for item in next(csv.reader([text]), []))
+    name, source = options.get("id", ""), options.get("src") or options.get("source")
+    if not name or options.keys() - {"id", "src", "source", "env", "type"}:
+        raise InvalidArgument("--secret is wrong: expected id=ID, and then src=FILE or env=NAME")
+    if "env" in options or options.get("type") == "env" or (not source and name in os.environ):
+        if (variable := options.get("env") or source or name) not in os.environ:
+            raise InvalidArgument(f"the secret {name} needs the variable {variable}, which is not set")
+        return name, os.fsencode(os.environ[variable])
+    with Path(source or name).expanduser().open("rb") as file:
+        # Enough for the cluster to refuse, with its limit.
+        return name, file.read(1 << 20)
 
 
 def _finish(api: "Api", started: "Build", name: str, detach: bool, seconds: int | None) -> None:

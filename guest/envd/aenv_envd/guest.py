@@ -6,3 +6,4 @@ ENVD_PORT = 49983
 CONTROL_PORT = 49982
 START_TAG = "aenv-start-command"
 TOOLS_MOUNT = "/dev/.aenv"
+SOURCES_MOUNT = "/dev/.aenv-sources"

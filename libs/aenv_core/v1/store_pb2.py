@@ -22,12 +22,13 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from aenv_core.v1 import build_pb2 as aenv_dot_v1_dot_build__pb2
 from aenv_core.v1 import sandbox_pb2 as aenv_dot_v1_dot_sandbox__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x61\x65nv/v1/store.proto\x12\x07\x61\x65nv.v1\x1a\x15\x61\x65nv/v1/sandbox.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x18\n\x06\x44igest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\"\x1a\n\x07\x44igests\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"4\n\x04\x42lob\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06origin\x18\x03 \x01(\t\"6\n\tBlobPiece\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x1b\n\x04\x62lob\x18\x02 \x01(\x0b\x32\r.aenv.v1.Blob\"C\n\nChunkTable\x12\x11\n\tblob_size\x18\x01 \x01(\x04\x12\x12\n\nchunk_size\x18\x02 \x01(\r\x12\x0e\n\x06hashes\x18\x03 \x01(\x0c\"A\n\x0fReadBlobRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06length\x18\x03 \x01(\x04\"0\n\x05Layer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1b\n\x04\x62lob\x18\x02 \x01(\x0b\x32\r.aenv.v1.Blob\"S\n\nLayerStack\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x1e\n\x06layers\x18\x02 \x03(\x0b\x32\x0e.aenv.v1.Layer\x12\x17\n\x0ftemplate_layers\x18\x03 \x01(\r\"j\n\rAttachedDrive\x12!\n\x04\x64isk\x18\x01 \x01(\x0b\x32\x13.aenv.v1.LayerStack\x12\x12\n\nmount_path\x18\x02 \x01(\t\x12\x10\n\x08sub_path\x18\x03 \x01(\t\x12\x10\n\x08writable\x18\x04 \x01(\x08\"\x9d\x01\n\x06Recipe\x12%\n\x03\x65nv\x18\x01 \x03(\x0b\x32\x18.aenv.v1.Recipe.EnvEntry\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0f\n\x07workdir\x18\x03 \x01(\t\x12!\n\x07startup\x18\x04 \x01(\x0b\x32\x10.aenv.v1.Startup\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"P\n\x07Startup\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\x15\n\rready_command\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0f\n\x07workdir\x18\x04 \x01(\t\"\x8f\x02\n\x0cMachineState\x12%\n\x07runtime\x18\x01 \x01(\x0b\x32\x14.aenv.v1.RuntimeInfo\x12#\n\x06memory\x18\x02 \x01(\x0b\x32\x13.aenv.v1.LayerStack\x12\x1c\n\x05state\x18\x03 \x01(\x0b\x32\r.aenv.v1.Blob\x12\x1c\n\x05tools\x18\x04 \x01(\x0b\x32\r.aenv.v1.Blob\x12\n\n\x02id\x18\x05 \x01(\t\x12\x12\n\nadmissions\x18\x06 \x03(\t\x12\x1c\n\x05pages\x18\x07 \x03(\x0b\x32\r.aenv.v1.Blob\x12\x11\n\tancestors\x18\x08 \x03(\t\x12\x16\n\x0e\x63\x61ptured_at_ms\x18\t \x01(\x04\x12\x0e\n\x06lag_ms\x18\n \x01(\x04\"\xfd\x01\n\x08Manifest\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12%\n\tresources\x18\x02 \x01(\x0b\x32\x12.aenv.v1.Resources\x12\x1f\n\x06recipe\x18\x03 \x01(\x0b\x32\x0f.aenv.v1.Recipe\x12!\n\x04\x64isk\x18\x04 \x01(\x0b\x32\x13.aenv.v1.LayerStack\x12&\n\x07machine\x18\x05 \x01(\x0b\x32\x15.aenv.v1.MachineState\x12&\n\x06\x64rives\x18\x06 \x03(\x0b\x32\x16.aenv.v1.AttachedDrive\x12\x1e\n\x07\x61rchive\x18\x07 \x01(\x0b\x32\r.aenv.v1.Blob\"\xd1\x01\n\x03Ref\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08manifest\x18\x02 \x01(\t\x12(\n\x06labels\x18\x03 \x03(\x0b\x32\x18.aenv.v1.Ref.LabelsEntry\x12.\n\ncreated_at\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12!\n\x07sandbox\x18\x05 \x01(\x0b\x32\x10.aenv.v1.Sandbox\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x17\n\x07RefName\x12\x0c\n\x04name\x18\x01 \x01(\t\"=\n\rPutRefRequest\x12\x19\n\x03ref\x18\x01 \x01(\x0b\x32\x0c.aenv.v1.Ref\x12\x11\n\tif_absent\x18\x02 \x01(\x08\"?\n\x0fListRefsRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\t\x12\r\n\x05limit\x18\x03 \x01(\r\"<\n\x10ListRefsResponse\x12\x1a\n\x04refs\x18\x01 \x03(\x0b\x32\x0c.aenv.v1.Ref\x12\x0c\n\x04more\x18\x02 \x01(\x08\x32\x9a\x04\n\x05Store\x12.\n\x07PutBlob\x12\x12.aenv.v1.BlobPiece\x1a\r.aenv.v1.Blob(\x01\x12\x36\n\x10\x46indMissingBlobs\x12\x10.aenv.v1.Digests\x1a\x10.aenv.v1.Digests\x12\x35\n\rGetChunkTable\x12\x0f.aenv.v1.Digest\x1a\x13.aenv.v1.ChunkTable\x12:\n\x08ReadBlob\x12\x18.aenv.v1.ReadBlobRequest\x1a\x12.aenv.v1.BlobPiece0\x01\x12\x31\n\x0bPutManifest\x12\x11.aenv.v1.Manifest\x1a\x0f.aenv.v1.Digest\x12\x31\n\x0bGetManifest\x12\x0f.aenv.v1.Digest\x1a\x11.aenv.v1.Manifest\x12.\n\x06PutRef\x12\x16.aenv.v1.PutRefRequest\x1a\x0c.aenv.v1.Ref\x12(\n\x06GetRef\x12\x10.aenv.v1.RefName\x1a\x0c.aenv.v1.Ref\x12\x35\n\tDeleteRef\x12\x10.aenv.v1.RefName\x1a\x16.google.protobuf.Empty\x12?\n\x08ListRefs\x12\x18.aenv.v1.ListRefsRequest\x1a\x19.aenv.v1.ListRefsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x61\x65nv/v1/store.proto\x12\x07\x61\x65nv.v1\x1a\x13\x61\x65nv/v1/build.proto\x1a\x15\x61\x65nv/v1/sandbox.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x18\n\x06\x44igest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\"\x1a\n\x07\x44igests\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"4\n\x04\x42lob\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06origin\x18\x03 \x01(\t\"6\n\tBlobPiece\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x1b\n\x04\x62lob\x18\x02 \x01(\x0b\x32\r.aenv.v1.Blob\"C\n\nChunkTable\x12\x11\n\tblob_size\x18\x01 \x01(\x04\x12\x12\n\nchunk_size\x18\x02 \x01(\r\x12\x0e\n\x06hashes\x18\x03 \x01(\x0c\"A\n\x0fReadBlobRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06length\x18\x03 \x01(\x04\"0\n\x05Layer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1b\n\x04\x62lob\x18\x02 \x01(\x0b\x32\r.aenv.v1.Blob\"S\n\nLayerStack\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x1e\n\x06layers\x18\x02 \x03(\x0b\x32\x0e.aenv.v1.Layer\x12\x17\n\x0ftemplate_layers\x18\x03 \x01(\r\"j\n\rAttachedDrive\x12!\n\x04\x64isk\x18\x01 \x01(\x0b\x32\x13.aenv.v1.LayerStack\x12\x12\n\nmount_path\x18\x02 \x01(\t\x12\x10\n\x08sub_path\x18\x03 \x01(\t\x12\x10\n\x08writable\x18\x04 \x01(\x08\"\xd9\x01\n\x06Recipe\x12%\n\x03\x65nv\x18\x01 \x03(\x0b\x32\x18.aenv.v1.Recipe.EnvEntry\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0f\n\x07workdir\x18\x03 \x01(\t\x12!\n\x07startup\x18\x04 \x01(\x0b\x32\x10.aenv.v1.Startup\x12$\n\x06\x63onfig\x18\x05 \x01(\x0b\x32\x14.aenv.v1.ImageConfig\x12\x14\n\x0cruns_command\x18\x06 \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"^\n\x07Startup\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\x15\n\rready_command\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0f\n\x07workdir\x18\x04 \x01(\t\x12\x0c\n\x04\x61rgv\x18\x05 \x03(\t\"\x8f\x02\n\x0cMachineState\x12%\n\x07runtime\x18\x01 \x01(\x0b\x32\x14.aenv.v1.RuntimeInfo\x12#\n\x06memory\x18\x02 \x01(\x0b\x32\x13.aenv.v1.LayerStack\x12\x1c\n\x05state\x18\x03 \x01(\x0b\x32\r.aenv.v1.Blob\x12\x1c\n\x05tools\x18\x04 \x01(\x0b\x32\r.aenv.v1.Blob\x12\n\n\x02id\x18\x05 \x01(\t\x12\x12\n\nadmissions\x18\x06 \x03(\t\x12\x1c\n\x05pages\x18\x07 \x03(\x0b\x32\r.aenv.v1.Blob\x12\x11\n\tancestors\x18\x08 \x03(\t\x12\x16\n\x0e\x63\x61ptured_at_ms\x18\t \x01(\x04\x12\x0e\n\x06lag_ms\x18\n \x01(\x04\"\xfd\x01\n\x08Manifest\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12%\n\tresources\x18\x02 \x01(\x0b\x32\x12.aenv.v1.Resources\x12\x1f\n\x06recipe\x18\x03 \x01(\x0b\x32\x0f.aenv.v1.Recipe\x12!\n\x04\x64isk\x18\x04 \x01(\x0b\x32\x13.aenv.v1.LayerStack\x12&\n\x07machine\x18\x05 \x01(\x0b\x32\x15.aenv.v1.MachineState\x12&\n\x06\x64rives\x18\x06 \x03(\x0b\x32\x16.aenv.v1.AttachedDrive\x12\x1e\n\x07\x61rchive\x18\x07 \x01(\x0b\x32\r.aenv.v1.Blob\"\xd1\x01\n\x03Ref\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08manifest\x18\x02 \x01(\t\x12(\n\x06labels\x18\x03 \x03(\x0b\x32\x18.aenv.v1.Ref.LabelsEntry\x12.\n\ncreated_at\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12!\n\x07sandbox\x18\x05 \x01(\x0b\x32\x10.aenv.v1.Sandbox\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x17\n\x07RefName\x12\x0c\n\x04name\x18\x01 \x01(\t\"=\n\rPutRefRequest\x12\x19\n\x03ref\x18\x01 \x01(\x0b\x32\x0c.aenv.v1.Ref\x12\x11\n\tif_absent\x18\x02 \x01(\x08\"?\n\x0fListRefsRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\t\x12\r\n\x05limit\x18\x03 \x01(\r\"<\n\x10ListRefsResponse\x12\x1a\n\x04refs\x18\x01 \x03(\x0b\x32\x0c.aenv.v1.Ref\x12\x0c\n\x04more\x18\x02 \x01(\x08\x32\x9a\x04\n\x05Store\x12.\n\x07PutBlob\x12\x12.aenv.v1.BlobPiece\x1a\r.aenv.v1.Blob(\x01\x12\x36\n\x10\x46indMissingBlobs\x12\x10.aenv.v1.Digests\x1a\x10.aenv.v1.Digests\x12\x35\n\rGetChunkTable\x12\x0f.aenv.v1.Digest\x1a\x13.aenv.v1.ChunkTable\x12:\n\x08ReadBlob\x12\x18.aenv.v1.ReadBlobRequest\x1a\x12.aenv.v1.BlobPiece0\x01\x12\x31\n\x0bPutManifest\x12\x11.aenv.v1.Manifest\x1a\x0f.aenv.v1.Digest\x12\x31\n\x0bGetManifest\x12\x0f.aenv.v1.Digest\x1a\x11.aenv.v1.Manifest\x12.\n\x06PutRef\x12\x16.aenv.v1.PutRefRequest\x1a\x0c.aenv.v1.Ref\x12(\n\x06GetRef\x12\x10.aenv.v1.RefName\x1a\x0c.aenv.v1.Ref\x12\x35\n\tDeleteRef\x12\x10.aenv.v1.RefName\x1a\x16.google.protobuf.Empty\x12?\n\x08ListRefs\x12\x18.aenv.v1.ListRefsRequest\x1a\x19.aenv.v1.ListRefsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,46 +39,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECIPE_ENVENTRY']._serialized_options = b'8\001'
   _globals['_REF_LABELSENTRY']._loaded_options = None
   _globals['_REF_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_DIGEST']._serialized_start=117
-  _globals['_DIGEST']._serialized_end=141
-  _globals['_DIGESTS']._serialized_start=143
-  _globals['_DIGESTS']._serialized_end=169
-  _globals['_BLOB']._serialized_start=171
-  _globals['_BLOB']._serialized_end=223
-  _globals['_BLOBPIECE']._serialized_start=225
-  _globals['_BLOBPIECE']._serialized_end=279
-  _globals['_CHUNKTABLE']._serialized_start=281
-  _globals['_CHUNKTABLE']._serialized_end=348
-  _globals['_READBLOBREQUEST']._serialized_start=350
-  _globals['_READBLOBREQUEST']._serialized_end=415
-  _globals['_LAYER']._serialized_start=417
-  _globals['_LAYER']._serialized_end=465
-  _globals['_LAYERSTACK']._serialized_start=467
-  _globals['_LAYERSTACK']._serialized_end=550
-  _globals['_ATTACHEDDRIVE']._serialized_start=552
-  _globals['_ATTACHEDDRIVE']._serialized_end=658
-  _globals['_RECIPE']._serialized_start=661
-  _globals['_RECIPE']._serialized_end=818
-  _globals['_RECIPE_ENVENTRY']._serialized_start=776
-  _globals['_RECIPE_ENVENTRY']._serialized_end=818
-  _globals['_STARTUP']._serialized_start=820
-  _globals['_STARTUP']._serialized_end=900
-  _globals['_MACHINESTATE']._serialized_start=903
-  _globals['_MACHINESTATE']._serialized_end=1174
-  _globals['_MANIFEST']._serialized_start=1177
-  _globals['_MANIFEST']._serialized_end=1430
-  _globals['_REF']._serialized_start=1433
-  _globals['_REF']._serialized_end=1642
-  _globals['_REF_LABELSENTRY']._serialized_start=1597
-  _globals['_REF_LABELSENTRY']._serialized_end=1642
-  _globals['_REFNAME']._serialized_start=1644
-  _globals['_REFNAME']._serialized_end=1667
-  _globals['_PUTREFREQUEST']._serialized_start=1669
-  _globals['_PUTREFREQUEST']._serialized_end=1730
-  _globals['_LISTREFSREQUEST']._serialized_start=1732
-  _globals['_LISTREFSREQUEST']._serialized_end=1795
-  _globals['_LISTREFSRESPONSE']._serialized_start=1797
-  _globals['_LISTREFSRESPONSE']._serialized_end=1857
-  _globals['_STORE']._serialized_start=1860
-  _globals['_STORE']._serialized_end=2398
+  _globals['_DIGEST']._serialized_start=138
+  _globals['_DIGEST']._serialized_end=162
+  _globals['_DIGESTS']._serialized_start=164
+  _globals['_DIGESTS']._serialized_end=190
+  _globals['_BLOB']._serialized_start=192
+  _globals['_BLOB']._serialized_end=244
+  _globals['_BLOBPIECE']._serialized_start=246
+  _globals['_BLOBPIECE']._serialized_end=300
+  _globals['_CHUNKTABLE']._serialized_start=302
+  _globals['_CHUNKTABLE']._serialized_end=369
+  _globals['_READBLOBREQUEST']._serialized_start=371
+  _globals['_READBLOBREQUEST']._serialized_end=436
+  _globals['_LAYER']._serialized_start=438
+  _globals['_LAYER']._serialized_end=486
+  _globals['_LAYERSTACK']._serialized_start=488
+  _globals['_LAYERSTACK']._serialized_end=571
+  _globals['_ATTACHEDDRIVE']._serialized_start=573
+  _globals['_ATTACHEDDRIVE']._serialized_end=679
+  _globals['_RECIPE']._serialized_start=682
+  _globals['_RECIPE']._serialized_end=899
+  _globals['_RECIPE_ENVENTRY']._serialized_start=857
+  _globals['_RECIPE_ENVENTRY']._serialized_end=899
+  _globals['_STARTUP']._serialized_start=901
+  _globals['_STARTUP']._serialized_end=995
+  _globals['_MACHINESTATE']._serialized_start=998
+  _globals['_MACHINESTATE']._serialized_end=1269
+  _globals['_MANIFEST']._serialized_start=1272
+  _globals['_MANIFEST']._serialized_end=1525
+  _globals['_REF']._serialized_start=1528
+  _globals['_REF']._serialized_end=1737
+  _globals['_REF_LABELSENTRY']._serialized_start=1692
+  _globals['_REF_LABELSENTRY']._serialized_end=1737
+  _globals['_REFNAME']._serialized_start=1739
+  _globals['_REFNAME']._serialized_end=1762
+  _globals['_PUTREFREQUEST']._serialized_start=1764
+  _globals['_PUTREFREQUEST']._serialized_end=1825
+  _globals['_LISTREFSREQUEST']._serialized_start=1827
+  _globals['_LISTREFSREQUEST']._serialized_end=1890
+  _globals['_LISTREFSRESPONSE']._serialized_start=1892
+  _globals['_LISTREFSRESPONSE']._serialized_end=1952
+  _globals['_STORE']._serialized_start=1955
+  _globals['_STORE']._serialized_end=2493
 # @@protoc_insertion_point(module_scope)

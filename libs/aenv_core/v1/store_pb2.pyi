@@ -5,6 +5,7 @@ The repository: blobs and manifests, named by their content, and refs, which nam
 A digest is "sha256:" and 64 lower-case hex digits. Publish in that order: blobs, manifest, ref.
 """
 
+from aenv_core.v1 import build_pb2 as _build_pb2
 from aenv_core.v1 import sandbox_pb2 as _sandbox_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
@@ -288,13 +289,19 @@ class Recipe(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     WORKDIR_FIELD_NUMBER: _builtins.int
     STARTUP_FIELD_NUMBER: _builtins.int
+    CONFIG_FIELD_NUMBER: _builtins.int
+    RUNS_COMMAND_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     workdir: _builtins.str
     """Empty: the user's home."""
+    runs_command: _builtins.bool
+    """Each sandbox that starts from this disk runs the entry point and command of `config`, for itself."""
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def startup(self) -> Global___Startup: ...
+    @_builtins.property
+    def config(self) -> _build_pb2.ImageConfig: ...
     def __init__(
         self,
         *,
@@ -302,10 +309,12 @@ class Recipe(_message.Message):
         user: _builtins.str = ...,
         workdir: _builtins.str = ...,
         startup: Global___Startup | None = ...,
+        config: _build_pb2.ImageConfig | None = ...,
+        runs_command: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["startup", b"startup"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "startup", b"startup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "startup", b"startup", "user", b"user", "workdir", b"workdir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "env", b"env", "runs_command", b"runs_command", "startup", b"startup", "user", b"user", "workdir", b"workdir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -321,6 +330,7 @@ class Startup(_message.Message):
     READY_COMMAND_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     WORKDIR_FIELD_NUMBER: _builtins.int
+    ARGV_FIELD_NUMBER: _builtins.int
     command: _builtins.str
     """Left running. May be empty."""
     ready_command: _builtins.str
@@ -328,6 +338,10 @@ class Startup(_message.Message):
     user: _builtins.str
     """Of both, as they were in the build that named them."""
     workdir: _builtins.str
+    @_builtins.property
+    def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Runs in place of `command`, with no shell."""
+
     def __init__(
         self,
         *,
@@ -335,10 +349,11 @@ class Startup(_message.Message):
         ready_command: _builtins.str = ...,
         user: _builtins.str = ...,
         workdir: _builtins.str = ...,
+        argv: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "ready_command", b"ready_command", "user", b"user", "workdir", b"workdir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "command", b"command", "ready_command", b"ready_command", "user", b"user", "workdir", b"workdir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -70,6 +70,11 @@ class TemplatesStub:
                 request_serializer=aenv_dot_v1_dot_templates__pb2.TemplateName.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_templates__pb2.Template.FromString,
                 _registered_method=True)
+        self.GetTemplateConfig = channel.unary_unary(
+                '/aenv.v1.Templates/GetTemplateConfig',
+                request_serializer=aenv_dot_v1_dot_templates__pb2.TemplateName.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_templates__pb2.TemplateConfig.FromString,
+                _registered_method=True)
         self.ListTemplates = channel.unary_unary(
                 '/aenv.v1.Templates/ListTemplates',
                 request_serializer=aenv_dot_v1_dot_templates__pb2.ListTemplatesRequest.SerializeToString,
@@ -145,6 +150,13 @@ class TemplatesServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetTemplateConfig(self, request, context):
+        """How commands run in a template or snapshot, and what its image or Dockerfile configured.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListTemplates(self, request, context):
         """By name.
         """
@@ -211,6 +223,11 @@ def add_TemplatesServicer_to_server(servicer, server):
                     servicer.GetTemplate,
                     request_deserializer=aenv_dot_v1_dot_templates__pb2.TemplateName.FromString,
                     response_serializer=aenv_dot_v1_dot_templates__pb2.Template.SerializeToString,
+            ),
+            'GetTemplateConfig': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTemplateConfig,
+                    request_deserializer=aenv_dot_v1_dot_templates__pb2.TemplateName.FromString,
+                    response_serializer=aenv_dot_v1_dot_templates__pb2.TemplateConfig.SerializeToString,
             ),
             'ListTemplates': grpc.unary_unary_rpc_method_handler(
                     servicer.ListTemplates,
@@ -422,6 +439,33 @@ class Templates:
             '/aenv.v1.Templates/GetTemplate',
             aenv_dot_v1_dot_templates__pb2.TemplateName.SerializeToString,
             aenv_dot_v1_dot_templates__pb2.Template.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTemplateConfig(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Templates/GetTemplateConfig',
+            aenv_dot_v1_dot_templates__pb2.TemplateName.SerializeToString,
+            aenv_dot_v1_dot_templates__pb2.TemplateConfig.FromString,
             options,
             channel_credentials,
             insecure,

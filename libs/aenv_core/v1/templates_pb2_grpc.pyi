@@ -33,6 +33,8 @@ class TemplatesStub:
     """Newest first."""
     GetTemplate: _aio.UnaryUnaryMultiCallable[_templates_pb2.TemplateName, _templates_pb2.Template]
     """NOT_FOUND unless it has a ready build, and the tag if one is given. A snapshot is no template."""
+    GetTemplateConfig: _aio.UnaryUnaryMultiCallable[_templates_pb2.TemplateName, _templates_pb2.TemplateConfig]
+    """How commands run in a template or snapshot, and what its image or Dockerfile configured."""
     ListTemplates: _aio.UnaryUnaryMultiCallable[_templates_pb2.ListTemplatesRequest, _templates_pb2.ListTemplatesResponse]
     """By name."""
     DeleteTemplate: _aio.UnaryUnaryMultiCallable[_templates_pb2.TemplateName, _empty_pb2.Empty]
@@ -102,6 +104,14 @@ class TemplatesServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_templates_pb2.TemplateName, _abc.Awaitable[_templates_pb2.Template]],
     ) -> _abc.Awaitable[_templates_pb2.Template]:
         """NOT_FOUND unless it has a ready build, and the tag if one is given. A snapshot is no template."""
+
+    @_abc_1.abstractmethod
+    def GetTemplateConfig(
+        self,
+        request: _templates_pb2.TemplateName,
+        context: _aio.ServicerContext[_templates_pb2.TemplateName, _abc.Awaitable[_templates_pb2.TemplateConfig]],
+    ) -> _abc.Awaitable[_templates_pb2.TemplateConfig]:
+        """How commands run in a template or snapshot, and what its image or Dockerfile configured."""
 
     @_abc_1.abstractmethod
     def ListTemplates(

@@ -32,7 +32,8 @@ from aenv_nodelet.api.guest import GuestService
 from aenv_nodelet.api.nodelet import NodeletService
 from aenv_nodelet.api.reports import publish_gauges, renew_lease_forever, report_forever
 from aenv_nodelet.api.tunnel import serve_tunnel
-from aenv_nodelet.builds.builder import BuildDeps, Builder
+from aenv_nodelet.builds.builder import Builder
+from aenv_nodelet.builds.deps import BuildDeps, usual_size
 from aenv_nodelet.devices.memory import MemoryFiles
 from aenv_nodelet.devices.service import BlockService, server_count
 from aenv_nodelet.folders import Folders
@@ -124,9 +125,9 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
             stack.push_async_callback(part.close)
         stack.push_async_callback(sandboxes.detach)
 
-        stub, disk_mib = store.stub(StoreStub), settings.images.disk_size >> 20
+        stub, usual = store.stub(StoreStub), usual_size(settings)
         builder = Builder(
-            BuildDeps(guests, warm, images, repository, cache, stub, admission.admit_build, disk_mib)
+            BuildDeps(guests, warm, images, repository, cache, stub, admission.admit_build, usual)
         )
         stack.push_async_callback(builder.close)
         service = NodeletService(sandboxes, images, builder, stop)

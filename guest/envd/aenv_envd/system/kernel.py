@@ -9,6 +9,7 @@ import struct
 import time
 
 from aenv_envd.errors import INVALID, Refusal, attempt
+from aenv_envd.guest import SOURCES_MOUNT
 from aenv_envd.system import small_files
 from aenv_envd.system.libc import checked, libc
 
@@ -23,7 +24,8 @@ def mount(device: str, mount_path: str, sub_path: str, writable: bool) -> None:
     """Mounting a microVM's attached drives. A container's are mounted by its runtime."""
     with attempt(f"mount the drive for {mount_path}"):
         os.makedirs(point := os.path.realpath(mount_path), exist_ok=True)
-        if os.stat(point).st_dev != os.stat("/").st_dev or point == "/":
+        within = "/dev" if mount_path.startswith(SOURCES_MOUNT) else "/"
+        if os.stat(point).st_dev != os.stat(within).st_dev or point == "/":
             raise Refusal(INVALID, f"a drive cannot be mounted on {point}")
         _mount(device, point, b"ext4", _MS_NOATIME | (0 if writable else _MS_RDONLY), b"noinit_itable")
         if sub_path:

@@ -4,7 +4,8 @@ import re
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictBool
+from google.protobuf.json_format import MessageToDict
+from pydantic import Base64Bytes, Field, StrictBool
 
 from aenv_core.errors import InvalidArgument, Unsupported
 from aenv_core.guest import ENVD_VERSION
@@ -83,9 +84,38 @@ class Login(requests.Model):
         return build_pb2.RegistryLogin(username=self.username, password=self.password)
 
 
+class Dockerfile(requests.Model):
+    """It means what it does to `docker build`."""
+
+    text: str
+    context_hash: str | None = Field(None, description="What the context's tar archive was uploaded under.")
+    partial_context: StrictBool | None = Field(
+        None,
+        description="The archive has only what the text names. If a base's ONBUILD wants more, the step "
+        "`context` fails.",
+    )
+    build_args: dict[str, str] | None = None
+    build_secrets: dict[str, Base64Bytes] | None = Field(None, description="By id, in base64.")
+    target: str | None = Field(None, description="A stage's name. By default the last stage.")
+    manual_start: StrictBool | None = Field(None, description="Sandboxes do not run ENTRYPOINT and CMD.")
+
+    def dockerfile(self, force: bool) -> build_pb2.Dockerfile:
+        return build_pb2.Dockerfile(
+            text=self.text,
+            context=self.context_hash or "",
+            partial_context=bool(self.partial_context),
+            arguments=self.build_args,
+            secrets=self.build_secrets,
+            target=self.target or "",
+            force=force,
+            manual_start=bool(self.manual_start),
+        )
+
+
 class Blueprint(requests.Model):
     from_image: str | None = Field(None, description="Or `archive:<hash>`, for an uploaded image.")
     from_template: str | None = None
+    from_dockerfile: Dockerfile | None = None
     from_image_registry: Login | None = None
     force: StrictBool | None = Field(None, description="Do not use the cache.")
     steps: list[Step] | None = None
@@ -93,15 +123,19 @@ class Blueprint(requests.Model):
     ready_cmd: str | None = None
 
     def blueprint(self) -> build_pb2.Blueprint:
-        if self.from_image and self.from_template:
-            raise InvalidArgument("a build starts from fromImage or from fromTemplate, not both")
+        if sum(map(bool, (self.from_image, self.from_template, self.from_dockerfile))) > 1:
+            raise InvalidArgument(
+                "a build starts from only one of fromImage, fromTemplate and fromDockerfile"
+            )
         blueprint = build_pb2.Blueprint(
             login=self.from_image_registry.login() if self.from_image_registry else None,
             steps=[step.step(number) for number, step in enumerate(self.steps or [], 1)],
             start_command=self.start_cmd or "",
             ready_command=self.ready_cmd or "",
         )
-        if self.from_template:
+        if self.from_dockerfile:
+            blueprint.dockerfile.CopyFrom(self.from_dockerfile.dockerfile(bool(self.force)))
+        elif self.from_template:
             blueprint.template = self.from_template
         else:
             blueprint.image = self.from_image or ""
@@ -161,7 +195,7 @@ class BuildLogEntry(replies.Model):
 
 
 class Reason(replies.Model):
-    step: str = Field(description="`base`, a step's number from 1, or `finalize`.")
+    step: str = Field(description="`base`, a step's number from 1 or a Dockerfile's line, or `finalize`.")
     message: str
 
 
@@ -257,6 +291,44 @@ class Template(Alias, Built):
             build_status=_STATUS[template.latest_state],
             default_build=Build.of(default.build) if default else None,
             is_default=template.name == "base",
+        )
+
+
+class Healthcheck(replies.Model):
+    """As Docker has it. 0 means Docker's default."""
+
+    test: list[str] = Field(
+        description="`NONE`; `CMD` and a program with its arguments; or `CMD-SHELL` and a script."
+    )
+    interval_ns: int
+    timeout_ns: int
+    start_period_ns: int
+    start_interval_ns: int
+    retries: int
+
+
+class Config(replies.Model):
+    env: dict[str, str]
+    user: str
+    workdir: str = Field(description="Empty for the user's home.")
+    entrypoint: list[str]
+    cmd: list[str]
+    shell: list[str]
+    healthcheck: Omitted[Healthcheck]
+    on_build: list[str]
+    labels: dict[str, str]
+    exposed_ports: list[str]
+    volumes: list[str]
+    stop_signal: str
+    author: str
+
+    @classmethod
+    def of(cls, config: templates_pb2.TemplateConfig) -> Self:
+        image = MessageToDict(
+            config.image, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+        )
+        return cls(
+            **{"healthcheck": None} | image, env=dict(config.env), user=config.user, workdir=config.workdir
         )
 
 

@@ -177,6 +177,13 @@ async def get(call: Call) -> models.Template:
     return models.Template.of(await _get(call))
 
 
+@api.route("GET", "/templates/{templateID}/config", 200)
+async def config(call: Call) -> models.Config:
+    """How commands run in a template or snapshot, and what its image or Dockerfile configured."""
+    name = pb.TemplateName(name=call.path("templateID"))
+    return models.Config.of(await call.backend.templates.GetTemplateConfig(name, timeout=call.seconds))
+
+
 @api.route("GET", "/templates/{templateID}/tags", 200)
 async def list_tags(call: Call) -> list[models.Tag]:
     """A template's tags, each with the build that it points at."""

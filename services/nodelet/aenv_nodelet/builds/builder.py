@@ -1,56 +1,34 @@
 """Taking a build from its base, through its steps, to a published manifest and a warm snapshot.
 
-Steps are cached in stages. A stage ends with a step that runs or copies, or with the last step, and its key
-covers those steps and the disk that they began with: so a stage that runs again invalidates all after it.
+A Dockerfile makes a base, with no steps after it. E2B's steps are cached in stages. A stage ends with a step
+that runs or copies, or with the last step, and its key covers those steps and the disk that they began with:
+so a stage that runs again invalidates all after it.
 """
 
 import asyncio
 import contextlib
 import hashlib
-import math
-from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Sequence
 
 from aenv_core import blobs
-from aenv_core.errors import AenvError, NoCapacity, NotFound, Unavailable
+from aenv_core.errors import AenvError, NoCapacity, Unavailable
 from aenv_core.ids import new_token
-from aenv_core.tables import ARCHIVE
 from aenv_core.tasks import Tasks
 from aenv_core.v1.build_pb2 import BuildFailure, BuildStep
 from aenv_core.v1.nodelet_pb2 import BuildOrder, BuildProgress
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources
-from aenv_core.v1.store_pb2 import Blob, Manifest, Startup
-from aenv_core.v1.store_pb2_grpc import StoreStub
-from aenv_nodelet.builds import steps
-from aenv_nodelet.builds.steps import BuildLog
+from aenv_core.v1.store_pb2 import Manifest, Startup
+from aenv_nodelet.builds import dockerfile, steps
+from aenv_nodelet.builds.deps import BuildDeps
+from aenv_nodelet.builds.log import BuildLog
 from aenv_nodelet.envd.control import Identity
 from aenv_nodelet.guests.guest import ENVD_SECONDS
-from aenv_nodelet.guests.lifecycle import Guests
-from aenv_nodelet.images.service import Images
-from aenv_nodelet.layers.cache import Cache
-from aenv_nodelet.layers.registry.logins import Login
-from aenv_nodelet.layers.repository import FORMAT_VERSION, Repository
+from aenv_nodelet.layers.repository import FORMAT_VERSION
 from aenv_nodelet.linux.processes import cores
-from aenv_nodelet.warm.snapshots import WarmSnapshots
 
 # Raised when a step comes to mean something else, so that no older result is used.
 STEP_VERSION = 1
 GATHER_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class BuildDeps:
-    """What all builds of a node share."""
-
-    guests: Guests
-    warm_snapshots: WarmSnapshots
-    images: Images
-    repository: Repository
-    cache: Cache
-    store: StoreStub
-    # Reserves room on the node or raises NoCapacity, and returns what releases it.
-    admit: Callable[[Resources], Callable[[], None]]
-    usual_disk_mib: int
 
 
 class Builder:
@@ -93,7 +71,7 @@ class Builder:
             cause = f"the build took more than {seconds} s (scheduler.build_seconds)"
         except (AenvError, OSError) as error:
             cause = str(error)
-        message = f"{build.doing} failed: {cause}" if build.doing else cause
+        message = f"{build.log.doing} failed: {cause}" if build.log.doing else cause
         return BuildProgress(failure=BuildFailure(step=build.log.step, message=message))
 
 
@@ -104,8 +82,6 @@ class _Build:
         self._steps = order.blueprint.steps
         self._workshop: steps.Workshop | None = None
         self.log = BuildLog()
-        # The step under way, for an error to name.
-        self.doing = ""
 
     async def run(self) -> str:
         base = await self._base()
@@ -121,38 +97,19 @@ class _Build:
                 if step.HasField("run") or step.HasField("copy") or end == len(self._steps):
                     disk = await self._stage(disk, range(first, end), size, stack)
                     first = end
-            self.log.step, self.doing = "finalize", ""
+            self.log.begin("finalize")
             if self._order.min_free_disk_mib:
                 await self._check_room(await self._open(disk, size, stack))
         return await self._finalize(disk, size, base.recipe.startup)
 
     async def _base(self) -> Manifest:
         blueprint = self._order.blueprint
+        if blueprint.HasField("dockerfile"):
+            return await dockerfile.build(self._deps, self._order, self.log)
         self.log.note(f"FROM {blueprint.image or blueprint.template}")
-        return await self._deps.repository.manifest(self._order.base_manifest or await self._convert())
-
-    async def _convert(self) -> str:
-        deps, blueprint = self._deps, self._order.blueprint
-        login = (
-            Login(blueprint.login.username, blueprint.login.password) if blueprint.HasField("login") else None
-        )
-        # In whole multiples, as only disks of one size share their layers.
-        usual, spare = deps.usual_disk_mib, self._order.min_free_disk_mib
-        disk_mib = spare and usual * (1 + math.ceil(spare / usual))
-        with deps.cache.lease() as lease:
-            archive = None
-            if blueprint.image.startswith(ARCHIVE):
-                archive = lease.add(deps.cache.draft())
-                await blobs.download(
-                    deps.store, await self._upload(blueprint.image.removeprefix(ARCHIVE)), archive
-                )
-            try:
-                return await deps.images.convert(
-                    blueprint.image, login=login, disk_mib=disk_mib, log=self.log.output, archive=archive
-                )
-            except AenvError as error:
-                # A registry that is down is no reason to try another node.
-                raise AenvError(str(error)) from None
+        if self._order.base_manifest:
+            return await self._deps.repository.manifest(self._order.base_manifest)
+        return await self._deps.image(blueprint.image, self._order, self.log)
 
     async def _stage(
         self, disk: Manifest, indexes: range, size: Resources, stack: contextlib.AsyncExitStack
@@ -180,7 +137,7 @@ class _Build:
 
     def _begin(self, index: int, remark: str = "") -> None:
         text = steps.describe(self._steps[index])
-        self.log.step, self.doing = str(index + 1), f"step {index + 1} ({text})"
+        self.log.begin(str(index + 1), f"step {index + 1} ({text})")
         self.log.note(f"[{index + 1}/{len(self._steps)}] {text}{remark}")
 
     async def _open(
@@ -211,24 +168,25 @@ class _Build:
         blueprint, recipe = self._order.blueprint, template.recipe
         template.resources.CopyFrom(size)
         template.disk.template_layers = len(template.disk.layers)
+        argv = [*recipe.config.entrypoint, *recipe.config.cmd]
+        if blueprint.HasField("dockerfile"):
+            recipe.runs_command = bool(argv) and not blueprint.dockerfile.manual_start
         if blueprint.start_command or blueprint.ready_command:
+            # What is to be ready before a sandbox exists must start before that too.
+            recipe.startup.argv[:] = argv if recipe.runs_command and not blueprint.start_command else []
+            recipe.runs_command = False
             recipe.startup.command = blueprint.start_command
             recipe.startup.ready_command = blueprint.ready_command
             recipe.startup.user, recipe.startup.workdir = recipe.user or "root", recipe.workdir or "~"
-        elif inherited.ByteSize():
+        elif inherited.ByteSize() and not recipe.runs_command:
             recipe.startup.CopyFrom(inherited)
         digest = await self._deps.repository.publish(template)
         self.log.note("Starting the template")
         await self._deps.warm_snapshots.startable(digest, size, self.log.output)
         return digest
 
-    async def _upload(self, files_hash: str) -> Blob:
-        if (manifest := await self._deps.repository.resolve(f"uploads/{files_hash}")) is None:
-            raise NotFound(f"no files were uploaded under the hash {files_hash}")
-        return manifest.archive
-
     async def _read_upload(self, files_hash: str) -> AsyncGenerator[bytes, None]:
-        digest = (await self._upload(files_hash)).digest
+        digest = (await self._deps.upload(files_hash)).digest
         async with contextlib.aclosing(blobs.read(self._deps.store, digest)) as pieces:
             async for data in pieces:
                 yield data

@@ -1,4 +1,4 @@
-"""What each kind of step does in the guest that a build runs in, and the log that steps write."""
+"""What each of E2B's steps does in the guest that a build runs in."""
 
 import asyncio
 import contextlib
@@ -8,53 +8,18 @@ import socket
 from collections.abc import AsyncGenerator, Callable
 
 from aenv_core.errors import AenvError, InvalidArgument, first_error
-from aenv_core.v1.build_pb2 import BuildLogEntry, BuildStep
+from aenv_core.guest import DEFAULT_PATH
+from aenv_core.v1.build_pb2 import BuildStep
 from aenv_core.v1.store_pb2 import Recipe
+from aenv_nodelet.builds.log import BuildLog, one_line
 from aenv_nodelet.builds.variables import expand
 from aenv_nodelet.envd import commands
 from aenv_nodelet.envd.commands import TOOLS_ENV, TOOLS_PYTHON, TOOLS_SHELL, Command
 from aenv_nodelet.envd.control import Identity
-from aenv_nodelet.envd.transcript import MAX_LINE_BYTES, Transcript, plain
+from aenv_nodelet.envd.transcript import Transcript
 from aenv_nodelet.guests.guest import START_SECONDS, Guest
 
 MAX_ENV_BYTES = 512 << 10
-# What envd gives a command unless told otherwise.
-_DEFAULTS = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
-MAX_OUTPUT_LINES = 50_000
-MAX_OUTPUT_CHARACTERS = 8 << 20
-
-
-class BuildLog:
-    """A build's log, between the steps that write it and the call that sends it."""
-
-    def __init__(self) -> None:
-        # What the entries from now on belong to.
-        self.step = "base"
-        self.news = asyncio.Event()
-        self._unsent: list[BuildLogEntry] = []
-        self._lines_left = MAX_OUTPUT_LINES
-        self._characters_left = MAX_OUTPUT_CHARACTERS
-
-    def note(self, message: str, level: str = "info") -> None:
-        entry = BuildLogEntry(level=level, step=self.step, message=plain(message[:MAX_LINE_BYTES]))
-        entry.time.GetCurrentTime()
-        self._unsent.append(entry)
-        self.news.set()
-
-    def output(self, line: str) -> None:
-        """A line that a command wrote. Those beyond the limit are dropped."""
-        if self._lines_left > 0 and self._characters_left > 0:
-            self.note(line)
-            self._lines_left -= 1
-            self._characters_left -= len(line)
-            if self._lines_left <= 0 or self._characters_left <= 0:
-                limit = f"{MAX_OUTPUT_LINES} lines or {MAX_OUTPUT_CHARACTERS >> 20} MiB"
-                self.note(f"The build goes on, but its output beyond {limit} is not kept", "warn")
-
-    def take(self) -> list[BuildLogEntry]:
-        self.news.clear()
-        entries, self._unsent = self._unsent, []
-        return entries
 
 
 def describe(step: BuildStep) -> str:
@@ -65,8 +30,7 @@ def describe(step: BuildStep) -> str:
         "copy": f"{step.copy.source} {step.copy.destination}",
         "env": " ".join(sorted(step.env.variables)),
     }.get(kind, step.workdir or step.user)
-    text = " ".join(text[:1000].split())
-    return f"{kind.upper()} {text if len(text) <= 200 else f'{text[:197]}...'}"
+    return f"{kind.upper()} {one_line(text)}"
 
 
 class Workshop:
@@ -98,7 +62,7 @@ class Workshop:
             await self._configure(step)
 
     def _expand(self, text: str) -> str:
-        return expand(text, _DEFAULTS | dict(self._recipe.env))
+        return expand(text, {"PATH": DEFAULT_PATH, **self._recipe.env})
 
     async def _configure(self, step: BuildStep) -> None:
         recipe = self._recipe

@@ -1,6 +1,8 @@
 """Running a template's start command in a guest that has just booted, and waiting until it is ready."""
 
 import asyncio
+import contextlib
+import dataclasses
 import re
 import shlex
 import time
@@ -10,7 +12,7 @@ from aenv_core.errors import AenvError, TimedOut, first_error
 from aenv_core.guest import START_TAG
 from aenv_nodelet.envd import commands
 from aenv_nodelet.envd.transcript import Transcript
-from aenv_nodelet.guests.guest import Guest
+from aenv_nodelet.guests.guest import START_SECONDS, Guest
 
 READY_SECONDS = 300
 # The SDK's ready checks, by the program that each needs. The groups are its stand-in's arguments.
@@ -31,6 +33,7 @@ async def start_up(guest: Guest, token: str, say: Callable[[str], object] = lamb
 
     async def start() -> None:
         command = commands.in_login_shell(startup.command, startup.user, startup.workdir, START_TAG)
+        command = dataclasses.replace(command, argv=list(startup.argv) or command.argv)
         try:
             failure = await commands.run(guest, token, command, started.write, running.set)
         finally:
@@ -61,6 +64,17 @@ async def start_up(guest: Guest, token: str, say: Callable[[str], object] = lamb
         raise AenvError(checked.explain(str(error))) from None
     finally:
         started.finish()
+
+
+async def run_command(guest: Guest, token: str) -> None:
+    """Starts a Dockerfile's entry point and command in one sandbox. How they end matters to nobody."""
+    if (recipe := guest.record.below.recipe).runs_command:
+        command = commands.Command([*recipe.config.entrypoint, *recipe.config.cmd], tag=START_TAG)
+        async with (
+            guest.deadline(START_SECONDS, "the template's command did not start"),
+            contextlib.aclosing(commands.follow(guest, token, command)) as events,
+        ):
+            await anext(events)
 
 
 def _for_any_image(script: str) -> str:

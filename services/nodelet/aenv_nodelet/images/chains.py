@@ -10,13 +10,14 @@ import asyncio
 import contextlib
 import hashlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 from aenv_core import ext4
 from aenv_core.errors import AenvError, InvalidArgument
-from aenv_core.v1.store_pb2 import Layer, LayerStack, Manifest
+from aenv_core.v1.store_pb2 import Blob, Layer, LayerStack, Manifest
 from aenv_nodelet.children import process
 from aenv_nodelet.devices.service import BlockService
 from aenv_nodelet.images import workers
@@ -83,7 +84,7 @@ class Chains:
         below, done = None, len(steps)
         while done and not (below := await self._repository.resolve(steps[done - 1].ref)):
             done -= 1
-        below = below or await self._empty(f"{prefix}/empty", size)
+        below = below or await self.empty(size)
         for step in steps[:done]:
             log(f"{step.title}: already converted")
 
@@ -105,8 +106,22 @@ class Chains:
     def _lock(self, ref: str) -> asyncio.Lock:
         return self._locks.setdefault(ref, asyncio.Lock())
 
-    async def _empty(self, ref: str, size: int) -> Manifest:
+    async def unpack(self, archive: Blob, size: int, fetch: Callable[[Path], Awaitable[None]]) -> LayerStack:
+        """One archive on an empty file system. `fetch` checks it against its digest."""
+        ref = f"chains/{file_system(size)}/files-{archive.digest[7:]}"
+        step = _Step(ref, oci.Descriptor(digest=archive.digest, size=archive.size), "", "the context")
         async with self._lock(ref):
+            if found := await self._repository.resolve(ref):
+                return found.disk
+            with self._cache.lease() as lease:
+                await fetch(path := lease.add(self._cache.draft()))
+                with _blaming(step):
+                    return (
+                        await self._add(await self.empty(size), step, oci.Span(path, 0, archive.size, ""))
+                    ).disk
+
+    async def empty(self, size: int) -> Manifest:
+        async with self._lock(ref := f"chains/{file_system(size)}/empty"):
             if found := await self._repository.resolve(ref):
                 return found
             with self._cache.lease() as lease:

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import functools
 import hashlib
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -11,7 +12,7 @@ from aenv_core.config import Settings
 from aenv_core.errors import AenvError, InvalidArgument, NotFound, Unsupported
 from aenv_core.references import Reference
 from aenv_core.tables import ARCHIVE, MAX_DISK_MIB, MIN_DISK_MIB, TEMPLATE
-from aenv_core.v1.store_pb2 import Manifest
+from aenv_core.v1.store_pb2 import Blob, LayerStack, Manifest
 from aenv_nodelet.devices.service import BlockService
 from aenv_nodelet.images import native
 from aenv_nodelet.images.archive import Archive
@@ -20,7 +21,7 @@ from aenv_nodelet.layers.cache import Cache
 from aenv_nodelet.layers.packers import Packers
 from aenv_nodelet.layers.registry.client import Registry
 from aenv_nodelet.layers.registry.logins import Login
-from aenv_nodelet.layers.registry.oci import ARCHITECTURE
+from aenv_nodelet.layers.registry.oci import ARCHITECTURE, RECIPE_VERSION
 from aenv_nodelet.layers.registry.transport import Client
 from aenv_nodelet.layers.repository import FORMAT_VERSION, Repository
 
@@ -54,7 +55,7 @@ class Images:
                 raise InvalidArgument(f"a disk has {MIN_DISK_MIB} to {MAX_DISK_MIB} MiB, and not {disk_mib}")
             target = f"{ARCHIVE}{archive}" if archive else self._follow_alias(reference, log)
             if target.startswith(TEMPLATE):
-                manifest = await self._of_template(target.removeprefix(TEMPLATE))
+                manifest = await self.template(target.removeprefix(TEMPLATE))
             elif target.startswith(ARCHIVE):
                 with self._cache.lease() as lease:
                     file = Archive(
@@ -77,6 +78,15 @@ class Images:
             kind = type(error) if isinstance(error, AenvError) else AenvError
             raise kind(f"cannot {'import' if archive else 'pull'} {reference[:512]}: {error}") from None
 
+    async def empty(self, disk_mib: int) -> LayerStack:
+        return (await self._chains.empty(self._size(disk_mib))).disk
+
+    async def files(
+        self, archive: Blob, disk_mib: int, fetch: Callable[[Path], Awaitable[None]]
+    ) -> LayerStack:
+        """A disk with only the files of a tar archive, which `fetch` writes if there is none yet."""
+        return await self._chains.unpack(archive, self._size(disk_mib), fetch)
+
     async def close(self) -> None:
         if "_client" in vars(self):
             await self._client.aclose()
@@ -98,7 +108,7 @@ class Images:
     async def _of_registry(self, registry: Registry, disk_mib: int, log: Log) -> Manifest:
         """A ref keeps the result for each digest, so the cluster fetches an image's manifests once."""
         pinned = registry.reference._replace(tag="", digest=await registry.digest())
-        key = f"{pinned} {ARCHITECTURE} {file_system(self._size(disk_mib))}"
+        key = f"{pinned} {RECIPE_VERSION} {ARCHITECTURE} {file_system(self._size(disk_mib))}"
         ref = f"images/{hashlib.sha256(key.encode()).hexdigest()}"
         async with self._pulls.setdefault(ref, asyncio.Lock()):
             if manifest := await self._repository.resolve(ref):
@@ -120,7 +130,8 @@ class Images:
             raise Unsupported("its layers are overlaybd, which are read by range: push it to a registry")
         return Manifest(format_version=FORMAT_VERSION, recipe=image.recipe, disk=disk)
 
-    async def _of_template(self, name: str) -> Manifest:
+    async def template(self, name: str) -> Manifest:
+        """Its disk and its recipe."""
         template = await self._repository.resolve(f"templates/{name if ':' in name else f'{name}:default'}")
         if not template:
             raise NotFound(f"it stands for the template {name}, which was not found")

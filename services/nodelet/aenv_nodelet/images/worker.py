@@ -42,7 +42,7 @@ def unpack(source: str, offset: int, size: int, digest: str, diff_id: str, disk:
         raise errors.InvalidArgument(
             f"it unpacks past the disk's size of {disk_size >> 20} MiB: ask for a larger disk"
         ) from None
-    if (found := stream.digest()) != diff_id:
+    if diff_id and (found := stream.digest()) != diff_id:
         raise errors.Corrupt(f"it unpacks to {found}, and the image's config says {diff_id}")
     mounts.syncfs(Path("/"))
 

@@ -203,7 +203,10 @@ class Sandboxes:
                     disk=source.disk,
                     drives=source.drives,
                 )
-            await sandbox.start(source, request.timeout_seconds, reusable=reusable)
+            is_warm = reusable and not (await self.deps.repository.manifest(request.manifest)).HasField(
+                "machine"
+            )
+            await sandbox.start(source, request.timeout_seconds, reusable=reusable, is_warm=is_warm)
         except (AenvError, OSError) as error:
             # Only these kinds tell the caller something about its request.
             kind = type(error) if isinstance(error, Unsupported | InvalidArgument | NoCapacity) else AenvError

@@ -19,7 +19,7 @@ from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.envd.control import Identity
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.guests.room import CLAIM_SECONDS
-from aenv_nodelet.guests.startup import start_up
+from aenv_nodelet.guests.startup import run_command, start_up
 from aenv_nodelet.layers.cache import Damaged, Lease
 from aenv_nodelet.sandboxes import records
 from aenv_nodelet.sandboxes.delays import DelayAccount
@@ -148,7 +148,8 @@ class Sandbox:
             records.mark_epoch(record, sandbox)
         self.carry_on(self.guest)
 
-    async def start(self, source: Manifest, timeout_seconds: int, *, reusable: bool) -> None:
+    async def start(self, source: Manifest, timeout_seconds: int, *, reusable: bool, is_warm: bool) -> None:
+        """`is_warm`: the source is a warm snapshot, in which no sandbox has lived yet."""
         identity, guests = self._identity(), self._deps.guests
         resumed = self.state is not STARTING
         for watcher in self._watchers:
@@ -159,6 +160,8 @@ class Sandbox:
                 guest = await self.start_guest(source, reusable=reusable)
                 if not source.HasField("machine"):
                     await self._start_up(guest, identity.access_token)
+                elif is_warm:
+                    await run_command(guest, identity.access_token)
             running = frozen or guest
             assert running
             with self.moving(Verb.START) as record:
@@ -399,6 +402,7 @@ class Sandbox:
         """After a reboot. To refuse the resume would lock the user out of the disk for good."""
         try:
             await start_up(guest, token)
+            await run_command(guest, token)
         except AenvError as error:
             self.journal.note(str(error), "error")
 

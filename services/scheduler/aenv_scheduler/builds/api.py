@@ -1,5 +1,6 @@
 """The Templates service of templates.proto."""
 
+import asyncio
 import uuid
 from collections.abc import AsyncIterator
 from functools import partial
@@ -11,6 +12,7 @@ from aenv_core.tasks import Tasks
 from aenv_core.v1 import templates_pb2 as pb
 from aenv_core.v1.nodelet_pb2 import BuildOrder
 from aenv_core.v1.sandbox_pb2 import Resources, SandboxSpec
+from aenv_core.v1.store_pb2 import Digest
 from aenv_core.v1.templates_pb2_grpc import TemplatesServicer
 from aenv_scheduler import limits, names
 from aenv_scheduler.builds import catalog, inputs
@@ -57,7 +59,7 @@ class TemplatesService(TemplatesServicer):
 
     async def StartBuild(self, request: pb.StartBuildRequest, context: object) -> Empty:
         deps, blueprint = self._deps, request.blueprint
-        inputs.check_blueprint(blueprint)
+        await asyncio.to_thread(inputs.check_blueprint, blueprint)
         build = await deps.database.read(partial(builds.get, build_id=_checked(request.build_id)))
         for files_hash in inputs.upload_hashes(blueprint):
             await inputs.renew_upload(deps, files_hash)
@@ -87,6 +89,14 @@ class TemplatesService(TemplatesServicer):
 
     async def GetTemplate(self, request: pb.TemplateName, context: object) -> pb.Template:
         return await catalog.get(self._deps, request.name)
+
+    async def GetTemplateConfig(self, request: pb.TemplateName, context: object) -> pb.TemplateConfig:
+        deps = self._deps
+        digest = Digest(digest=(await deps.templates.resolve(request.name)).manifest)
+        recipe = (await deps.store.GetManifest(digest, timeout=deps.timeouts.lookup)).recipe
+        return pb.TemplateConfig(
+            env=recipe.env, user=recipe.user or "root", workdir=recipe.workdir, image=recipe.config
+        )
 
     async def ListTemplates(
         self, request: pb.ListTemplatesRequest, context: object

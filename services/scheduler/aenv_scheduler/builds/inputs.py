@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from aenv_core import blobs
+from aenv_core.dockerfile.stages import Dockerfile
 from aenv_core.errors import AenvError, InvalidArgument, NotFound
 from aenv_core.tables import ARCHIVE
 from aenv_core.v1.build_pb2 import Blueprint, BuildStep
@@ -23,12 +24,15 @@ from aenv_scheduler.dependencies import Dependencies
 MAX_STEPS = 1000
 MAX_BYTES = 4 << 20
 MAX_TEXT_BYTES = 4096
+MAX_SECRETS_BYTES = 512 << 10
 MAX_UPLOAD_BYTES = 64 << 30
 
 
 def check_blueprint(blueprint: Blueprint) -> None:
-    if not (blueprint.image or blueprint.template):
-        raise InvalidArgument("a build needs an image or a template to start from")
+    if blueprint.HasField("dockerfile"):
+        _check_dockerfile(blueprint)
+    elif not (blueprint.image or blueprint.template):
+        raise InvalidArgument("a build needs an image, a template or a Dockerfile to start from")
     if len(blueprint.steps) > MAX_STEPS:
         raise InvalidArgument(f"the build has {len(blueprint.steps)} steps, and the most is {MAX_STEPS}")
     if blueprint.ByteSize() > MAX_BYTES:
@@ -46,9 +50,27 @@ def check_blueprint(blueprint: Blueprint) -> None:
 def upload_hashes(blueprint: Blueprint) -> set[str]:
     """The hashes of the files that the blueprint needs."""
     hashes = {step.copy.hash for step in blueprint.steps if step.HasField("copy")}
+    hashes |= {blueprint.dockerfile.context} - {""}
     return hashes | (
         {blueprint.image.removeprefix(ARCHIVE)} if blueprint.image.startswith(ARCHIVE) else set()
     )
+
+
+def _check_dockerfile(blueprint: Blueprint) -> None:
+    given = blueprint.dockerfile
+    if blueprint.steps:
+        raise InvalidArgument("a build has a Dockerfile or steps, not both")
+    if blueprint.HasField("login"):
+        raise InvalidArgument(
+            "a Dockerfile may name many registries, so its images are pulled with the nodes' logins"
+        )
+    limits.check_spec(SandboxSpec(env=given.arguments))
+    if sum(map(len, given.secrets.values())) > MAX_SECRETS_BYTES:
+        raise InvalidArgument(f"the secrets take more than {MAX_SECRETS_BYTES >> 10} KiB")
+    try:
+        Dockerfile.parse(given.text).target(given.target)
+    except AenvError as error:
+        raise InvalidArgument(f"the Dockerfile is wrong: {error}") from None
 
 
 def _check_step(step: BuildStep) -> None:

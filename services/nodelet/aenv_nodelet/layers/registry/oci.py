@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, NamedTuple, Protocol, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic.alias_generators import to_camel
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic.alias_generators import to_camel, to_pascal
 
 from aenv_core.errors import Corrupt, InvalidArgument, Unsupported
+from aenv_core.guest import DEFAULT_PATH
 from aenv_core.references import DIGEST
+from aenv_core.v1 import build_pb2
 from aenv_core.v1.store_pb2 import Recipe
 
 MANIFEST_TYPES = (
@@ -21,13 +23,17 @@ MANIFEST_TYPES = (
     "application/vnd.docker.distribution.manifest.v2+json",
 )
 MAX_DOCUMENT_BYTES = 8 << 20
-MAX_RECIPE_BYTES = 256 << 10
+MAX_RECIPE_BYTES = 512 << 10
+# Raised when the same image would give another recipe.
+RECIPE_VERSION = 2
 # Docker stops at 127.
 MAX_LAYERS = 255
 MAX_INDEX_DEPTH = 4
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 
+Nanoseconds = Annotated[int, Field(ge=0, lt=1 << 63)]
+# Docker also takes one string.
+Words = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
 Digest = Annotated[str, Field(pattern=f"^{DIGEST}$")]
 
 
@@ -71,10 +77,32 @@ class ImageManifest(Document):
     layers: list[Descriptor] = []
 
 
+class Healthcheck(Document):
+    model_config = ConfigDict(alias_generator=to_pascal)
+
+    test: list[str] = []
+    interval: Nanoseconds = 0
+    timeout: Nanoseconds = 0
+    start_period: Nanoseconds = 0
+    start_interval: Nanoseconds = 0
+    retries: int = Field(0, ge=0, lt=1 << 32)
+
+
 class RunConfig(Document):
-    env: list[str] = Field([], alias="Env")
-    user: str = Field("", alias="User")
-    working_dir: str = Field("", alias="WorkingDir")
+    model_config = ConfigDict(alias_generator=to_pascal)
+
+    env: list[str] = []
+    user: str = ""
+    working_dir: str = ""
+    entrypoint: Words = []
+    cmd: Words = []
+    shell: Words = []
+    healthcheck: Healthcheck = Healthcheck()
+    on_build: list[str] = []
+    labels: dict[str, str | None] = {}
+    exposed_ports: dict[str, object] = {}
+    volumes: dict[str, object] = {}
+    stop_signal: str = ""
 
 
 class RootFs(Document):
@@ -82,6 +110,7 @@ class RootFs(Document):
 
 
 class ImageConfig(Platform):
+    author: str = ""
     config: RunConfig = RunConfig()
     rootfs: RootFs
 
@@ -100,14 +129,27 @@ class Image:
         if len(self.layers) > MAX_LAYERS:
             raise InvalidArgument(f"it has {len(self.layers)} layers, and the most is {MAX_LAYERS}")
         if self.recipe.ByteSize() > MAX_RECIPE_BYTES:
-            raise InvalidArgument(f"its Env, User and WorkingDir take more than {MAX_RECIPE_BYTES >> 10} KiB")
+            raise InvalidArgument(f"its configuration takes more than {MAX_RECIPE_BYTES >> 10} KiB")
 
     @property
     def recipe(self) -> Recipe:
         run = self.config.config
         pairs = (entry.partition("=") for entry in run.env)
         env = {"PATH": DEFAULT_PATH} | {name: value for name, equals, value in pairs if name and equals}
-        return Recipe(env=env, user=run.user or "root", workdir="/" + run.working_dir.lstrip("/"))
+        config = build_pb2.ImageConfig(
+            **run.model_dump(include={"entrypoint", "cmd", "shell", "on_build", "stop_signal"}),
+            labels={name: value or "" for name, value in run.labels.items()},
+            exposed_ports=sorted(run.exposed_ports),
+            volumes=sorted(run.volumes),
+            author=self.config.author,
+        )
+        if (check := run.healthcheck).test:
+            times = {f"{name}_ns": value for name, value in check if name not in ("test", "retries")}
+            config.healthcheck.CopyFrom(
+                build_pb2.Healthcheck(test=check.test, retries=check.retries, **times)
+            )
+        workdir = "/" + run.working_dir.lstrip("/")
+        return Recipe(env=env, user=run.user or "root", workdir=workdir, config=config)
 
     @property
     def chain_ids(self) -> list[str]:

@@ -21,7 +21,7 @@ import time
 from pathlib import Path
 from typing import TypedDict
 
-from aenv_core.guest import INIT
+from aenv_core.guest import INIT, SOURCES_MOUNT
 from aenv_nodelet.linux import detached_mounts, mounts, namespaces
 from aenv_nodelet.linux.libc import checked, libc, syscall
 from aenv_nodelet.linux.mounts import pivot_root
@@ -131,9 +131,10 @@ def enter_root(plan: Plan) -> None:
     mounts.mount("devpts", "dev/pts", "devpts", mounts.MS_NOSUID | mounts.MS_NOEXEC, options)
     drives = [(detached_mounts.clone(source), point) for source, point in plan["drives"]]
     pivot_root()
-    for tree, point in drives:
-        os.makedirs(point := os.path.realpath(point), exist_ok=True)
-        if os.stat(point).st_dev != os.stat("/").st_dev or point == "/":
+    for tree, path in drives:
+        os.makedirs(point := os.path.realpath(path), exist_ok=True)
+        within = "/dev" if path.startswith(SOURCES_MOUNT) else "/"
+        if os.stat(point).st_dev != os.stat(within).st_dev or point == "/":
             raise OSError(f"a drive cannot be mounted on {point}")
         detached_mounts.attach(tree, point)
 
