@@ -41,7 +41,8 @@ mount -t devtmpfs -o nosuid,mode=755 dev /dev
 
 mount -t ext4 -o noatime,noinit_itable /dev/vda /image
 cd /image
-mkdir -p dev proc sys
+# The mode tells a build that the image did not have them.
+mkdir -p -m 0 dev proc sys
 mount -t proc -o nosuid,nodev,noexec proc proc
 mount -t sysfs -o nosuid,nodev,noexec sys sys
 mount -t cgroup2 -o nosuid,nodev,noexec cgroup2 sys/fs/cgroup

@@ -82,7 +82,7 @@ class Control:
         user = message.text("user") or "root"
         workdir = message.text("workdir")
         now = message.number("timeNs", _LATEST_TIME)
-        restored = message.flag("restored")
+        restored, bare = message.flag("restored"), message.flag("bare")
         mounts = [
             (drive.text("device"), drive.text("mountPath"), drive.text("subPath"), drive.flag("writable"))
             for drive in message.children("drives")
@@ -110,8 +110,10 @@ class Control:
         if first:
             for mount in mounts:
                 kernel.mount(*mount)
-            image.prepare()
-        if first or (user, workdir) != (sandbox.default_user, sandbox.workdir):
+            image.prepare_kernel()
+        if first and not bare:
+            image.prepare_files()
+        if not bare and (first or (user, workdir) != (sandbox.default_user, sandbox.workdir)):
             image.provide(user, workdir)
         sandbox.token, sandbox.env, sandbox.default_user, sandbox.workdir = token, env, user, workdir
         journal.log("info", f"{'restored' if restored else 'started'} as sandbox {env['E2B_SANDBOX_ID']}")

@@ -12,6 +12,7 @@ from aenv_envd.system import accounts, small_files
 
 # The same in every sandbox, since running programs carry it into their clones.
 HOST_NAME = "sandbox"
+RESOLV_CONF = f"nameserver {guest.ROUTER_ADDRESS}\n"
 # Those that Docker gives a container.
 _HOSTS = {
     "127.0.0.1": ["localhost"],
@@ -51,21 +52,27 @@ def _write(path: str, text: str) -> None:
             small_files.replace(path, text)
 
 
-def prepare() -> None:
+def prepare_kernel() -> None:
     """Once a boot."""
     with _if_possible("set the host name"):
         socket.sethostname(HOST_NAME)
-    _write("/etc/hostname", f"{HOST_NAME}\n")
-    _write("/etc/resolv.conf", f"nameserver {guest.ROUTER_ADDRESS}\n")
-    with _if_possible("read /etc/hosts"):
-        _write("/etc/hosts", _hosts(small_files.read("/etc/hosts")))
-    login_keeps_path()
     # As under Docker, any user may bind a low port and ping. In a container the node has seen to that.
     small_files.tell_kernel("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
     small_files.tell_kernel("/proc/sys/net/ipv4/ping_group_range", f"0 {2**31 - 1}")
 
 
-def _hosts(old: str) -> str:
+def prepare_files() -> None:
+    """Once a boot."""
+    _write("/etc/hostname", f"{HOST_NAME}\n")
+    _write("/etc/resolv.conf", RESOLV_CONF)
+    with _if_possible("read /etc/hosts"):
+        _write("/etc/hosts", hosts(small_files.read("/etc/hosts")))
+    with _if_possible("link /etc/mtab"), contextlib.suppress(FileExistsError):
+        os.symlink("/proc/mounts", "/etc/mtab")
+    login_keeps_path()
+
+
+def hosts(old: str) -> str:
     """Adds the names that are missing, and keeps what a build or an earlier boot put there."""
     known = {name for line in old.splitlines() for name in line.partition("#")[0].split()[1:]}
     missing = {address: [name for name in names if name not in known] for address, names in _HOSTS.items()}

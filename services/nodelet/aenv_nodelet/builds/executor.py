@@ -52,7 +52,7 @@ class Executor:
     ) -> None:
         self._deps, self._size, self._log = deps, size, log
         self._proxies, self._secrets = dict(proxies), secrets
-        self._nobody = Identity(sandbox_id="", template_id="", access_token=new_token())
+        self._nobody = Identity(sandbox_id="", template_id="", access_token=new_token(), bare=True)
         self._guest: Guest | None = None
         # What the guest's root disk is now, and the origins that it has mounted.
         self._root = ""

@@ -32,6 +32,8 @@ class Identity:
     # Empty: envd asks for none.
     access_token: str
     env: dict[str, str] = field(default_factory=dict)
+    # envd changes none of the image's files.
+    bare: bool = False
 
 
 class Usage(BaseModel):
@@ -128,6 +130,7 @@ class Envd:
             "timeNs": time.time_ns(),
             "entropy": secrets.token_hex(64),
             "restored": restored,
+            "bare": identity.bare,
             "drives": [
                 {"device": name, "mountPath": it.mount_path, "subPath": it.sub_path, "writable": it.writable}
                 for name, it in drives

@@ -148,8 +148,10 @@ class Sandbox:
             records.mark_epoch(record, sandbox)
         self.carry_on(self.guest)
 
-    async def start(self, source: Manifest, timeout_seconds: int, *, reusable: bool, is_warm: bool) -> None:
-        """`is_warm`: the source is a warm snapshot, in which no sandbox has lived yet."""
+    async def start(
+        self, source: Manifest, timeout_seconds: int, *, reusable: bool, owes_command: bool
+    ) -> None:
+        """`owes_command`: the source is a warm snapshot, in which a Dockerfile's command has yet to start."""
         identity, guests = self._identity(), self._deps.guests
         resumed = self.state is not STARTING
         for watcher in self._watchers:
@@ -160,7 +162,7 @@ class Sandbox:
                 guest = await self.start_guest(source, reusable=reusable)
                 if not source.HasField("machine"):
                     await self._start_up(guest, identity.access_token)
-                elif is_warm:
+                elif owes_command:
                     await run_command(guest, identity.access_token)
             running = frozen or guest
             assert running

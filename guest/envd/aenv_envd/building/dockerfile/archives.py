@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import zstandard
 
-from aenv_envd.building.dockerfile import sources
+from aenv_envd.building.dockerfile import MOUNT_POINTS, sources
 from aenv_envd.errors import INVALID, Refusal
 from aenv_envd.system.accounts import User
 
@@ -19,8 +19,7 @@ _ATTRIBUTE = "SCHILY.xattr."
 
 
 def is_the_kernels(path: str) -> bool:
-    """What an image has there is hidden in every sandbox."""
-    return path.split("/")[1] in ("dev", "proc", "sys")
+    return path.split("/")[1] in MOUNT_POINTS
 
 
 def is_archive(path: str) -> bool:

@@ -19,7 +19,7 @@ from aenv_envd.building.dockerfile import PRIVATE, archives, copying, sources
 from aenv_envd.building.dockerfile.sources import Tree
 from aenv_envd.errors import attempt
 from aenv_envd.files import paths
-from aenv_envd.system import accounts
+from aenv_envd.system import accounts, image, small_files
 
 _numbers = itertools.count()
 
@@ -30,6 +30,8 @@ def run(action: SimpleNamespace, trees: list[Tree], proxies: dict[str, str], sec
     origins = iter(trees)
     mounts = [(mount, None if mount.origin is None else next(origins)) for mount in action.mounts]
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_lent("/etc/hosts", image.hosts("")))
+        stack.enter_context(_lent("/etc/resolv.conf", image.RESOLV_CONF))
         for mount, tree in sorted(mounts, key=lambda pair: pair[0].target):
             target = copying.absolute(mount.target, action.user)
             with attempt(f"mount {target}"):
@@ -53,6 +55,21 @@ def run(action: SimpleNamespace, trees: list[Tree], proxies: dict[str, str], sec
         with contextlib.suppress(ProcessLookupError):
             os.kill(-1, signal.SIGKILL)
     return status if status >= 0 else 128 - status
+
+
+@contextlib.contextmanager
+def _lent(path: str, text: str) -> Iterator[None]:
+    """A file for this step alone. The image's own waits in memory, where the command will not come on it."""
+    copier = copying.Copier(None, "")
+    with tempfile.TemporaryDirectory(prefix=".", dir="/dev") as folder, _with_parents(path):
+        if was_there := os.path.lexists(path):
+            copier.copy_file(path, "own", folder, into=True)
+        _remove(path)
+        small_files.replace(path, text)
+        yield
+        _remove(path)
+        if was_there:
+            copier.copy_file(f"{folder}/own", "", path, into=False)
 
 
 @contextlib.contextmanager
@@ -104,17 +121,24 @@ def _mounted(mount: SimpleNamespace, tree: Tree | None, target: str) -> Iterator
 def _vacated(target: str) -> Iterator[str]:
     """Yields a path with nothing at it, and afterwards leaves it and its parents as they were."""
     target, aside = os.path.realpath(target), f"/.aenv-aside-{next(_numbers)}"
+    with _with_parents(target):
+        if was_there := os.path.lexists(target):
+            os.rename(target, aside)
+        yield target
+        _remove(target)
+        if was_there:
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.rename(aside, target)
+
+
+@contextlib.contextmanager
+def _with_parents(path: str) -> Iterator[None]:
+    """Those that it has to create are removed again, unless the command has put something in them."""
     missing: list[str] = []
-    while not os.path.lexists(parent := os.path.dirname(missing[-1] if missing else target)):
+    while not os.path.lexists(parent := os.path.dirname(missing[-1] if missing else path)):
         missing.append(parent)
-    os.makedirs(os.path.dirname(target), exist_ok=True)
-    if was_there := os.path.lexists(target):
-        os.rename(target, aside)
-    yield target
-    _remove(target)
-    if was_there:
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        os.rename(aside, target)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    yield
     for folder in missing:
         with contextlib.suppress(OSError):
             os.rmdir(folder)

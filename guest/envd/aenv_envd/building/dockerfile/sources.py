@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 
-from aenv_envd.building.dockerfile import PRIVATE
+from aenv_envd.building.dockerfile import MOUNT_POINTS, PRIVATE
 from aenv_envd.errors import INVALID, NOT_FOUND, Refusal
 
 _MAX_LINKS = 255
@@ -19,6 +19,10 @@ class Tree:
     def __init__(self, root: str) -> None:
         self._root = root
         self._hidden = {f"{root}/lost+found", root + PRIVATE}
+        for path in (f"{root}/{name}" for name in MOUNT_POINTS):
+            # A runtime gives those that it has to create no permissions.
+            if is_folder(path) and not stat.S_IMODE(os.stat(path).st_mode):
+                self._hidden.add(path)
 
     def resolve(self, path: str) -> str:
         """Where the guest has it. Links are followed as if the tree were the root."""

@@ -121,7 +121,8 @@ def enter_root(plan: Plan) -> None:
             if stat.S_ISDIR(os.lstat(name).st_mode):
                 continue
             os.unlink(name)
-        os.mkdir(name)
+        # The mode tells a build that the image did not have it.
+        os.mkdir(name, 0)
     inert = mounts.MS_NOSUID | mounts.MS_NODEV | mounts.MS_NOEXEC
     mounts.mount("proc", "proc", "proc", inert)
     mounts.mount("sysfs", "sys", "sysfs", inert | mounts.MS_RDONLY)
