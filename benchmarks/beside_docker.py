@@ -11,8 +11,8 @@ from aenv_cli.setup import debian
 from aenv_core.config import load_settings
 from benchmarks import table
 from benchmarks.table import median_of, milliseconds
-from tests.deploy.engine import run
 from tests.deploy.prepare import CHECKOUT
+from tests.framework.docker import run
 from tests.framework.sandboxes import create, fork, sh
 
 COMPILER = load_settings().cache / "tests" / f"compiler-{debian.STABLE}"

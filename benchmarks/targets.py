@@ -21,8 +21,8 @@ from aenv_cli.bench.report import STALL, Report, Step
 from aenv_cli.setup.host import install_packages, missing
 from aenv_core import logs
 from benchmarks import beside_docker, criu_floor, loads, table
-from tests.deploy.engine import docker_engine
 from tests.framework.cluster import Cluster
+from tests.framework.docker import docker_engine
 from tests.framework.isolation import isolate
 
 PARTS = ("life", "docker", "loads", "density")

@@ -10,6 +10,7 @@ if __name__ == "__main__":
     if lacking := missing(PACKAGES):
         install_packages(lacking, print)
     for module in (
+        "tests.beside_docker.prepare",
         "tests.builds.prepare",
         "tests.cli.prepare",
         "tests.e2b.prepare",

@@ -15,9 +15,9 @@ from tests.framework.waiting import until
 COMMAND = [sys.executable, "-m", "aenv_cli"]
 
 
-def run(*arguments, stdin=b"", cwd=None, env=None):
+def run(*arguments, stdin=b"", cwd=None, env=None, seconds=PATIENCE):
     command = [*COMMAND, *map(os.fspath, arguments)]
-    return subprocess.run(command, input=stdin, capture_output=True, cwd=cwd, env=env, timeout=PATIENCE)
+    return subprocess.run(command, input=stdin, capture_output=True, cwd=cwd, env=env, timeout=seconds)
 
 
 def aenv(*arguments, **options):

@@ -8,7 +8,7 @@ import pytest
 
 from aenv_core.config import load_settings
 from tests.deploy import prepare
-from tests.deploy.engine import docker_engine, run
+from tests.framework.docker import docker_engine, run
 
 
 def pytest_collection_modifyitems(items):

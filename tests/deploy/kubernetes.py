@@ -10,8 +10,8 @@ import json
 import re
 import subprocess
 
-from tests.deploy.engine import run
 from tests.deploy.prepare import COREDNS, KUBERNETES_ROOT, PROGRAMS
+from tests.framework.docker import run
 from tests.framework.internet import NAME_SERVER, ip
 from tests.framework.waiting import until
 

@@ -7,8 +7,9 @@ import httpx
 import pytest
 from e2b import Sandbox
 
-from tests.deploy.engine import run, run_the_example
+from tests.deploy.example import run_the_example
 from tests.deploy.prepare import PROGRAMS
+from tests.framework.docker import run
 from tests.framework.memory import remember, start_rememberer
 from tests.framework.sandboxes import create, resume
 from tests.framework.waiting import until

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from tests.deploy import kubernetes
-from tests.deploy.engine import run_the_example
+from tests.deploy.example import run_the_example
 from tests.deploy.kubernetes import HOSTS, SERVICES
 from tests.framework.internet import EXAMPLE, Internet
 from tests.framework.memory import remember, start_rememberer

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from aenv_cli.setup import checks
-from tests.deploy.engine import run, run_the_example
+from tests.deploy.example import run_the_example
+from tests.framework.docker import run
 from tests.framework.memory import remember, start_rememberer
 from tests.framework.sandboxes import create, resume
 from tests.framework.waiting import until

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.engine import run, run_the_example
+from tests.deploy.example import run_the_example
 from tests.deploy.prepare import WHEELS
+from tests.framework.docker import run
 
 UV = Path(sys.executable).with_name("uv")
 

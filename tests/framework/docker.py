@@ -4,16 +4,15 @@ import contextlib
 import os
 import secrets
 import subprocess
-import sys
 from pathlib import Path
 
-from tests.deploy.prepare import CHECKOUT
 from tests.framework.waiting import until
 
 # Only the network's sysctls belong to a namespace, so the engine may write no others.
 _PRIVATE = """
 mount -t tmpfs tmpfs /run
 for part in fs kernel vm; do mount --bind -o ro /proc/sys/$part /proc/sys/$part; done
+[ "$0" = /usr ] || mount --bind "$0" /usr
 exec dockerd "$@"
 """
 
@@ -26,15 +25,9 @@ def run(*command, env=None, **options):
     return done.stdout
 
 
-def run_the_example(url, key):
-    variables = {"E2B_API_URL": url, "E2B_SANDBOX_URL": url, "E2B_API_KEY": key}
-    printed = run(sys.executable, CHECKOUT / "examples" / "rollouts.py", env=variables)
-    assert "reward 1" in printed
-    assert "files changed in the parent: 0" in printed
-
-
 @contextlib.contextmanager
-def docker_engine(folder):
+def docker_engine(folder, usr=None, **settings):
+    """Yields what runs its client. `usr` has another release of both, with the libraries that they need."""
     folder.mkdir()
     (folder / "daemon.json").write_text("{}")
     name = f"aenv-docker-{secrets.token_hex(4)}"
@@ -46,11 +39,13 @@ def docker_engine(folder):
         "host": address,
         "cgroup-parent": name,
         "exec-opt": "native.cgroupdriver=cgroupfs",
-    }
-    command = ["unshare", "--mount", "sh", "-ec", _PRIVATE, "sh", *(f"--{k}={v}" for k, v in options.items())]
+    } | {key.replace("_", "-"): value for key, value in settings.items()}
+    flags = [f"--{key}={value}" for key, value in options.items()]
+    command = ["unshare", "--mount", "sh", "-ec", _PRIVATE, usr or "/usr", *flags]
 
     def docker(*arguments, **options):
-        return run("docker", *arguments, env=docker.variables, **options)
+        client = ["nsenter", "--mount", f"--target={engine.pid}", "docker"] if usr else ["docker"]
+        return run(*client, *arguments, env=docker.variables, **options)
 
     docker.variables = {"DOCKER_HOST": address, "DOCKER_CONFIG": str(folder), "DOCKER_BUILDKIT": "0"}
     with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as engine:
