@@ -8,14 +8,14 @@ import tarfile
 import uuid
 
 import pytest
-from e2b import SandboxException
+from e2b import Sandbox, SandboxException
 
 from aenv_cli.setup.ext4 import make_root_disk
 from aenv_nodelet.images.native import PREFIX
 from overlaybd import FileSource, pack_sparse, zfile
 from tests.framework import layers
 from tests.framework.cluster import RUNTIME
-from tests.framework.sandboxes import create, resume, sh
+from tests.framework.sandboxes import PATIENCE, create, resume, sh
 from tests.framework.waiting import until
 
 BALLAST_MIB = int(os.environ.get("AENV_TEST_BALLAST_MIB", 128))
@@ -56,6 +56,11 @@ def test_a_trusted_one_starts_on_a_small_part_of_its_bytes(own_cluster, registry
     assert sum(registry.downloads(blob)) < len(blob) / 10
     wanted = hashlib.md5(b"b\n" + random.Random(99).randbytes(1 << 20)).hexdigest()
     assert sh(resume(sandbox), "(cat /note; dd if=/ballast bs=1M skip=99 count=1) | md5sum")[:32] == wanted
+
+    order = {"templateID": image, "timeout": 3600, "diskSizeMB": 6144}
+    started = cluster.api.post("/sandboxes", json=order, timeout=3 * PATIENCE).raise_for_status().json()
+    assert int(sh(Sandbox.connect(started["sandboxID"]), "df -Pm /").splitlines()[1].split()[1]) > 5900
+    assert sum(registry.downloads(blob)) < len(blob) / 5
 
 
 def test_only_a_microvm_mounts_one_that_is_not_trusted(cluster, registry, tmp_path):

@@ -70,7 +70,7 @@ async def test_bad_requests_are_refused_by_cause_and_reach_no_node(scheduler, no
         ({"env": {f"V{n}": "" for n in range(4097)}}, "4097 variables"),
         ({"resources": Resources(cpu_count=33)}, "CPU count is 33, and the most is 32"),
         ({"resources": Resources(memory_mib=63)}, "memory is 63"),
-        ({"resources": Resources(disk_mib=100)}, "it has 8192 MiB"),
+        ({"resources": Resources(disk_mib=2 << 20)}, "the disk is 2097152 MiB, and the most"),
         ({"retention_seconds": 0}, "retention"),
         ({"on_expiry": 9}, "expiry"),
         ({"request_host": "a\r\nX: y"}, "request host"),

@@ -34,6 +34,9 @@ def start(
     timeout: takes.Timeout = DEFAULT_SECONDS,
     cpu_count: takes.Cpus = None,
     memory_mb: takes.Memory = None,
+    disk_size_mb: Annotated[
+        int | None, typer.Option("--disk-size-mb", "--disk", min=1, metavar="MIB", help="The least disk.")
+    ] = None,
     env: takes.Variables = None,
     metadata: Metadata = None,
 ) -> None:
@@ -45,6 +48,7 @@ def start(
         "timeout": timeout,
         "cpuCount": cpu_count,
         "memoryMB": memory_mb,
+        "diskSizeMB": disk_size_mb,
         "envVars": takes.pairs(env, "--env"),
         "metadata": takes.pairs(metadata, "--metadata"),
     }

@@ -110,6 +110,7 @@ class Resources(_message.Message):
     cpu_count: _builtins.int
     memory_mib: _builtins.int
     disk_mib: _builtins.int
+    """In a request, the least: a template's disk grows to this, and never shrinks."""
     def __init__(
         self,
         *,

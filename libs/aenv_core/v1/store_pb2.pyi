@@ -519,7 +519,7 @@ class Ref(_message.Message):
       uploads/<hash>                    files for a build to copy
       snapshots/<snapshot id>           a user's snapshot
       taken/<sandbox id>/<snapshot id>  the same, by where it was taken
-      warm/<manifest's hex digest>/<k>  a template booted for one runtime and size
+      warm/<manifest's hex digest>/<k>  a template booted for one runtime and size, or its disk grown to one
       paused/<sandbox id>/<epoch>       a durable paused sandbox
     These name an empty manifest, and hold what the scheduler must know again if it loses its database:
       paused/<sandbox id>/retention     a retention that was set after the sandbox's start

@@ -34,6 +34,7 @@ from aenv_nodelet.api.reports import publish_gauges, renew_lease_forever, report
 from aenv_nodelet.api.tunnel import serve_tunnel
 from aenv_nodelet.builds.builder import Builder
 from aenv_nodelet.builds.deps import BuildDeps, usual_size
+from aenv_nodelet.devices.growth import GrownDisks
 from aenv_nodelet.devices.memory import MemoryFiles
 from aenv_nodelet.devices.service import BlockService, server_count
 from aenv_nodelet.folders import Folders
@@ -111,8 +112,9 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         )
         guests = Guests(guest_deps, cells, runtime, repository, settings.node)
         warm_pool = WarmPool(guests, settings.node.warm_pool_size)
-        warm = WarmSnapshots(guests, warm_pool, repository, cache, _boot_recipe(settings, assets, version))
-        images = Images(settings, blocks, packers, cache, repository)
+        disks, recipe = GrownDisks(blocks, cache, repository, scale), _boot_recipe(settings, assets, version)
+        warm = WarmSnapshots(guests, warm_pool, disks, repository, cache, recipe)
+        images = Images(settings, blocks, disks, packers, cache, repository)
         stack.push_async_callback(images.close)
         marks = folders.run / "requests"
         sandboxes = Sandboxes(
@@ -121,7 +123,7 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         await sandboxes.recover(files_are_whole=files_are_whole)
         folders.mark_unsynced()
         stack.callback(folders.sync)
-        for part in (guests, warm_pool, repository, merger, warm):
+        for part in (guests, warm_pool, repository, merger, disks, warm):
             stack.push_async_callback(part.close)
         stack.push_async_callback(sandboxes.detach)
 

@@ -7,6 +7,7 @@ from itertools import permutations
 from aenv_core import egress
 from aenv_core.errors import InvalidArgument
 from aenv_core.guest import HIBERNATE_KEY
+from aenv_core.tables import MAX_DISK_MIB
 from aenv_core.v1.sandbox_pb2 import Drive, Expiry, Resources, SandboxSpec
 
 DEFAULT_TIMEOUT_SECONDS = 300
@@ -152,6 +153,8 @@ def _check_size(size: Resources) -> None:
         raise InvalidArgument(
             f"the memory is {size.memory_mib} MiB, and must be from {MIN_MEMORY_MIB} to {MAX_MEMORY_MIB}"
         )
+    if size.disk_mib > MAX_DISK_MIB:
+        raise InvalidArgument(f"the disk is {size.disk_mib} MiB, and the most is {MAX_DISK_MIB}")
 
 
 def _bytes(pairs: Mapping[str, str]) -> int:

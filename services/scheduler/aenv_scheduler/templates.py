@@ -30,14 +30,16 @@ class ManifestInfo(NamedTuple):
     runtime: Runtime | None
 
     def size_for(self, asked: Resources, template: str) -> Resources:
+        """The disk that is asked for is the least: a template's never shrinks."""
         size = Resources(
             cpu_count=asked.cpu_count or self.cpu_count,
             memory_mib=asked.memory_mib or self.memory_mib,
-            disk_mib=asked.disk_mib or self.disk_mib,
+            disk_mib=max(asked.disk_mib, self.disk_mib),
         )
-        if size.disk_mib != self.disk_mib:
+        if self.runtime and size.disk_mib != self.disk_mib:
             raise InvalidArgument(
-                f"cannot start {template} with a disk of {size.disk_mib} MiB: it has {self.disk_mib} MiB"
+                f"cannot start {template} with a disk of {size.disk_mib} MiB: its memory was saved with one "
+                f"of {self.disk_mib} MiB; a disk-only snapshot takes a larger disk"
             )
         if self.runtime and (size.cpu_count, size.memory_mib) != (self.cpu_count, self.memory_mib):
             raise InvalidArgument(

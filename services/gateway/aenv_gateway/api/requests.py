@@ -108,7 +108,9 @@ class AttachedDrive(Model):
 class NewSandbox(Size, Retention):
     template_id: str = Field(alias="templateID", description="The name or id of a template or snapshot.")
     timeout: Number | None = Field(None, description="Seconds until it expires.")
-    disk_size_mb: Positive | None = Field(None, alias="diskSizeMB")
+    disk_size_mb: Positive | None = Field(
+        None, alias="diskSizeMB", description="The least size of its disk: a template's never shrinks."
+    )
     metadata: dict[str, str] | None = None
     env_vars: dict[str, str] | None = None
     auto_pause: StrictBool | None = Field(None, description="False: it is killed when it expires.")

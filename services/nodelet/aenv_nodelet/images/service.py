@@ -13,6 +13,7 @@ from aenv_core.errors import AenvError, InvalidArgument, NotFound, Unsupported
 from aenv_core.references import Reference
 from aenv_core.tables import ARCHIVE, MAX_DISK_MIB, MIN_DISK_MIB, TEMPLATE
 from aenv_core.v1.store_pb2 import Blob, LayerStack, Manifest
+from aenv_nodelet.devices.growth import GrownDisks
 from aenv_nodelet.devices.service import BlockService
 from aenv_nodelet.images import native
 from aenv_nodelet.images.archive import Archive
@@ -28,10 +29,17 @@ from aenv_nodelet.layers.repository import FORMAT_VERSION, Repository
 
 class Images:
     def __init__(
-        self, settings: Settings, blocks: BlockService, packers: Packers, cache: Cache, repository: Repository
+        self,
+        settings: Settings,
+        blocks: BlockService,
+        disks: GrownDisks,
+        packers: Packers,
+        cache: Cache,
+        repository: Repository,
     ) -> None:
         self._settings = settings.images
         self._scale = settings.deadline_scale
+        self._disks = disks
         self._cache = cache
         self._repository = repository
         self._chains = Chains(blocks, packers, cache, repository, self._scale)
@@ -56,6 +64,7 @@ class Images:
             target = f"{ARCHIVE}{archive}" if archive else self._follow_alias(reference, log)
             if target.startswith(TEMPLATE):
                 manifest = await self.template(target.removeprefix(TEMPLATE))
+                disk_mib = self._size(disk_mib) >> 20
             elif target.startswith(ARCHIVE):
                 with self._cache.lease() as lease:
                     file = Archive(
@@ -68,12 +77,11 @@ class Images:
                 login = login if source.registry == Reference.parse(reference).registry else None
                 registry = Registry(self._client, self._settings, source, login)
                 manifest = await self._of_registry(registry, disk_mib, log)
-            manifest.resources.disk_mib = size = manifest.disk.size >> 20
-            if size < disk_mib:
-                raise InvalidArgument(f"its disk is ready-made with {size} MiB, and cannot have {disk_mib}")
+            manifest.resources.disk_mib = manifest.disk.size >> 20
             manifest.disk.template_layers = len(manifest.disk.layers)
             with self._cache.lease(manifest):
-                return await self._repository.publish(manifest)
+                digest = await self._repository.publish(manifest)
+            return await self._grown(digest, disk_mib) if manifest.resources.disk_mib < disk_mib else digest
         except (AenvError, OSError) as error:
             kind = type(error) if isinstance(error, AenvError) else AenvError
             raise kind(f"cannot {'import' if archive else 'pull'} {reference[:512]}: {error}") from None
@@ -104,6 +112,12 @@ class Images:
 
     def _size(self, disk_mib: int) -> int:
         return (disk_mib or self._settings.disk_size >> 20) << 20
+
+    async def _grown(self, digest: str, disk_mib: int) -> str:
+        """For a disk that is ready-made. The grown one is kept as long as `digest` is, so that gets a ref."""
+        await self._repository.name(f"images/{digest.removeprefix('sha256:')}", digest)
+        grown = await self._disks.at_least(digest, disk_mib)
+        return await self._repository.publish(copy.deepcopy(grown))
 
     async def _of_registry(self, registry: Registry, disk_mib: int, log: Log) -> Manifest:
         """A ref keeps the result for each digest, so the cluster fetches an image's manifests once."""

@@ -17,6 +17,7 @@ from aenv_core.runtimes import runtime_of
 from aenv_core.tasks import SingleFlight, Tasks
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources
 from aenv_core.v1.store_pb2 import Manifest
+from aenv_nodelet.devices.growth import GrownDisks
 from aenv_nodelet.envd import commands
 from aenv_nodelet.envd.control import Identity
 from aenv_nodelet.guests.guest import Guest
@@ -40,11 +41,18 @@ AS_THE_SDK_DOES = ["-l", "-c", "true"]
 
 class WarmSnapshots:
     def __init__(
-        self, guests: Guests, pool: WarmPool, repository: Repository, cache: Cache, boot_recipe: str
+        self,
+        guests: Guests,
+        pool: WarmPool,
+        disks: GrownDisks,
+        repository: Repository,
+        cache: Cache,
+        boot_recipe: str,
     ) -> None:
         """`boot_recipe` changes with anything else that makes a boot come out differently."""
         self._guests = guests
         self._pool = pool
+        self._disks = disks
         self._repository = repository
         self._cache = cache
         self._boot_recipe = boot_recipe
@@ -63,8 +71,8 @@ class WarmSnapshots:
         """
         manifest = await self._repository.manifest(digest)
         if not manifest.HasField("machine"):
-            ref = self._ref(digest, resources)
-            make = functools.partial(self._find_or_make, ref, manifest, resources, say)
+            ref = self._ref(digest, manifest, resources)
+            make = functools.partial(self._find_or_make, ref, digest, resources, say)
             manifest = (
                 self._unpublished.get(ref) or self._published.get(ref) or await self._making.run(ref, make)
             )
@@ -76,16 +84,18 @@ class WarmSnapshots:
         await self._making.cancel()
         await self._tasks.cancel()
 
-    def _ref(self, digest: str, resources: Resources) -> str:
+    def _ref(self, digest: str, template: Manifest, resources: Resources) -> str:
         runtime = self._guests.runtime
         cpu = list(runtime.cpu_traits) or runtime.cpu
         facts = (runtime.version, cpu, self._repository.tools.digest, self._boot_recipe)
         key = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
         size = f"{resources.cpu_count}-{resources.memory_mib}"
+        if resources.disk_mib > template.disk.size >> 20:
+            size += f"-{resources.disk_mib}"
         return f"warm/{digest.removeprefix('sha256:')}/{runtime.name}-{size}-{key}"
 
     async def _find_or_make(
-        self, ref: str, template: Manifest, resources: Resources, say: Callable[[str], object]
+        self, ref: str, digest: str, resources: Resources, say: Callable[[str], object]
     ) -> Manifest:
         node, stored_as = runtime_of(self._guests.runtime), ref
         found = await self._repository.resolve(ref)
@@ -96,7 +106,7 @@ class WarmSnapshots:
             self._published[ref] = found
             return found
         source = Manifest()
-        source.CopyFrom(template)
+        source.CopyFrom(await self._disks.at_least(digest, resources.disk_mib))
         source.disk.template_layers = source.disk.template_layers or len(source.disk.layers)
         nobody = Identity(sandbox_id="", template_id="", access_token=new_token())
         # A start command reaches what a build's steps do.

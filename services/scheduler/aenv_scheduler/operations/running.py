@@ -125,7 +125,7 @@ async def roll_back(deps: Dependencies, request: pb.RollbackSandboxRequest) -> E
 
 def _check_fit(entry: Entry, offered: Runtime, info: ManifestInfo, refusal: str) -> None:
     size = entry.sandbox.spec.resources
-    if info.disk_mib != size.disk_mib:
+    if info.disk_mib > size.disk_mib or (info.runtime and info.disk_mib != size.disk_mib):
         raise InvalidArgument(f"{refusal}: its disk has {size.disk_mib} MiB, and not {info.disk_mib}")
     if info.runtime and (info.cpu_count, info.memory_mib) != (size.cpu_count, size.memory_mib):
         raise InvalidArgument(
