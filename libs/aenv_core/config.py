@@ -20,6 +20,7 @@ from aenv_core.tables import (
     ImageSettings,
     NetworkSettings,
     NodeSettings,
+    SandboxSettings,
     SchedulerSettings,
     StoreSettings,
     TlsSettings,
@@ -39,6 +40,7 @@ class Settings(Table):
     # Where this process serves its metrics and probes. None: nowhere.
     metrics_listen: HostPort | None = None
     tls: TlsSettings = TlsSettings()
+    sandbox: SandboxSettings = SandboxSettings()
     gateway: GatewaySettings = GatewaySettings()
     scheduler: SchedulerSettings = SchedulerSettings()
     store: StoreSettings = StoreSettings()
@@ -46,6 +48,10 @@ class Settings(Table):
     images: ImageSettings = ImageSettings()
     network: NetworkSettings = NetworkSettings()
     firecracker: FirecrackerSettings = FirecrackerSettings()
+
+    @property
+    def image_disk_mib(self) -> int:
+        return (self.images.disk_size or self.sandbox.disk_size) >> 20
 
     @property
     def scheduler_address(self) -> Address:

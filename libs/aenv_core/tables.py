@@ -5,7 +5,15 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Network
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, ByteSize, Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 
 from aenv_core.errors import InvalidArgument
 from aenv_core.references import Reference, canonical_host
@@ -14,12 +22,40 @@ from aenv_core.settings_types import AbsolutePath, Address, Commas, HostPort, Si
 # How the names of the host's links to its sandboxes begin.
 LINK_PREFIX = "aenv"
 MAX_BLOCK_SERVERS = 64
+# Firecracker's limit. It holds for containers too, so that a template starts on either runtime.
+MAX_CPU_COUNT = 32
+MIN_MEMORY_MIB = 64
+MAX_MEMORY_MIB = 4 << 20
 MIN_DISK_MIB = 64
 MAX_DISK_MIB = 1 << 20
 # How the target of an alias begins, unless it is another image.
 TEMPLATE, ARCHIVE = "template:", "archive:"
 LOCAL_DOMAIN = "aenv.localhost"
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
+
+
+def _within(least_mib: int, most_mib: int) -> AfterValidator:
+    """The message is for the likeliest slip: a bare number that was meant as MiB."""
+
+    def check(size: ByteSize) -> ByteSize:
+        if not least_mib << 20 <= size <= most_mib << 20:
+            raise ValueError(
+                f'expected {least_mib} MiB to {most_mib >> 20} TiB, such as "2 GiB", and not {size:d} bytes'
+            )
+        return size
+
+    return AfterValidator(check)
+
+
+DiskSize = Annotated[Size, _within(MIN_DISK_MIB, MAX_DISK_MIB)]
+
+
+class SandboxSettings(Table):
+    """The size of a sandbox where neither its request nor its template names one."""
+
+    cpu_count: int = Field(1, ge=1, le=MAX_CPU_COUNT)
+    memory: Annotated[Size, _within(MIN_MEMORY_MIB, MAX_MEMORY_MIB)] = ByteSize(512 << 20)
+    disk_size: DiskSize = ByteSize(8 << 30)
 
 
 class GatewaySettings(Table):
@@ -131,7 +167,8 @@ class ImageSettings(Table):
     mirrors: Pairs = {}
     aliases: Pairs = {}
     docker_config: AbsolutePath = Path("~/.docker/config.json")
-    disk_size: Size = Field(ByteSize(8 << 30), ge=MIN_DISK_MIB << 20, le=MAX_DISK_MIB << 20)
+    # None: `sandbox.disk_size`.
+    disk_size: DiskSize | None = None
     metadata_key: str = ""
     refresh_seconds: float = Field(300, ge=0)
 

@@ -8,7 +8,7 @@ import signal
 from e2b import Sandbox
 
 from tests.framework.folders import file_sizes
-from tests.framework.sandboxes import create, fork, resume, sh
+from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh
 from tests.framework.waiting import SCALE, until
 
 SIZE = 2 << 20
@@ -27,6 +27,16 @@ def outlast_the_grace(cluster):
     until(lambda: not garbage.exists(), "new garbage is collected", seconds=60)
 
 
+def grow_a_disk_and_delete_its_snapshot(cluster):
+    source = create()
+    taken = cluster.api.post(f"/sandboxes/{source.sandbox_id}/snapshots", json={"memory": False})
+    order = {"templateID": taken.raise_for_status().json()["snapshotID"], "diskSizeMB": 10240}
+    grown = cluster.api.post("/sandboxes", json=order, timeout=PATIENCE).raise_for_status().json()
+    source.kill()
+    Sandbox.kill(grown["sandboxID"])
+    Sandbox.delete_snapshot(order["templateID"])
+
+
 def test_a_deleted_snapshot_stays_for_its_sandboxes_and_is_freed_after_them(own_cluster):
     cluster = own_cluster(AENV_STORE_GRACE_SECONDS=str(3 * SCALE))
     until(lambda: "warm" in usage(cluster), "the template's warm snapshot is stored", seconds=60)
@@ -37,6 +47,7 @@ def test_a_deleted_snapshot_stays_for_its_sandboxes_and_is_freed_after_them(own_
     source.kill()
     before = usage(cluster)
     assert before["snapshots"] > SIZE
+    grow_a_disk_and_delete_its_snapshot(cluster)
     parent = create(snapshot)
     Sandbox.delete_snapshot(snapshot)
     (child,) = fork(parent, 1)

@@ -1,12 +1,12 @@
-"""A sandbox from any template may ask for a larger disk."""
+"""A sandbox from any template may ask for a larger disk, and the operator sets the default size."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from e2b import CommandExitException, Sandbox
+from e2b import CommandExitException, Sandbox, Template
 
 from aenv_core.v1.store_pb2 import ListRefsRequest, RefName
-from tests.framework.builds import STAMP, build, from_base
+from tests.framework.builds import STAMP, build, from_base, new_name
 from tests.framework.repository import ask_store, manifest_of
 from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh
 from tests.framework.waiting import until
@@ -106,5 +106,44 @@ def test_a_sandbox_rolls_back_to_its_template_and_keeps_its_larger_disk(cluster)
     assert not sandbox.files.exists("note")
 
 
+def test_a_dockerfiles_command_starts_on_the_larger_disk(cluster, registry, tmp_path):
+    (tmp_path / "Dockerfile").write_text(f"FROM {registry.tiny}\nRUN touch /built\nCMD df -Pm / >/seen\n")
+    cluster.aenv("build", "--name", name := new_name(), str(tmp_path))
+
+    sandbox = start(cluster, name, 10240)
+
+    assert_disk(cluster, sandbox, 10240)
+    seen = sh(sandbox, "cat /built; until test -s /seen; do sleep 0.1; done; cat /seen")
+    assert int(seen.splitlines()[1].split()[1]) > 9900
+
+
 def test_an_image_that_stands_for_a_template_grows_too(cluster):
     assert_disk(cluster, start(cluster, "docker://e2bdev/base", 9000), 9000)
+
+
+def test_a_new_default_size_holds_for_what_is_made_from_then_on(own_cluster, registry):
+    def size(sandbox):
+        detail = cluster.detail(sandbox.sandbox_id)
+        assert_disk(cluster, sandbox, detail["diskSizeMB"])
+        assert sh(sandbox, "nproc") == str(detail["cpuCount"])
+        return detail["cpuCount"], detail["memoryMB"], detail["diskSizeMB"]
+
+    cluster = own_cluster()
+    old, moved = build(from_base()), start(cluster, "base", 9216)
+    cluster.down()
+    cluster.host.sh(f"rm -r {cluster.host.node_folder(cluster)}/cache")
+    for name, value in {"CPU_COUNT": "2", "MEMORY": "384 MiB", "DISK_SIZE": "12 GiB"}.items():
+        cluster.variables[f"AENV_SANDBOX_{name}"] = value
+    cluster.up()
+
+    for template in ("base", registry.tiny, build(from_base()), build(Template().from_image(registry.tiny))):
+        sandbox = create(template)
+        assert size(sandbox) == (2, 384, 12288), template
+        sandbox.kill()
+    assert size(create(old)) == (1, 512, 8192)
+    moved = resume(moved)
+    assert size(moved) == (1, 512, 9216)
+    sh(moved, "fallocate -l 8400M big")
+    route = f"/sandboxes/{moved.sandbox_id}/rollback"
+    cluster.api.post(route, json={"snapshotID": "base"}, timeout=PATIENCE).raise_for_status()
+    assert size(moved) == (1, 512, 9216)

@@ -102,6 +102,28 @@ def test_a_size_is_understood_whole_or_refused(tmp_path, name, size):
         load(tmp_path, b"", **{f"AENV_{name}": size})
 
 
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("memory = 512", 'sandbox.memory .* 64 MiB to 4 TiB, such as "2 GiB", and not 512 bytes'),
+        ('disk_size = "2 TiB"', "sandbox.disk_size .* 64 MiB to 1 TiB"),
+        ("cpu_count = 0", "sandbox.cpu_count .* greater than or equal to 1"),
+        ("cpu_count = 33", "sandbox.cpu_count .* less than or equal to 32"),
+        ("cpu_count = 1.5", "sandbox.cpu_count .* integer"),
+    ],
+)
+def test_a_default_size_that_no_sandbox_can_have_is_refused(tmp_path, line, cause):
+    with pytest.raises(InvalidArgument, match=cause):
+        load(tmp_path, f"[sandbox]\n{line}".encode())
+
+
+def test_images_get_the_default_disk_unless_they_have_their_own(tmp_path):
+    text = b'[sandbox]\ndisk_size = "20 GiB"'
+
+    assert load(tmp_path, text).image_disk_mib == 20480
+    assert load(tmp_path, text, AENV_IMAGES_DISK_SIZE="1 GiB").image_disk_mib == 1024
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_a_secret_is_read_without_its_bom_and_one_that_is_not_text_is_named(tmp_path, encoding):
     (tmp_path / "api-key").write_bytes("\ufeffe2b_00\r\n".encode(encoding))

@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 
 from aenv_cli.setup.ext4 import make_root_disk
 from aenv_core.errors import AenvError, InvalidArgument, TimedOut
+from aenv_nodelet.devices import growth
 from aenv_nodelet.devices.growth import grow_file_system, run_jailed
 from aenv_nodelet.linux import loop
 from tests.framework.waiting import SCALE, eventually
@@ -110,6 +112,14 @@ async def test_a_jailed_program_has_the_disk_and_nothing_else(disk):
     assert int((await sh("id -u"))[1]) > 1 << 30
     for forbidden in ("touch /new", "touch /usr/new", "unshare --user true", "chroot / true"):
         assert (await sh(forbidden))[0] in (1, 125), forbidden
+
+
+async def test_a_jailed_program_that_spins_ends_by_a_signal_that_counts_as_its_own_fault(disk, monkeypatch):
+    monkeypatch.setattr(growth, "CPU_SHARE", 1 / SECONDS)
+    monkeypatch.setattr(growth, "RECOVER", ["sh", "-c", "while :; do :; done"])
+
+    with pytest.raises(InvalidArgument, match=f"status {128 + signal.SIGXCPU}"):
+        await grow_file_system(disk, SECONDS, lambda: "")
 
 
 async def test_a_jailed_program_that_does_not_end_is_killed_with_all_that_it_started(disk):

@@ -22,7 +22,7 @@ async def seed(store: StoreStub, assets: Assets) -> None:
     layer = Layer(id=image.layer_id, blob=await blobs.upload(store, image.path, image.digest))
     manifest = Manifest(
         format_version=1,
-        resources=Resources(cpu_count=1, memory_mib=512, disk_mib=image.disk_size >> 20),
+        resources=Resources(disk_mib=image.disk_size >> 20),
         recipe=Recipe(user="user"),
         disk=LayerStack(size=image.disk_size, layers=[layer], template_layers=1),
     )

@@ -381,12 +381,15 @@ class BuildOrder(_message.Message):
     MEMORY_MIB_FIELD_NUMBER: _builtins.int
     MIN_FREE_DISK_MIB_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    BASE_DISK_MIB_FIELD_NUMBER: _builtins.int
     base_manifest: _builtins.str
     """The digest that `blueprint.template` resolved to."""
     cpu_count: _builtins.int
     memory_mib: _builtins.int
     min_free_disk_mib: _builtins.int
     timeout_seconds: _builtins.int
+    base_disk_mib: _builtins.int
+    """What the disk of `base_manifest` grows to, if it is smaller."""
     @_builtins.property
     def blueprint(self) -> _build_pb2.Blueprint: ...
     def __init__(
@@ -398,10 +401,11 @@ class BuildOrder(_message.Message):
         memory_mib: _builtins.int = ...,
         min_free_disk_mib: _builtins.int = ...,
         timeout_seconds: _builtins.int = ...,
+        base_disk_mib: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_manifest", b"base_manifest", "blueprint", b"blueprint", "cpu_count", b"cpu_count", "memory_mib", b"memory_mib", "min_free_disk_mib", b"min_free_disk_mib", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_disk_mib", b"base_disk_mib", "base_manifest", b"base_manifest", "blueprint", b"blueprint", "cpu_count", b"cpu_count", "memory_mib", b"memory_mib", "min_free_disk_mib", b"min_free_disk_mib", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

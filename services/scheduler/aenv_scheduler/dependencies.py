@@ -25,6 +25,6 @@ class Dependencies:
         self.admission = Admission(self.fleet, self.timeouts)
         self.claims = Claims(database, self.timeouts)
         self.idempotency_keys = IdempotencyKeys(database, self.claims, self.timeouts)
-        self.templates = Templates(store, self.timeouts)
+        self.templates = Templates(settings.sandbox, store, self.timeouts)
         self.sandbox_refs = SandboxRefs(store, self.templates, self.timeouts)
         self.images = Images(settings.images, store, self.fleet, self.timeouts)

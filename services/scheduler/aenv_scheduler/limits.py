@@ -7,7 +7,7 @@ from itertools import permutations
 from aenv_core import egress
 from aenv_core.errors import InvalidArgument
 from aenv_core.guest import HIBERNATE_KEY
-from aenv_core.tables import MAX_DISK_MIB
+from aenv_core.tables import MAX_CPU_COUNT, MAX_DISK_MIB, MAX_MEMORY_MIB, MIN_MEMORY_MIB
 from aenv_core.v1.sandbox_pb2 import Drive, Expiry, Resources, SandboxSpec
 
 DEFAULT_TIMEOUT_SECONDS = 300
@@ -19,10 +19,6 @@ MAX_VARIABLES = 4096
 # Linux refuses to start a program with a longer NAME=value, and by default with over 2 MiB of them.
 MAX_VARIABLE_BYTES = (128 << 10) - 1
 MAX_ENV_BYTES = 512 << 10
-# Firecracker's limit. It holds for containers too, so that a template starts on either runtime.
-MAX_CPU_COUNT = 32
-MIN_MEMORY_MIB = 64
-MAX_MEMORY_MIB = 4 << 20
 MAX_DRIVES = 8
 MAX_PATH_BYTES = 1024
 MAX_FORKS = 128

@@ -8,14 +8,14 @@ from cachetools import LRUCache
 
 from aenv_core.errors import InvalidArgument, NotFound
 from aenv_core.runtimes import Runtime, runtime_of
+from aenv_core.tables import SandboxSettings
 from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_core.v1.store_pb2 import Digest, ListRefsRequest, Ref, RefName
 from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_scheduler import names
 from aenv_scheduler.timeouts import Timeouts
 
-DEFAULT_CPU_COUNT = 1
-DEFAULT_MEMORY_MIB = 512
+_BASE = "base"
 _CACHED_MANIFESTS = 16384
 _FIRST_PAGE = 4
 
@@ -58,11 +58,16 @@ class Template(NamedTuple):
 
 def build_id(ref: Ref) -> str:
     """`base` was not built here, and has an id made from its manifest."""
-    return ref.labels.get("build_id") or str(uuid.uuid5(uuid.NAMESPACE_OID, ref.manifest))
+    return ref.labels.get("build_id") or _seeded_id(ref)
+
+
+def _seeded_id(ref: Ref) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, ref.manifest))
 
 
 class Templates:
-    def __init__(self, store: StoreStub, timeouts: Timeouts) -> None:
+    def __init__(self, settings: SandboxSettings, store: StoreStub, timeouts: Timeouts) -> None:
+        self.default = ManifestInfo(settings.cpu_count, settings.memory >> 20, settings.disk_size >> 20, None)
         self._store = store
         self._timeout = timeouts.lookup
         self._infos: LRUCache[str, ManifestInfo] = LRUCache(_CACHED_MANIFESTS)
@@ -72,7 +77,7 @@ class Templates:
         name = names.parse(text)
         if (ref := await self.ref(name)) is None:
             raise NotFound(f"the template or snapshot {text} was not found")
-        return Template(ref.labels.get("template_id", name.name), ref.manifest, await self.info(ref.manifest))
+        return Template(ref.labels.get("template_id", name.name), ref.manifest, await self.info_of(ref))
 
     async def ref(self, name: names.Name) -> Ref | None:
         """A build's id works as a tag."""
@@ -108,12 +113,19 @@ class Templates:
                 return
             request.after, request.limit = listed.refs[-1].name, min(4 * request.limit, 128)
 
+    async def info_of(self, ref: Ref) -> ManifestInfo:
+        """Nobody chose a size for the `base` that aenv seeds, so under any tag it has the default one."""
+        info = await self.info(ref.manifest)
+        if ref.labels.get("template_id") == _BASE and build_id(ref) == _seeded_id(ref):
+            return self.default._replace(disk_mib=max(self.default.disk_mib, info.disk_mib))
+        return info
+
     async def info(self, digest: str) -> ManifestInfo:
         if digest not in self._infos:
             manifest = await self._store.GetManifest(Digest(digest=digest), timeout=self._timeout)
             self._infos[digest] = ManifestInfo(
-                manifest.resources.cpu_count or DEFAULT_CPU_COUNT,
-                manifest.resources.memory_mib or DEFAULT_MEMORY_MIB,
+                manifest.resources.cpu_count or self.default.cpu_count,
+                manifest.resources.memory_mib or self.default.memory_mib,
                 manifest.resources.disk_mib or manifest.disk.size >> 20,
                 runtime_of(manifest.machine.runtime) if manifest.HasField("machine") else None,
             )

@@ -108,7 +108,9 @@ class _Build:
             return await dockerfile.build(self._deps, self._order, self.log)
         self.log.note(f"FROM {blueprint.image or blueprint.template}")
         if self._order.base_manifest:
-            return await self._deps.repository.manifest(self._order.base_manifest)
+            return await self._deps.images.disks.at_least(
+                self._order.base_manifest, self._order.base_disk_mib
+            )
         return await self._deps.image(blueprint.image, self._order, self.log)
 
     async def _stage(

@@ -72,5 +72,5 @@ def usual_size(settings: Settings) -> Resources:
     return Resources(
         cpu_count=min(settings.node.build_cpu_count, cores()),
         memory_mib=min(settings.node.build_memory, (settings.node.max_memory or host_memory) // 2) >> 20,
-        disk_mib=settings.images.disk_size >> 20,
+        disk_mib=settings.image_disk_mib,
     )

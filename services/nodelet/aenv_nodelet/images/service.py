@@ -38,8 +38,9 @@ class Images:
         repository: Repository,
     ) -> None:
         self._settings = settings.images
+        self._disk_mib = settings.image_disk_mib
         self._scale = settings.deadline_scale
-        self._disks = disks
+        self.disks = disks
         self._cache = cache
         self._repository = repository
         self._chains = Chains(blocks, packers, cache, repository, self._scale)
@@ -111,12 +112,12 @@ class Images:
         return target or name
 
     def _size(self, disk_mib: int) -> int:
-        return (disk_mib or self._settings.disk_size >> 20) << 20
+        return (disk_mib or self._disk_mib) << 20
 
     async def _grown(self, digest: str, disk_mib: int) -> str:
         """For a disk that is ready-made. The grown one is kept as long as `digest` is, so that gets a ref."""
         await self._repository.name(f"images/{digest.removeprefix('sha256:')}", digest)
-        grown = await self._disks.at_least(digest, disk_mib)
+        grown = await self.disks.at_least(digest, disk_mib)
         return await self._repository.publish(copy.deepcopy(grown))
 
     async def _of_registry(self, registry: Registry, disk_mib: int, log: Log) -> Manifest:

@@ -19,7 +19,6 @@ from aenv_scheduler.builds import catalog, inputs
 from aenv_scheduler.builds.runs import Runs
 from aenv_scheduler.db import builds
 from aenv_scheduler.dependencies import Dependencies
-from aenv_scheduler.templates import DEFAULT_CPU_COUNT, DEFAULT_MEMORY_MIB
 
 
 class TemplatesService(TemplatesServicer):
@@ -64,11 +63,13 @@ class TemplatesService(TemplatesServicer):
         for files_hash in inputs.upload_hashes(blueprint):
             await inputs.renew_upload(deps, files_hash)
         base = await deps.templates.resolve(blueprint.template) if blueprint.template else None
+        usual = base.info if base else deps.templates.default
         order = BuildOrder(
             blueprint=blueprint,
             base_manifest=base.manifest if base else "",
-            cpu_count=build.resources.cpu_count or (base.info.cpu_count if base else DEFAULT_CPU_COUNT),
-            memory_mib=build.resources.memory_mib or (base.info.memory_mib if base else DEFAULT_MEMORY_MIB),
+            base_disk_mib=base.info.disk_mib if base else 0,
+            cpu_count=build.resources.cpu_count or usual.cpu_count,
+            memory_mib=build.resources.memory_mib or usual.memory_mib,
             min_free_disk_mib=build.min_free_disk_mib,
             timeout_seconds=self._build_seconds,
         )

@@ -200,7 +200,7 @@ async def _describe(deps: Dependencies, refs: list[Ref]) -> pb.Template:
 
 
 async def _build(deps: Dependencies, ref: Ref) -> pb.Build:
-    size = resources(await deps.templates.info(ref.manifest))
+    size = resources(await deps.templates.info_of(ref))
     build = pb.Build(id=build_id(ref), template=_name(ref).name, resources=size, state=pb.BUILD_STATE_READY)
     build.created_at.FromNanoseconds(int(ref.labels.get("built") or ref.created_at.ToNanoseconds()))
     build.max_cpu_count = int(ref.labels.get("max_cpu_count", "0"))

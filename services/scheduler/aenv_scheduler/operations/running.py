@@ -114,7 +114,7 @@ async def roll_back(deps: Dependencies, request: pb.RollbackSandboxRequest) -> E
         node = await deps.fleet.find(entry.node_id)
         offered = runtime_of(node.info.runtime if node else entry.status.runtime)
         refusal = f"cannot roll back sandbox {entry.id} to {request.snapshot}"
-        _check_fit(entry, offered, snapshot.info, refusal)
+        _check_fit(entry, offered, await deps.templates.info(snapshot.manifest), refusal)
         order = nodelet_pb2.NodeRollbackRequest(target=entry.target, manifest=snapshot.manifest)
         async with deps.fleet.calling(entry.node_id) as nodelet:
             status = await nodelet.Rollback(order, timeout=deps.timeouts.transfer)
