@@ -22,7 +22,8 @@ _PACK = f"""
 import os, tarfile
 def with_attributes(member):
     for name in os.listxattr(path := "/" + member.name, follow_symlinks=False):
-        member.pax_headers["{_ATTRIBUTE}" + name] = os.fsdecode(os.getxattr(path, name, follow_symlinks=False))
+        value = os.getxattr(path, name, follow_symlinks=False)
+        member.pax_headers["{_ATTRIBUTE}" + name] = os.fsdecode(value)
     return member
 with tarfile.open("/dev/shm/root.tar", "w") as tar:
     for name in sorted(set(os.listdir("/")) - {{"dev", "proc", "sys"}}):

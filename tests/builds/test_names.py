@@ -140,7 +140,7 @@ def test_listing_pages_through_templates_and_leaves_snapshots_out(cluster, sandb
 @pytest.mark.parametrize(
     ("blueprint", "status", "error"),
     [
-        ({}, 400, "needs an image or a template"),
+        ({}, 400, "needs an image, a template or a Dockerfile"),
         ({"fromTemplate": "nothing"}, 404, "nothing was not found"),
         ({"fromImage": "x", "fromImageRegistry": {"type": "aws"}}, 400, "get-login-password"),
         ([{"type": "HEALTHCHECK", "args": []}], 400, "step 1 is 'HEALTHCHECK'"),

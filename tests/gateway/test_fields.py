@@ -24,7 +24,7 @@ DONE_BY_THE_CLIENT = {"mcp"}
 
 DRIVE = {"driveID": "d", "source": {"image": "i"}}
 CREATE = {"network": {}, "autoResume": {}, "attachedDrives": [DRIVE]}
-BUILD = {"steps": [{"type": "COPY", "args": ["a", "b"]}]}
+BUILD = {"steps": [{"type": "COPY", "args": ["a", "b"]}], "fromDockerfile": {"text": "FROM a"}}
 # Valid bodies, with every object that a route's body can hold.
 BODIES = {
     "/v2/sandboxes": [{"templateID": "t", **CREATE}],
@@ -39,7 +39,7 @@ BODIES = {
     ],
 }
 SAMPLES = [7, True, False, "x", "a=b", ["x"], {"a": "b"}, "2030-01-01T00:00:00Z"]
-SAMPLES += ["any", "asc", "error", "paused", "gcp", "ENV", ["c", "d"]]
+SAMPLES += ["any", "asc", "error", "paused", "gcp", "ENV", ["c", "d"], {"a": "Yg=="}]
 
 
 class FakeRecordingService:

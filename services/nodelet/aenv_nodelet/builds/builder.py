@@ -7,7 +7,9 @@ so a stage that runs again invalidates all after it.
 
 import asyncio
 import contextlib
+import errno
 import hashlib
+import os
 from collections.abc import AsyncGenerator, Sequence
 
 from aenv_core import blobs
@@ -71,6 +73,8 @@ class Builder:
             cause = f"the build took more than {seconds} s (scheduler.build_seconds)"
         except (AenvError, OSError) as error:
             cause = str(error)
+        if os.strerror(errno.ENOSPC) in cause:
+            cause += "; for a larger disk, set minFreeDiskMb, which is --free-disk in `aenv build`"
         message = f"{build.log.doing} failed: {cause}" if build.log.doing else cause
         return BuildProgress(failure=BuildFailure(step=build.log.step, message=message))
 
@@ -108,9 +112,8 @@ class _Build:
             return await dockerfile.build(self._deps, self._order, self.log)
         self.log.note(f"FROM {blueprint.image or blueprint.template}")
         if self._order.base_manifest:
-            return await self._deps.images.disks.at_least(
-                self._order.base_manifest, self._order.base_disk_mib
-            )
+            disk_mib = max(self._order.base_disk_mib, self._deps.disk_mib(self._order.min_free_disk_mib))
+            return await self._deps.images.disks.at_least(self._order.base_manifest, disk_mib)
         return await self._deps.image(blueprint.image, self._order, self.log)
 
     async def _stage(

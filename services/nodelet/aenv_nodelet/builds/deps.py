@@ -61,6 +61,9 @@ class BuildDeps:
                 raise AenvError(str(error)) from None
         return await self.repository.manifest(digest)
 
+    async def template(self, name: str, spare_mib: int = 0) -> Manifest:
+        return await self.repository.manifest(await self.images.of_template(name, self.disk_mib(spare_mib)))
+
     async def upload(self, files_hash: str) -> Blob:
         if (manifest := await self.repository.resolve(f"uploads/{files_hash}")) is None:
             raise NotFound(f"no files were uploaded under the hash {files_hash}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 from dataclasses import dataclass
 
 from aenv_core.dockerfile import CONTEXT_STEP, actions
@@ -13,7 +14,7 @@ from aenv_core.errors import InvalidArgument, NotFound
 from aenv_core.guest import DEFAULT_PATH
 from aenv_core.v1.nodelet_pb2 import BuildOrder
 from aenv_core.v1.sandbox_pb2 import Resources
-from aenv_core.v1.store_pb2 import LayerStack, Manifest, Recipe
+from aenv_core.v1.store_pb2 import LayerStack, Manifest
 from aenv_nodelet.builds.deps import BuildDeps
 from aenv_nodelet.builds.executor import Executor, Origin
 from aenv_nodelet.builds.log import BuildLog, one_line
@@ -110,7 +111,7 @@ class _Stages:
 
     async def _origin(self, origin: str | Download, stage: Stage) -> Origin:
         if isinstance(origin, Download):
-            base, force = await self._deps.images.template("base"), self._given.force or not origin.pinned
+            base, force = await self._deps.template("base"), self._given.force or not origin.pinned
             fetch = Run(list(origin.argv), {"PATH": DEFAULT_PATH, **base.recipe.env}, "root", "/")
             return (await self._executor.perform(base.disk, fetch, [], force=force))[0]
         if origin == CONTEXT:
@@ -122,25 +123,31 @@ class _Stages:
         return (await self._base(origin)).disk
 
     async def _base(self, name: str) -> Manifest:
-        """As Docker prefers its own images, a template with this very name and tag wins."""
-        deps = self._deps
         if name not in self._bases:
-            if name == "scratch":
-                disk = await deps.images.empty(deps.disk_mib(self._order.min_free_disk_mib))
-                base = Manifest(disk=disk, recipe=Recipe(workdir="/"))
-            else:
-                base = Manifest()
-                base.CopyFrom(await self._template(name) or await deps.image(name, self._order, self._log))
+            base = self._bases[name] = copy.deepcopy(await self._find(name))
             base.disk.template_layers = len(base.disk.layers)
-            self._bases[name] = base
+            if not base.recipe.workdir:
+                # No image configured it. `base` has E2B's user, where a Dockerfile counts on root.
+                base.recipe.user, base.recipe.workdir = "root", "/"
         return self._bases[name]
 
-    async def _template(self, name: str) -> Manifest | None:
-        with contextlib.suppress(NotFound, InvalidArgument):
-            template = await self._deps.images.template(name if ":" in name else f"{name}:latest")
+    async def _find(self, name: str) -> Manifest:
+        """As Docker prefers its own images, a template with this very name and tag wins."""
+        deps, spare_mib = self._deps, self._order.min_free_disk_mib
+        if name == "scratch":
+            return Manifest(disk=await deps.images.empty(deps.disk_mib(spare_mib)))
+        if await self._is_template(tagged := name if ":" in name else f"{name}:latest"):
             self._log.note(f"{name} is a template")
-            return template
-        return None
+            return await deps.template(tagged, spare_mib)
+        if await self._is_template(f"{name}:default"):
+            self._log.note(f"{name} means an image here: the template of that name is {name}:default", "warn")
+        return await deps.image(name, self._order, self._log)
+
+    async def _is_template(self, tagged: str) -> bool:
+        """Not every image's name could be a template's."""
+        with contextlib.suppress(InvalidArgument):
+            return bool(await self._deps.repository.resolve(f"templates/{tagged}"))
+        return False
 
     def _begin(self, instruction: Instruction) -> None:
         self._log.begin(str(instruction.line), f"line {instruction.line} ({_describe(instruction)})")

@@ -64,9 +64,8 @@ class Images:
                 raise InvalidArgument(f"a disk has {MIN_DISK_MIB} to {MAX_DISK_MIB} MiB, and not {disk_mib}")
             target = f"{ARCHIVE}{archive}" if archive else self._follow_alias(reference, log)
             if target.startswith(TEMPLATE):
-                manifest = await self.template(target.removeprefix(TEMPLATE))
-                disk_mib = self._size(disk_mib) >> 20
-            elif target.startswith(ARCHIVE):
+                return await self.of_template(target.removeprefix(TEMPLATE), disk_mib)
+            if target.startswith(ARCHIVE):
                 with self._cache.lease() as lease:
                     file = Archive(
                         Path(target.removeprefix(ARCHIVE)), lease.add(self._cache.draft()), self._scale
@@ -78,14 +77,18 @@ class Images:
                 login = login if source.registry == Reference.parse(reference).registry else None
                 registry = Registry(self._client, self._settings, source, login)
                 manifest = await self._of_registry(registry, disk_mib, log)
-            manifest.resources.disk_mib = manifest.disk.size >> 20
-            manifest.disk.template_layers = len(manifest.disk.layers)
-            with self._cache.lease(manifest):
-                digest = await self._repository.publish(manifest)
-            return await self._grown(digest, disk_mib) if manifest.resources.disk_mib < disk_mib else digest
+            return await self._publish(manifest, disk_mib)
         except (AenvError, OSError) as error:
             kind = type(error) if isinstance(error, AenvError) else AenvError
             raise kind(f"cannot {'import' if archive else 'pull'} {reference[:512]}: {error}") from None
+
+    async def of_template(self, name: str, disk_mib: int = 0) -> str:
+        """As `convert`, for a template that serves as an image: only its disk and its recipe count."""
+        template = await self._repository.resolve(f"templates/{name if ':' in name else f'{name}:default'}")
+        if not template:
+            raise NotFound(f"it stands for the template {name}, which was not found")
+        image = Manifest(format_version=FORMAT_VERSION, recipe=template.recipe, disk=template.disk)
+        return await self._publish(image, self._size(disk_mib) >> 20)
 
     async def empty(self, disk_mib: int) -> LayerStack:
         return (await self._chains.empty(self._size(disk_mib))).disk
@@ -114,11 +117,16 @@ class Images:
     def _size(self, disk_mib: int) -> int:
         return (disk_mib or self._disk_mib) << 20
 
-    async def _grown(self, digest: str, disk_mib: int) -> str:
-        """For a disk that is ready-made. The grown one is kept as long as `digest` is, so that gets a ref."""
+    async def _publish(self, manifest: Manifest, disk_mib: int) -> str:
+        """A ready-made disk may have to grow. That is kept as long as the original, which so gets a ref."""
+        manifest.resources.disk_mib = manifest.disk.size >> 20
+        manifest.disk.template_layers = len(manifest.disk.layers)
+        with self._cache.lease(manifest):
+            digest = await self._repository.publish(manifest)
+        if manifest.resources.disk_mib >= disk_mib:
+            return digest
         await self._repository.name(f"images/{digest.removeprefix('sha256:')}", digest)
-        grown = await self.disks.at_least(digest, disk_mib)
-        return await self._repository.publish(copy.deepcopy(grown))
+        return await self._repository.publish(copy.deepcopy(await self.disks.at_least(digest, disk_mib)))
 
     async def _of_registry(self, registry: Registry, disk_mib: int, log: Log) -> Manifest:
         """A ref keeps the result for each digest, so the cluster fetches an image's manifests once."""
@@ -144,10 +152,3 @@ class Images:
         else:
             raise Unsupported("its layers are overlaybd, which are read by range: push it to a registry")
         return Manifest(format_version=FORMAT_VERSION, recipe=image.recipe, disk=disk)
-
-    async def template(self, name: str) -> Manifest:
-        """Its disk and its recipe."""
-        template = await self._repository.resolve(f"templates/{name if ':' in name else f'{name}:default'}")
-        if not template:
-            raise NotFound(f"it stands for the template {name}, which was not found")
-        return Manifest(format_version=FORMAT_VERSION, recipe=template.recipe, disk=template.disk)
