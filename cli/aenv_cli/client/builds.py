@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from aenv_cli.client import contexts, login, output, route
+from aenv_cli.client import contexts, output, route
 from aenv_cli.client.api import Api
-from aenv_core.dockerfile import CONTEXT_STEP, syntax
-from aenv_core.dockerfile.stages import Dockerfile
+from aenv_core.dockerfile import CONTEXT_STEP
 from aenv_core.errors import AenvError, InvalidArgument, NotFound, TimedOut, Unsupported
 
 POLL_SECONDS = 0.25
@@ -63,11 +62,8 @@ def from_image(api: Api, options: BuildOptions, image: str | Path) -> Build:
 
 def from_dockerfile(api: Api, options: BuildOptions, given: DockerfileOptions, *, whole: bool) -> Build:
     """Without `whole`, only the files that the Dockerfile names are sent."""
-    with given.file.open("rb") as file:
-        data = file.read(syntax.MAX_BYTES + 1)
     try:
-        syntax.check_size(len(data))
-        parsed = Dockerfile.parse(text := login.decode(data, "it"))
+        text, parsed = contexts.read_dockerfile(given.file)
         parsed.target(given.target)
         wanted = None if whole else contexts.named_in(parsed)
         with tempfile.TemporaryFile() as archive:

@@ -1,10 +1,9 @@
 """A Dockerfile's stages, and the checks that need no image."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from aenv_core.dockerfile import flags, syntax, words
+from aenv_core.dockerfile import configuration, flags, running, syntax, words
 from aenv_core.dockerfile.syntax import Instruction
 from aenv_core.errors import InvalidArgument, NotFound
 
@@ -34,6 +33,8 @@ class Dockerfile:
             with syntax.at_line(instruction.line):
                 check(instruction)
                 if instruction.keyword == "FROM":
+                    if len(file.stages) == MAX_STAGES:
+                        raise InvalidArgument(f"there are more than {MAX_STAGES} stages")
                     file.stages.append(Stage(len(file.stages), _stage_name(instruction), instruction))
                 elif file.stages:
                     file.stages[-1].instructions.append(instruction)
@@ -43,8 +44,6 @@ class Dockerfile:
                     raise InvalidArgument(f"{instruction.keyword} comes before the first FROM")
         if not file.stages:
             raise InvalidArgument("it has no FROM")
-        if len(file.stages) > MAX_STAGES:
-            raise InvalidArgument(f"it has {len(file.stages)} stages, and the most is {MAX_STAGES}")
         return file
 
     def target(self, name: str) -> Stage:
@@ -55,7 +54,9 @@ class Dockerfile:
         raise NotFound(f"it has no stage {name[:60]} ({names})")
 
     def named(self, name: str, before: int | None = None) -> Stage | None:
-        return next((it for it in reversed(self.stages[:before]) if name and it.name == name.lower()), None)
+        """The last stage with this name, among the first `before` stages."""
+        by_name = {stage.name: stage for stage in self.stages[:before] if stage.name}
+        return by_name.get(name.lower())
 
     def origin(self, name: str, user: Stage) -> Stage | None:
         """The stage that `--from` names in `user`. None if it names an image."""
@@ -66,14 +67,15 @@ class Dockerfile:
         else:
             stage = self.stages[int(name)]
         if stage and stage.index >= user.index:
-            raise InvalidArgument(f"the stage {name} must come before the one that takes files from it")
+            raise InvalidArgument(f"the stage {name[:60]} must come before the one that takes files from it")
         return stage
 
 
 def check(instruction: Instruction) -> None:
+    """Finds the mistakes that show before any variable is expanded."""
     flags.check(instruction)
     keyword = instruction.keyword
-    if not instruction.text and keyword not in ("CMD", "ENTRYPOINT"):
+    if not instruction.text and keyword not in ("RUN", "CMD", "ENTRYPOINT"):
         raise InvalidArgument(f"{keyword} needs an argument")
     match keyword:
         case "COPY" | "ADD" if len(instruction.operands) < 2:
@@ -84,35 +86,33 @@ def check(instruction: Instruction) -> None:
             raise InvalidArgument(f"{keyword} needs a program")
         case "SHELL" if instruction.array is None:
             raise InvalidArgument('SHELL takes a JSON array, such as ["/bin/bash", "-c"]')
+        case "RUN":
+            running.check_mounts(instruction)
+        case "CMD" | "ENTRYPOINT" | "VOLUME":
+            _ = instruction.array
         case "ENV" | "LABEL":
-            list(pairs(instruction))
+            configuration.pairs(instruction)
+        case "ARG" if any(word[0] == "=" for word in words.split(instruction.text, instruction.escape)):
+            raise InvalidArgument("an argument needs a name")
+        case "HEALTHCHECK":
+            configuration.healthcheck(instruction)
         case "ONBUILD":
-            check(trigger := trigger_of(instruction))
-            if trigger.keyword == "FROM" or trigger.keyword == "MAINTAINER":
-                raise InvalidArgument(f"{trigger.keyword} cannot follow ONBUILD")
+            check_trigger(trigger_of(instruction))
+
+
+def check_trigger(trigger: Instruction) -> None:
+    if trigger.keyword in ("FROM", "MAINTAINER", "ONBUILD"):
+        raise InvalidArgument(f"{trigger.keyword} cannot follow ONBUILD")
+    check(trigger)
 
 
 def trigger_of(onbuild: Instruction) -> Instruction:
     trigger = syntax.split(onbuild.text, onbuild.line, onbuild.escape)
-    if trigger.keyword == "ONBUILD":
-        raise InvalidArgument("ONBUILD cannot follow ONBUILD")
     return replace(trigger, heredocs=onbuild.heredocs)
 
 
-def pairs(instruction: Instruction) -> Iterator[tuple[str, str]]:
-    """The names and values of ENV or LABEL, with their quotes."""
-    found = words.split(instruction.text, instruction.escape)
-    if "=" not in found[0]:
-        name, value, *_ = *instruction.text.split(maxsplit=1), ""
-        found = [f"{name}={value}" if value else name]
-    for name, equals, value in (word.partition("=") for word in found):
-        if not (name and equals):
-            raise InvalidArgument(f"expected name=value, and not {(name + equals + value)[:60]!r}")
-        yield name, value
-
-
 def _stage_name(start: Instruction) -> str:
-    match start.text.lower().split():
+    match words.fields(start.text.lower()):
         case [_]:
             return ""
         case [_, "as", name] if _STAGE_NAME.fullmatch(name):

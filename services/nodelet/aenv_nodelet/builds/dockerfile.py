@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from aenv_core.dockerfile import CONTEXT_STEP, actions
 from aenv_core.dockerfile.actions import CONTEXT, Action, Download, DropCaches, Run
-from aenv_core.dockerfile.evaluation import Arguments, Evaluation
+from aenv_core.dockerfile.arguments import Arguments
+from aenv_core.dockerfile.evaluation import Evaluation
 from aenv_core.dockerfile.stages import Dockerfile, Stage
 from aenv_core.dockerfile.syntax import Instruction
 from aenv_core.errors import InvalidArgument, NotFound
