@@ -20,6 +20,10 @@ from aenv_envd.building.dockerfile import modes
         (stat.S_IFDIR | 0o600, "u=rwX,go=rX", 0o755),
         (stat.S_IFREG | 0o640, "g=u,o+g-w", 0o664),
         (stat.S_IFDIR | 0o755, "g+s,+t", 0o3755),
+        (stat.S_IFREG | 0o700, "u=rw,go=rX", 0o655),
+        (stat.S_IFDIR | 0o1777, "a=rx", 0o1555),
+        (stat.S_IFDIR | 0o777, "u+t", 0o1777),
+        (stat.S_IFDIR | 0o777, "o+t", 0o777),
     ],
 )
 def test_modes(before, changes, after):
