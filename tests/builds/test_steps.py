@@ -99,9 +99,9 @@ def test_a_template_keeps_its_bases_start_command_and_starts_it_at_any_size(clus
 def test_a_snapshot_is_a_base_and_a_lack_of_room_is_told(cluster, sandbox):
     sh(sandbox, "echo kept >note")
     base = Template().from_template(sandbox.create_snapshot().snapshot_id)
-    assert sh(create(build(base, min_free_disk_mb=1024)), "cat note") == "kept"
+    assert sh(create(build(base, min_free_disk_mb=9000)), "cat note") == "kept"
     with pytest.raises(BuildException, match=r"leave \d+ MiB of the disk free.* 9000"):
-        build(base, min_free_disk_mb=9000)
+        build(base.run_cmd("fallocate -l 16G large"), min_free_disk_mb=9000)
 
 
 def test_a_flood_of_output_is_cut_and_the_build_goes_on(cluster):

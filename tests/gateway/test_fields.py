@@ -24,7 +24,7 @@ DONE_BY_THE_CLIENT = {"mcp"}
 
 DRIVE = {"driveID": "d", "source": {"image": "i"}}
 CREATE = {"network": {}, "autoResume": {}, "attachedDrives": [DRIVE]}
-BUILD = {"steps": [{"type": "COPY", "args": ["a", "b"]}], "fromDockerfile": {"text": "FROM a"}}
+BUILD = {"steps": [{"type": "COPY", "args": ["a", "b"]}]}
 # Valid bodies, with every object that a route's body can hold.
 BODIES = {
     "/v2/sandboxes": [{"templateID": "t", **CREATE}],
@@ -35,7 +35,8 @@ BODIES = {
     "/sandboxes/{sandboxID}/rollback": [{"snapshotID": "s"}],
     "/templates/tags": [{"target": "t", "tags": []}, {"name": "t", "tags": []}],
     "/v2/templates/{templateID}/builds/{buildID}": [
-        BUILD | {"fromImageRegistry": {"type": kind}} for kind in ("registry", "gcp")
+        BUILD | {"fromImageRegistry": {"type": "registry"}, "fromDockerfile": {"text": "FROM a"}},
+        BUILD | {"fromImageRegistry": {"type": "gcp"}},
     ],
 }
 SAMPLES = [7, True, False, "x", "a=b", ["x"], {"a": "b"}, "2030-01-01T00:00:00Z"]
