@@ -1,5 +1,7 @@
 """Templates from Dockerfiles: the cache, the command, and what `tests/beside_docker` cannot compare."""
 
+import re
+
 import pytest
 from e2b import Template
 
@@ -177,14 +179,27 @@ def test_from_takes_a_template_by_its_name_and_tag_and_the_sdk_builds_on_the_res
     Template.delete(third)
 
 
-def test_a_step_that_fills_the_disk_is_told_how_to_get_a_larger_one(attempt, built):
-    text = "FROM $TINY\nRUN fallocate -l 9G /large && rm /large"
+def test_a_step_that_fills_the_disk_gets_a_larger_one_up_to_a_limit(attempt):
+    text = "FROM $TINY\nRUN touch /kept # UNIQUE\nRUN echo once >>/kept; fallocate -l {} /large && rm /large"
 
-    _, done = attempt(text)
+    name, done = attempt(text.format("9G"))
+    sandbox = create(name)
+    assert b"starts again on one of 16384 MiB" in done.stderr
+    assert sh(sandbox, "cat /kept; df -m / | awk 'END {print ($4 > 15000)}'") == "once\n1"
+    assert attempt(text.format("9G"))[1].stderr.count(b"(cached)") == 2
 
-    assert b"line 3 (RUN fallocate" in done.stderr
-    assert b"--free-disk" in done.stderr
-    assert int(sh(create(built(text, "--free-disk=2048")), "df -m / | awk 'END {print $4}'")) > 9 << 10
+    _, done = attempt(text.format("100G"), "--free-disk=50000")
+    assert re.search(rb"line 4 \(RUN echo once.* --free-disk", done.stderr.splitlines()[-1])
+
+
+def test_a_base_image_that_is_too_large_gets_a_larger_disk(own_cluster, registry, tmp_path):
+    cluster = own_cluster(AENV_IMAGES_DISK_SIZE="64 MiB")
+    large = layers.layer(layers.file("large", b"x" * (70 << 20)))
+    (tmp_path / "Dockerfile").write_text(f"FROM {registry.push('large:1', [layers.busybox(), large])}")
+
+    assert run("build", tmp_path, "--name=large", seconds=None).returncode == 0
+
+    assert cluster.detail(create("large").sandbox_id)["diskSizeMB"] == 128
 
 
 @pytest.mark.parametrize(

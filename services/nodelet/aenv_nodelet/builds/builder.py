@@ -7,9 +7,7 @@ so a stage that runs again invalidates all after it.
 
 import asyncio
 import contextlib
-import errno
 import hashlib
-import os
 from collections.abc import AsyncGenerator, Sequence
 
 from aenv_core import blobs
@@ -21,7 +19,7 @@ from aenv_core.v1.nodelet_pb2 import BuildOrder, BuildProgress
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources
 from aenv_core.v1.store_pb2 import Manifest, Startup
 from aenv_nodelet.builds import dockerfile, steps
-from aenv_nodelet.builds.deps import BuildDeps
+from aenv_nodelet.builds.deps import BuildDeps, is_for_want_of_room
 from aenv_nodelet.builds.log import BuildLog
 from aenv_nodelet.envd.control import Identity
 from aenv_nodelet.guests.guest import ENVD_SECONDS
@@ -73,7 +71,7 @@ class Builder:
             cause = f"the build took more than {seconds} s (scheduler.build_seconds)"
         except (AenvError, OSError) as error:
             cause = str(error)
-        if os.strerror(errno.ENOSPC) in cause:
+        if is_for_want_of_room(cause):
             cause += "; for a larger disk, set minFreeDiskMb, which is --free-disk in `aenv build`"
         message = f"{build.log.doing} failed: {cause}" if build.log.doing else cause
         return BuildProgress(failure=BuildFailure(step=build.log.step, message=message))
@@ -111,10 +109,10 @@ class _Build:
         if blueprint.HasField("dockerfile"):
             return await dockerfile.build(self._deps, self._order, self.log)
         self.log.note(f"FROM {blueprint.image or blueprint.template}")
+        disk_mib = max(self._order.base_disk_mib, self._deps.disk_mib(self._order.min_free_disk_mib))
         if self._order.base_manifest:
-            disk_mib = max(self._order.base_disk_mib, self._deps.disk_mib(self._order.min_free_disk_mib))
             return await self._deps.images.disks.at_least(self._order.base_manifest, disk_mib)
-        return await self._deps.image(blueprint.image, self._order, self.log)
+        return await self._deps.image(blueprint.image, self._order, disk_mib, self.log)
 
     async def _stage(
         self, disk: Manifest, indexes: range, size: Resources, stack: contextlib.AsyncExitStack

@@ -1,5 +1,6 @@
 """What all builds of a node share, and what a build starts from."""
 
+import errno
 import math
 import os
 from collections.abc import Callable
@@ -22,6 +23,14 @@ from aenv_nodelet.layers.repository import Repository
 from aenv_nodelet.linux.processes import cores
 from aenv_nodelet.warm.snapshots import WarmSnapshots
 
+# How many times the usual size a Dockerfile's disk grows to by itself.
+MAX_GROWTH = 8
+
+
+def is_for_want_of_room(message: str) -> bool:
+    """Only its words tell: a program such as pip has deleted its files by the time that it fails."""
+    return os.strerror(errno.ENOSPC).lower() in message.lower() or "unpacks past the disk" in message
+
 
 @dataclass(frozen=True)
 class BuildDeps:
@@ -40,7 +49,17 @@ class BuildDeps:
         """In whole multiples, as only disks of one size share their layers. 0 is the usual size."""
         return spare_mib and self.usual.disk_mib * (1 + math.ceil(spare_mib / self.usual.disk_mib))
 
-    async def image(self, reference: str, order: BuildOrder, log: BuildLog) -> Manifest:
+    def larger_disk_mib(self, error: AenvError, disk_mib: int, log: BuildLog) -> int:
+        """The size to try again with, if the error is for want of room. Otherwise raises the error.
+
+        Docker gives a build all of its host's disk, so no Dockerfile says how much it needs.
+        """
+        if not is_for_want_of_room(str(error)) or disk_mib >= MAX_GROWTH * self.usual.disk_mib:
+            raise error
+        log.note(f"The disk is full, so this starts again on one of {2 * disk_mib} MiB", "warn")
+        return 2 * disk_mib
+
+    async def image(self, reference: str, order: BuildOrder, disk_mib: int, log: BuildLog) -> Manifest:
         given = order.blueprint.login
         login = Login(given.username, given.password) if order.blueprint.HasField("login") else None
         with self.cache.lease() as lease:
@@ -50,11 +69,7 @@ class BuildDeps:
                 await blobs.download(self.store, await self.upload(reference.removeprefix(ARCHIVE)), archive)
             try:
                 digest = await self.images.convert(
-                    reference,
-                    login=login,
-                    disk_mib=self.disk_mib(order.min_free_disk_mib),
-                    log=log.output,
-                    archive=archive,
+                    reference, login=login, disk_mib=disk_mib, log=log.output, archive=archive
                 )
             except AenvError as error:
                 # A registry that is down is no reason to try another node.

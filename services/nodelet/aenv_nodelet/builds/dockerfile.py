@@ -11,7 +11,7 @@ from aenv_core.dockerfile.arguments import Arguments
 from aenv_core.dockerfile.evaluation import Evaluation
 from aenv_core.dockerfile.stages import Dockerfile, Stage
 from aenv_core.dockerfile.syntax import Instruction
-from aenv_core.errors import InvalidArgument, NotFound
+from aenv_core.errors import AenvError, InvalidArgument, NotFound
 from aenv_core.guest import DEFAULT_PATH
 from aenv_core.v1.nodelet_pb2 import BuildOrder
 from aenv_core.v1.sandbox_pb2 import Resources
@@ -142,7 +142,12 @@ class _Stages:
             return await deps.template(tagged, spare_mib)
         if await self._is_template(f"{name}:default"):
             self._log.note(f"{name} means an image here: the template of that name is {name}:default", "warn")
-        return await deps.image(name, self._order, self._log)
+        disk_mib = deps.disk_mib(spare_mib)
+        while True:
+            try:
+                return await deps.image(name, self._order, disk_mib, self._log)
+            except AenvError as error:
+                disk_mib = deps.larger_disk_mib(error, disk_mib or deps.usual.disk_mib, self._log)
 
     async def _is_template(self, tagged: str) -> bool:
         """Not every image's name could be a template's."""

@@ -71,8 +71,7 @@ class Executor:
         with contextlib.ExitStack() as leases:
             result = Manifest(format_version=FORMAT_VERSION, disk=found.disk if found else None)
             if not found:
-                guest = await self._open(disk, origins, offline=isinstance(action, Run) and action.offline)
-                await self._order(type(action).__name__, action, origins, secrets)
+                guest = await self._act(disk, action, origins, secrets)
                 captured, lease = await guest.capture(disk_only=True)
                 leases.enter_context(lease)
                 result.disk.CopyFrom(captured.disk)
@@ -91,6 +90,22 @@ class Executor:
         guest, self._guest = self._guest, None
         if guest:
             await self._deps.guests.stop(guest)
+
+    async def _act(
+        self, disk: LayerStack, action: Action, origins: Sequence[Origin], secrets: dict[str, str]
+    ) -> Guest:
+        """Returns the guest that has done it, on a larger disk if need be."""
+        start = disk
+        while True:
+            guest = await self._open(start, origins, offline=isinstance(action, Run) and action.offline)
+            try:
+                await self._order(type(action).__name__, action, origins, secrets)
+            except AenvError as error:
+                await self.aclose()
+                disk_mib = self._deps.larger_disk_mib(error, start.size >> 20, self._log)
+                start = await self._deps.images.grown(disk, disk_mib)
+            else:
+                return guest
 
     def _secrets_of(self, action: Action) -> dict[str, str]:
         mounts = (

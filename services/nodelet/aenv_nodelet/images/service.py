@@ -90,6 +90,10 @@ class Images:
         image = Manifest(format_version=FORMAT_VERSION, recipe=template.recipe, disk=template.disk)
         return await self._publish(image, self._size(disk_mib) >> 20)
 
+    async def grown(self, disk: LayerStack, disk_mib: int) -> LayerStack:
+        digest = await self._publish(Manifest(format_version=FORMAT_VERSION, disk=disk), disk_mib)
+        return (await self._repository.manifest(digest)).disk
+
     async def empty(self, disk_mib: int) -> LayerStack:
         return (await self._chains.empty(self._size(disk_mib))).disk
 
