@@ -63,11 +63,13 @@ class Launch:
 
         given = sandbox.env | own_env
         self.env = {"PATH": _DEFAULT_PATH, "HOME": user.home, "USER": user.name, "LOGNAME": user.name} | given
+        for name in set(config.texts("unsetEnvs")) - own_env.keys():
+            self.env.pop(name, None)
         if _is_login_shell(command, arguments):
             # Debian's ~/.bash_logout clears the console as the outermost shell exits. There is none, so that
             # fails, and under `set -e` its status would replace the command's.
             self.env.setdefault("SHLVL", "1")
-            if "PATH" in given and image.login_keeps_path():
+            if "PATH" in given.keys() & self.env.keys() and image.login_keeps_path():
                 self.env[image.PATH_CARRIER] = given["PATH"]
 
         if command == _SDK_SHELL and not os.path.exists(command):
@@ -77,7 +79,9 @@ class Launch:
 
     def _search(self, name: str) -> str:
         """Returns an empty path, which cannot be run, if PATH does not have the program."""
-        candidates = (os.path.join(self.cwd, folder, name) for folder in self.env["PATH"].split(":"))
+        candidates = (
+            os.path.join(self.cwd, folder, name) for folder in self.env.get("PATH", _DEFAULT_PATH).split(":")
+        )
         return next((path for path in candidates if os.path.isfile(path) and os.access(path, os.X_OK)), "")
 
 
