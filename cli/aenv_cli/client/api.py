@@ -12,7 +12,7 @@ from aenv_core import errors
 
 CONNECT_SECONDS = 10
 _MAX_ERROR_BYTES = 1 << 16
-_ERRORS = {400: errors.InvalidArgument, 404: errors.NotFound, 409: errors.WrongState}
+_ERRORS = {400: errors.InvalidArgument, 404: errors.NotFound, 409: errors.WrongState, 503: errors.Unavailable}
 
 
 class Api:
@@ -52,7 +52,7 @@ class Api:
             with contextlib.suppress(ValueError):
                 if "x-request-id" in reply.headers:  # which a gateway always sends
                     return reply.json() if reply.read() else None, reply.headers
-            raise self._stranger(reply)
+            raise _stranger(self.login, reply)
 
     @contextlib.contextmanager
     def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
@@ -60,7 +60,7 @@ class Api:
         try:
             with self._http.stream(method, path, **options) as reply:
                 if not reply.is_success:
-                    raise self._refusal(reply)
+                    raise refusal(self.login, reply)
                 yield reply
         except UnicodeEncodeError:
             raise errors.InvalidArgument("an argument is not valid UTF-8") from None
@@ -72,19 +72,21 @@ class Api:
                 cure = "name its authority with `aenv auth --ca FILE`, or in SSL_CERT_FILE"
             raise errors.Unavailable(f"no answer from {self.login.url} ({reason}): {cure}") from None
 
-    def _refusal(self, reply: httpx.Response) -> errors.AenvError:
-        try:
-            body = json.loads(next(reply.iter_bytes(_MAX_ERROR_BYTES), b""))
-            message = str(body["message"])
-        except (ValueError, KeyError, TypeError, RecursionError):
-            return self._stranger(reply)
-        if reply.status_code == 401 and "x-api-key" in reply.request.headers:
-            return errors.Unauthenticated(f"{self.login.url} refuses the API key: {self.login.cure}")
-        if reply.status_code == 404 and reply.request.url.path.removeprefix("/v2").startswith("/sandboxes/"):
-            message += ": see `aenv list`"
-        return _ERRORS.get(reply.status_code, errors.AenvError)(message)
 
-    def _stranger(self, reply: httpx.Response) -> errors.AenvError:
-        return errors.Unavailable(
-            f"{self.login.url} answered {reply.status_code}, and not as an aenv gateway: {self.login.cure}"
-        )
+def refusal(login: Login, reply: httpx.Response) -> errors.AenvError:
+    try:
+        body = json.loads(next(reply.iter_bytes(_MAX_ERROR_BYTES), b""))
+        message = str(body["message"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return _stranger(login, reply)
+    if reply.status_code == 401 and "x-api-key" in reply.request.headers:
+        return errors.Unauthenticated(f"{login.url} refuses the API key: {login.cure}")
+    if reply.status_code == 404 and reply.request.url.path.removeprefix("/v2").startswith("/sandboxes/"):
+        message += ": see `aenv list`"
+    return _ERRORS.get(reply.status_code, errors.AenvError)(message)
+
+
+def _stranger(login: Login, reply: httpx.Response) -> errors.AenvError:
+    return errors.Unavailable(
+        f"{login.url} answered {reply.status_code}, and not as an aenv gateway: {login.cure}"
+    )

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -28,6 +28,8 @@ class BuildOptions:
     start_cmd: str | None
     ready_cmd: str | None
     free_disk_mb: int | None = None
+    # Draws no progress bar, for a caller that has the terminal for itself.
+    quiet: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def from_image(api: Api, options: BuildOptions, image: str | Path) -> Build:
     """A path is an archive from `docker save`, or an OCI one."""
     if isinstance(image, Path):
         with image.open("rb") as archive:
-            image = f"archive:{_upload(api, options.name, archive, image.name)}"
+            image = f"archive:{_upload(api, options, archive, image.name)}"
     return _start(api, options, {"fromImage": image})
 
 
@@ -70,7 +72,7 @@ def from_dockerfile(api: Api, options: BuildOptions, given: DockerfileOptions, *
             is_partial = contexts.pack(
                 given.context, contexts.ignored(given.file, given.context), wanted, archive
             )
-            context_hash = _upload(api, options.name, archive, "the context")
+            context_hash = _upload(api, options, archive, "the context")
     except (InvalidArgument, NotFound, Unsupported) as error:
         raise type(error)(f"cannot build {given.file}: {error}") from None
     dockerfile = {
@@ -98,12 +100,12 @@ def _start(api: Api, options: BuildOptions, base: dict[str, object]) -> Build:
     return build
 
 
-def _upload(api: Api, name: str, file: IO[bytes], title: str) -> str:
-    size = file.seek(0, os.SEEK_END)
+def _upload(api: Api, options: BuildOptions, file: IO[bytes], title: str) -> str:
+    name, size = options.name, file.seek(0, os.SEEK_END)
 
     def pieces(verb: str) -> Iterator[bytes]:
         file.seek(0)
-        with output.progress(f"{verb} {title}", size) as count:
+        with output.progress(f"{verb} {title}", size, quiet=options.quiet) as count:
             while piece := file.read(_PIECE_BYTES):
                 count(len(piece))
                 yield piece
@@ -127,26 +129,31 @@ def newest(api: Api, template: str) -> Build:
 
 def follow(api: Api, build: Build, seconds: int | None) -> None:
     """Prints its log on stderr, and returns once it is ready."""
-    path = route("/templates/{}/builds/{}/status", build.template, build.id)
-    began, offset = time.monotonic(), 0
+    began = time.monotonic()
     later = f"it goes on; follow it with `aenv template watch {build.template}`"
     try:
         with output.waiting(f"Building {build.template}"):
-            while True:
-                page: dict[str, Any] = api.call("GET", path, logsOffset=offset, limit=1000)
-                offset += len(page["logEntries"])
-                for entry in page["logEntries"]:
-                    _say(f"[{entry['step']}] {entry['message']}" if entry.get("step") else entry["message"])
-                if page["status"] in ("ready", "error"):
-                    if not page["logEntries"]:
-                        break
-                elif seconds is not None and time.monotonic() - began > seconds:
+            for _ in polls(api, build, _say):
+                if seconds is not None and time.monotonic() - began > seconds:
                     raise TimedOut(f"the build has not ended after {seconds} s, and {later}")
-                else:
-                    time.sleep(POLL_SECONDS)
+                time.sleep(POLL_SECONDS)
     except KeyboardInterrupt:
         output.note(f"the build is not stopped: {later}")
         raise
+
+
+def polls(api: Api, build: Build, say: Callable[[str], None]) -> Iterator[str]:
+    """Yields its status until it is ready, and the caller does the waiting. Raises if it fails."""
+    path, offset = route("/templates/{}/builds/{}/status", build.template, build.id), 0
+    while True:
+        page: dict[str, Any] = api.call("GET", path, logsOffset=offset, limit=1000)
+        offset += len(page["logEntries"])
+        for entry in page["logEntries"]:
+            say(f"[{entry['step']}] {entry['message']}" if entry.get("step") else entry["message"])
+        if page["status"] not in ("ready", "error"):
+            yield page["status"]
+        elif not page["logEntries"]:
+            break
     if page["status"] == "error":
         kind = NeedsWholeContext if page["reason"]["step"] == CONTEXT_STEP else AenvError
         raise kind(f"cannot build {build.template}: {' '.join(page['reason']['message'].split())}")

@@ -67,7 +67,7 @@ class Envd:
 
     def call(self, method: str, message: object, user: str = "") -> dict[str, Any]:
         content, headers = json.dumps(message), self._headers("application/json", user)
-        with self.api.stream("POST", f"/{method}", headers=headers, content=content) as reply, _checking():
+        with self.api.stream("POST", f"/{method}", headers=headers, content=content) as reply, checking():
             return dict(json.loads(b"".join(_bounded(reply.iter_raw()))))
 
     def stat(self, path: str, user: str) -> "Entry | None":
@@ -75,7 +75,7 @@ class Envd:
             reply = self.call("filesystem.Filesystem/Stat", {"path": path}, user)
         except NotFound:
             return None
-        with _checking():
+        with checking():
             entry = reply["entry"]
             return Entry(str(entry["path"]), entry.get("type") == "FILE_TYPE_DIRECTORY", int(entry["size"]))
 
@@ -92,8 +92,11 @@ class Envd:
         config = {"cmd": argv[0], "args": argv[1:], "envs": env, "cwd": cwd}
         request = json.dumps({"process": config, "stdin": True, "pty": _pty(size) if size else None}).encode()
         events = self._events(FRAME_HEAD.pack(0, len(request)) + request, user)
-        with _checking():
+        with checking():
             return Process(self, int(next(events)["start"]["pid"]), bool(size), events)
+
+    def _headers(self, content_type: str, user: str) -> dict[str, str]:
+        return headers(self.sandbox_id, self.token, content_type, user)
 
     def _events(self, request: bytes, user: str) -> Iterator[dict[str, Any]]:
         headers = self._headers("application/connect+json", user) | {"Keepalive-Ping-Interval": "50"}
@@ -105,19 +108,18 @@ class Envd:
                 yield message.get("event", {})
         raise AenvError(f"the connection to sandbox {self.sandbox_id} closed before the command ended")
 
-    def _headers(self, content_type: str, user: str) -> dict[str, str]:
-        headers = {
-            "E2b-Sandbox-Id": self.sandbox_id,
-            "E2b-Sandbox-Port": str(ENVD_PORT),
-            "X-Access-Token": self.token,
-            "Content-Type": content_type,
-            "Accept-Encoding": "identity",
-        }
-        if user:
-            headers["Authorization"] = (
-                f"Basic {base64.b64encode(f'{user}:'.encode(errors='replace')).decode()}"
-            )
-        return headers
+
+def headers(sandbox_id: str, token: str, content_type: str, user: str) -> dict[str, str]:
+    found = {
+        "E2b-Sandbox-Id": sandbox_id,
+        "E2b-Sandbox-Port": str(ENVD_PORT),
+        "X-Access-Token": token,
+        "Content-Type": content_type,
+        "Accept-Encoding": "identity",
+    }
+    if user:
+        found["Authorization"] = f"Basic {base64.b64encode(f'{user}:'.encode(errors='replace')).decode()}"
+    return found
 
 
 @dataclass(frozen=True)
@@ -140,13 +142,12 @@ class Process:
 
     def output(self) -> Iterator[tuple[str, bytes]]:
         """Pieces of `stdout`, `stderr` or `pty`, until the process ends."""
-        with _checking():
+        with checking():
             for event in self._events:
                 for name, data in event.get("data", {}).items():
                     yield name, base64.b64decode(data)
                 if (end := event.get("end")) is not None:
-                    code, name = int(end.get("exitCode", 0)), end.get("status", "").removeprefix("signal: ")
-                    self.exit_code = min(code, 255) if code >= 0 else 128 + _SIGNALS.get(name, 127)
+                    self.exit_code = exit_code(end)
                     self.out_of_memory = end.get("error", "").endswith("(out of memory)")
                     return
 
@@ -179,19 +180,30 @@ class Process:
         return True
 
 
+def exit_code(end: Mapping[str, Any]) -> int:
+    """Of an end event, as a shell gives it."""
+    code, name = int(end.get("exitCode", 0)), end.get("status", "").removeprefix("signal: ")
+    return min(code, 255) if code >= 0 else 128 + _SIGNALS.get(name, 127)
+
+
 def frames(pieces: Iterable[bytes]) -> Iterator[Any]:
     """The messages of a Connect stream, however it is cut up."""
     held = bytearray()
     for piece in pieces:
         held += piece
-        while len(held) >= FRAME_HEAD.size:
-            _, size = FRAME_HEAD.unpack_from(held)
-            if size > MAX_MESSAGE_BYTES:
-                raise ValueError("a message is over 1 MiB")
-            if len(held) < (end := FRAME_HEAD.size + size):
-                break
-            yield json.loads(held[FRAME_HEAD.size : end])
-            del held[:end]
+        yield from take_frames(held)
+
+
+def take_frames(held: bytearray) -> Iterator[Any]:
+    """Removes the messages that have come whole."""
+    while len(held) >= FRAME_HEAD.size:
+        _, size = FRAME_HEAD.unpack_from(held)
+        if size > MAX_MESSAGE_BYTES:
+            raise ValueError("a message is over 1 MiB")
+        if len(held) < (end := FRAME_HEAD.size + size):
+            break
+        yield json.loads(held[FRAME_HEAD.size : end])
+        del held[:end]
 
 
 def _bounded(pieces: Iterable[bytes]) -> Iterator[bytes]:
@@ -207,7 +219,7 @@ def _pty(size: tuple[int, int]) -> dict[str, object]:
 
 
 @contextlib.contextmanager
-def _checking() -> Iterator[None]:
+def checking() -> Iterator[None]:
     try:
         yield
     except _MALFORMED as error:
