@@ -16,7 +16,7 @@ ROUNDS ?= 20
 	touch $@
 
 setup: .venv/installed
-	$(PYTHON) -m compileall -q cli libs services
+	$(PYTHON) -m compileall -q cli libs sdk services
 	.venv/bin/aenv setup
 
 demo: setup

@@ -1,0 +1,110 @@
+"""What `docker compose up --wait` does in a container: runs its entry point, and waits for its health check.
+
+Nobody can tell what an entry point draws at random, so it runs anew in each copy of the template.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from harbor.environments.base import HealthcheckError
+
+from aenv.harbor.sandbox import Command, NotStarted, Process, Sandbox
+from aenv_core.errors import AenvError, first_error
+from aenv_core.guest import START_TAG
+
+# What Harbor's Compose file puts in place of the image's CMD.
+_KEEP_ALIVE = ["sh", "-c", "sleep infinity"]
+# Docker takes a second or two to reach its first exec, and tasks count on that for their entry points.
+HAND_OVER_SECONDS = 5
+_AWAIT_HAND_OVER = """
+for _ in $(seq $(($1 * 20))); do
+  for name in $(grep -lsx sleep /proc/[0-9]*/comm); do
+    [ "$(tr '\\0' ' ' <"${name%comm}cmdline")" != "sleep infinity " ] || exit 0
+  done
+  sleep 0.05
+done
+"""
+# What envd gives every command, and Docker none.
+_ADDED = ("USER", "LOGNAME", "E2B_SANDBOX", "E2B_SANDBOX_ID", "E2B_TEMPLATE_ID")
+_QUOTED_BYTES = 2000
+
+
+def command_in(config: Mapping[str, Any], argv: Sequence[str], env: Mapping[str, str]) -> Command:
+    """With the variables that a container of this image has."""
+    host_name = {} if "HOSTNAME" in config["env"] else {"HOSTNAME": "sandbox"}
+    return Command(argv, env={**host_name, **env}, unset=[it for it in _ADDED if it not in config["env"]])
+
+
+async def start_up(sandbox: Sandbox, config: Mapping[str, Any], env: Mapping[str, str]) -> None:
+    if config["volumes"]:
+        await _run(sandbox, Command.of_tools('mkdir -p -- "$@"', *config["volumes"]))
+    if not config["entrypoint"]:
+        await _await_health(sandbox, config, env)
+        return
+    command = command_in(config, [*config["entrypoint"], *_KEEP_ALIVE], env)
+    async with sandbox.start(dataclasses.replace(command, tag=START_TAG)) as process:
+        with first_error():
+            async with asyncio.TaskGroup() as group:
+                watching = group.create_task(_fail_at_end(process))
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(2 * HAND_OVER_SECONDS):
+                        await _run(sandbox, Command.of_tools(_AWAIT_HAND_OVER, str(HAND_OVER_SECONDS)))
+                await _await_health(sandbox, config, env)
+                watching.cancel()
+
+
+async def _fail_at_end(process: Process) -> None:
+    """A container stops with its entry point."""
+    said = await _last_words(process)
+    raise AenvError(f"the image's entry point ended with exit code {process.exit_code}: {said}")
+
+
+async def _await_health(sandbox: Sandbox, config: Mapping[str, Any], env: Mapping[str, str]) -> None:
+    """Gives up when Docker would, but asks more often: Docker's first check is a whole interval away."""
+    check = config.get("healthcheck") or {"test": []}
+    match check["test"]:
+        case ["CMD", *argv]:
+            command = command_in(config, argv, env)
+        case ["CMD-SHELL", *script]:
+            command = command_in(config, [*(config["shell"] or ["/bin/sh", "-c"]), *script], env)
+        case _:
+            return
+    interval, timeout = check["intervalNs"] / 1e9 or 30, check["timeoutNs"] / 1e9 or 30
+    began, failures = time.monotonic(), 0
+    due = began + check["startPeriodNs"] / 1e9 + interval
+    while True:
+        asked_at = time.monotonic()
+        exit_code, said = await _run(sandbox, command, timeout)
+        if exit_code == 0:
+            return
+        if asked_at >= due:
+            failures, due = failures + 1, time.monotonic() + interval
+        if failures >= (check["retries"] or 3):
+            await sandbox.check()
+            raise HealthcheckError(f"the image's HEALTHCHECK failed {failures} times: {said}")
+        await asyncio.sleep(min(0.05 + (time.monotonic() - began) / 10, interval, 2))
+
+
+async def _run(sandbox: Sandbox, command: Command, seconds: float | None = None) -> tuple[int | None, str]:
+    try:
+        async with sandbox.start(command) as process:
+            try:
+                async with asyncio.timeout(seconds):
+                    said = await _last_words(process)
+            except TimeoutError:
+                await process.kill()
+                return None, f"it took over {seconds:g} s"
+            return process.exit_code, said
+    except NotStarted as error:
+        return None, str(error)
+
+
+async def _last_words(process: Process) -> str:
+    said = b""
+    async for _, data in process.output():
+        said = (said + data)[-_QUOTED_BYTES:]
+    return said.decode(errors="replace").strip()
