@@ -16,7 +16,7 @@ from harbor.models.task.config import NetworkMode, NetworkPolicy, TaskOS
 
 from aenv import PlatformFault
 from aenv.harbor import startup, templates, transfers, trials
-from aenv.harbor.sandbox import NotStarted, Process, Sandbox
+from aenv.sandbox import NotStarted, Process, Sandbox
 from aenv_cli.client import login
 from aenv_cli.client.api import Api
 from aenv_core.errors import AenvError, Unsupported, WrongState
@@ -78,23 +78,26 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
     _validate_tpu_support = _validate_windows_support = _validate_gpu_support
 
     def _unmet_needs(self) -> Iterator[str]:
-        task, compose_file = self.task_env_config, self.environment_dir / definition.COMPOSE_FILE_NAME
-        if task.gpus:
-            yield "a GPU"
-        if task.tpu:
-            yield "a TPU"
-        if task.os == TaskOS.WINDOWS:
-            yield "Windows"
-        if compose_file.exists():
-            yield f"Docker Compose ({compose_file})"
+        places = [(self.task_env_config, self.environment_dir, "")]
+        if self._trial and self._trial.agent_environment is self:
+            verifiers = trials.verifier_environments(self._trial)
+            places += [(it.config, it.directory, " for its verifier") for it in verifiers]
+        for config, folder, whose in places:
+            needs = {
+                "a GPU": config.gpus if self._override_gpus is None else self._override_gpus,
+                "a TPU": config.tpu,
+                "Windows": config.os == TaskOS.WINDOWS,
+                "Docker Compose": (folder / definition.COMPOSE_FILE_NAME).exists(),
+            }
+            yield from (need + whose for need, is_needed in needs.items() if is_needed)
         for mount in self._host_mounts:
-            yield f"a mount from the host ({mount['target']})"
+            yield f"a mount from the host at {mount['target']}"
 
     async def start(self, force_build: bool) -> None:
-        if needs := list(self._unmet_needs()):
-            raise Unsupported(
-                f"cannot run the task {self.environment_name} on aenv: it needs {' and '.join(needs)}"
-            )
+        if self._trial and not trials.has_begun(self._trial):
+            self._trial = None
+        if needs := " and ".join(dict.fromkeys(self._unmet_needs())):
+            raise Unsupported(f"cannot run the task {self.environment_name} on aenv: it needs {needs}")
         if self._trial:
             trials.check(self._trial)
         queued = asyncio.get_running_loop().create_future()

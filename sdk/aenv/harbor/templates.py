@@ -16,7 +16,7 @@ from typing import Any
 from harbor.environments.base import SandboxBuildFailedError
 
 from aenv import PlatformFault
-from aenv.harbor.sandbox import PATIENCE_SECONDS
+from aenv.sandbox import PATIENCE_SECONDS
 from aenv_cli.client import builds, route
 from aenv_cli.client.api import Api
 from aenv_cli.client.login import Login
@@ -99,6 +99,8 @@ async def _find_or_build(api: Api, source: Source, name: str, say: Callable[[str
 
 
 async def _build(api: Api, source: Source, name: str, say: Callable[[str], None], *, whole: bool) -> None:
+    is_queued = False
+
     def start() -> builds.Build:
         options = builds.BuildOptions(name, source.cpu_count, source.memory_mb, None, None, quiet=True)
         with tempfile.TemporaryDirectory() as scratch:
@@ -113,7 +115,6 @@ async def _build(api: Api, source: Source, name: str, say: Callable[[str], None]
         is_queued = line.endswith(_QUEUED)
         say(line)
 
-    is_queued = False
     polls = builds.polls(api, await asyncio.get_running_loop().run_in_executor(_readers, start), note)
     while await asyncio.to_thread(next, polls, None):
         for on_full in _waiters[source] if is_queued else ():

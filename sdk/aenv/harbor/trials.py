@@ -6,7 +6,12 @@ environment. And it gives an environment no way to reach its trial, so that is f
 """
 
 import inspect
+from collections.abc import Iterator
 
+from harbor.models.task.verifier_mode import (
+    VerifierEnvironmentDefinition,
+    resolve_verifier_environment_definition,
+)
 from harbor.models.trial.error_policy import ErrorPolicyOverride
 from harbor.models.trial.result import ExceptionInfo
 from harbor.trial.trial import Trial
@@ -25,14 +30,31 @@ def calling_trial() -> Trial | None:
     return frame.f_locals["self"] if frame else None
 
 
+def has_begun(trial: Trial) -> bool:
+    """A program may also make a trial only to drive its environment by hand."""
+    try:
+        return trial.result is not None
+    except RuntimeError:
+        return False
+
+
+def verifier_environments(trial: Trial) -> Iterator[VerifierEnvironmentDefinition]:
+    """Those that the trial will start apart from the agent's."""
+    task = trial.task
+    for step in () if trial.config.verifier.disable else task.config.steps or [None]:
+        if found := resolve_verifier_environment_definition(
+            task.config, task.paths, step, validate_inputs=False
+        ):
+            yield found
+
+
 def void(trial: Trial, fault: PlatformFault) -> None:
     """Leaves the trial with no reward, and with no error but the fault. Call it while handling that."""
     result = trial.result
-    if not result.exception_info or result.exception_info.exception_type not in (_NAME, "CancelledError"):
+    # A job that is resumed knows by this name which trials to run again.
+    if not result.exception_info or result.exception_info.exception_type != "CancelledError":
         result.exception_info = ExceptionInfo.from_exception(fault, override_error_policy=_POLICY)
         trial.paths.exception_message_path.write_text(result.exception_info.exception_traceback)
-    elif result.exception_info.exception_type == _NAME:
-        result.exception_info.policy_override = _POLICY[_NAME]
     result.verifier_result = None
     for step in result.step_results or ():
         step.verifier_result = None

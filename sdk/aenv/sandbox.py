@@ -1,7 +1,7 @@
 """One sandbox, through the gateway: its life, its processes, and who is to blame when a call fails.
 
 A guest can forge any reply of its envd, and cut any connection to it. So a `PlatformFault` rests only on
-the sandbox's events, or on an API that does not answer.
+the sandbox's events, or on a gateway that does not answer.
 """
 
 import asyncio
@@ -125,7 +125,11 @@ class Sandbox:
         message = json.dumps({"process": config | variables, "tag": command.tag, "stdin": command.stdin})
         content = envd.FRAME_HEAD.pack(0, len(message)) + message.encode()
         async with self._blaming():
-            reply = await self._to_envd("Start", "application/connect+json", content, command.user)
+            try:
+                reply = await self._to_envd("Start", "application/connect+json", content, command.user)
+            except httpx.HTTPError as error:
+                # The gateway answers for a guest that does not. A request that it lost leaves no event.
+                raise PlatformFault(self._silence(error)) from None
             async with contextlib.aclosing(reply), contextlib.aclosing(_events(reply)) as events:
                 with envd.checking():
                     pid = int((await anext(events))["start"]["pid"])
@@ -164,19 +168,21 @@ class Sandbox:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _call(
-        self, method: str, path: str, body: object = None, on_full: Callable[[], None] = lambda: None
+        self, method: str, path: str, body: object = None, on_full: Callable[[], None] | None = None
     ) -> Any:
+        """Only a call that may wait for room may also be silent for any time."""
+        timeout = httpx.Timeout(None if on_full else PATIENCE_SECONDS, connect=CONNECT_SECONDS)
         key, deadline = {"X-API-Key": self._login.key}, time.monotonic() + PATIENCE_SECONDS
         while True:
             try:
-                reply = await self._http.request(method, path, json=body, headers=key)
+                reply = await self._http.request(method, path, json=body, headers=key, timeout=timeout)
             except httpx.HTTPError as error:
                 trouble = self._silence(error)
             else:
                 if reply.is_success:
                     return reply.json() if reply.content else None
                 refusal = api.refusal(self._login, reply)
-                if reply.status_code == 429 and _FULL in str(refusal):
+                if on_full and reply.status_code == 429 and _FULL in str(refusal):
                     on_full()
                     deadline = time.monotonic() + PATIENCE_SECONDS
                 elif reply.status_code < 500:
@@ -208,10 +214,10 @@ class Sandbox:
         while True:
             await asyncio.sleep(LEASE_SECONDS / 10)
             # If the sandbox has ended, the next use of it says so.
-            with contextlib.suppress(AenvError, TimeoutError):
-                async with asyncio.timeout(PATIENCE_SECONDS):
-                    path = route("/sandboxes/{}/refreshes", self.id)
-                    await self._call("POST", path, {"duration": LEASE_SECONDS})
+            with contextlib.suppress(AenvError):
+                await self._call(
+                    "POST", route("/sandboxes/{}/refreshes", self.id), {"duration": LEASE_SECONDS}
+                )
 
 
 @dataclass
