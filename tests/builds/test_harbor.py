@@ -1,23 +1,35 @@
-"""Harbor, as it comes from PyPI."""
+"""Harbor, as it comes from PyPI, with its own provider for E2B."""
 
 import json
 import os
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
-from tests.builds.prepare import EXAMPLES, HARBOR_COMMAND
+from tests.builds.prepare import EXAMPLES, HARBOR_COMMAND, PYTHONPATH
 from tests.framework import toolbox
 from tests.framework.sandboxes import create
 from tests.framework.waiting import SCALE, until
 
+ENVIRONMENT = "aenv.harbor:Environment"
 
-def run_trials(task, folder, *options, **variables):
-    env = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "HOME": str(folder), **variables}
-    run = [*HARBOR_COMMAND, "run", "--path", task, "--env", "e2b", "--jobs-dir", folder / "jobs", *options]
+
+def run_trials(task, folder, environment, *options, **variables):
+    env = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "HOME": str(folder)}
+    env |= {"PYTHONPATH": PYTHONPATH, **variables}
+    run = [
+        *HARBOR_COMMAND,
+        "run",
+        "--path",
+        task,
+        "--env",
+        environment,
+        "--jobs-dir",
+        folder / "jobs",
+        *options,
+    ]
     folder.mkdir(exist_ok=True)
     done = subprocess.run(run, env=os.environ | env, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -29,10 +41,14 @@ def run_terminus(task, folder):
     shutil.copy(task / "solution/solve.sh", folder)
     options = ["--agent", "scripted_terminus:ScriptedTerminus", "--model", "openai/gpt-4o"]
     options += ["--skip-credential-checks", "--timeout-multiplier", str(SCALE)]
-    variables = {"PYTHONPATH": str(Path(__file__).parent), "SCRIPT_FOLDER": str(folder)}
+    variables = {"SCRIPT_FOLDER": str(folder)}
     rewards = {}
     for role in ("undisturbed", "parent", "child"):
-        (trial,) = run_trials(task, folder / f"as-{role}", *options, SCRIPT_ROLE=role, **variables)
+        # The scripted pauses and forks go through E2B's SDK.
+        environment = ENVIRONMENT if role == "undisturbed" else "e2b"
+        (trial,) = run_trials(
+            task, folder / f"as-{role}", environment, *options, SCRIPT_ROLE=role, **variables
+        )
         assert trial["exception_info"] is None
         (recording,) = folder.glob(f"as-{role}/jobs/*/*/agent/recording.cast")
         assert "finished-0" in recording.read_text()
@@ -52,24 +68,14 @@ def test_terminus_gets_the_same_reward_through_pauses_and_a_fork(own_cluster, tm
 
 
 @pytest.mark.timeout(300 * SCALE)
-def test_eight_trials_at_once_all_score(cluster, tmp_path):
-    options = ["--agent", "oracle", "--n-attempts", "8", "--n-concurrent", "8"]
-    trials = run_trials(EXAMPLES / "harbor_task", tmp_path, *options)
-    assert [trial["exception_info"] for trial in trials] == [None] * 8
-    assert [trial["verifier_result"]["rewards"] for trial in trials] == [{"reward": 1.0}] * 8
-    (template,) = (
-        one for one in cluster.api.get("/templates").json() if one["templateID"].startswith("harbor")
-    )
+def test_trials_share_a_build_and_wait_out_a_full_cluster(own_cluster, tmp_path):
+    cluster = own_cluster(AENV_NODE_MAX_SANDBOXES="2", AENV_SCHEDULER_QUEUE_SECONDS="0")
+    task, options = EXAMPLES / "harbor_task", ["e2b", "--agent", "oracle", "--timeout-multiplier", str(SCALE)]
+    trials = run_trials(task, tmp_path / "at-once", *options, "--n-attempts", "2")
+    (template,) = (one for one in cluster.api.get("/templates").json() if one["templateID"] != "base")
     assert template["buildCount"] == 1
     assert cluster.api.get("/v2/sandboxes").json() == []
-
-
-@pytest.mark.timeout(300 * SCALE)
-def test_a_trial_waits_out_a_full_cluster(own_cluster, tmp_path):
-    cluster = own_cluster(AENV_NODE_MAX_SANDBOXES="1", AENV_SCHEDULER_QUEUE_SECONDS="0")
-    task, options = EXAMPLES / "harbor_task", ["--agent", "oracle", "--timeout-multiplier", str(SCALE)]
-    run_trials(task, tmp_path / "builds-the-template", *options)
-    occupant = create()
+    occupants = [create(), create()]
 
     def refusals():
         return cluster.log("gateway").count('"status": 429')
@@ -81,6 +87,7 @@ def test_a_trial_waits_out_a_full_cluster(own_cluster, tmp_path):
             until(lambda: running.done() or refusals() > before + 8, "Harbor has kept trying", 120)
             assert not running.done()
         finally:
-            occupant.kill()
-    (trial,) = running.result()
-    assert (trial["exception_info"], trial["verifier_result"]["rewards"]) == (None, {"reward": 1.0})
+            occupants[0].kill()
+    for trial in (*trials, *running.result()):
+        assert (trial["exception_info"], trial["verifier_result"]["rewards"]) == (None, {"reward": 1.0})
+    assert len(trials) + len(running.result()) == 3

@@ -105,6 +105,15 @@ def test_nothing_of_envd_leaks_into_a_command(sandbox):
         assert run("cat", "/proc/self/limits") == limits.read()
 
 
+def test_a_command_can_go_without_variables_but_keeps_its_own(guest):
+    unset = ["PATH", "HOME", "USER", "LOGNAME", "E2B_SANDBOX", "E2B_SANDBOX_ID", "E2B_TEMPLATE_ID", "ABSENT"]
+    process = {"cmd": "env", "envs": {"USER": "me"}, "unsetEnvs": unset}
+    with Stream(guest, "Start", {"process": process}) as stream:
+        stream.pid()
+        printed, _ = stream.rest()
+    assert printed == b"USER=me\n"
+
+
 def test_stdin_is_sent_streamed_and_closed(sandbox):
     counter = sandbox.commands.run("wc -c", background=True, stdin=True)
     counter.send_stdin(b"x" * 5_000_000)
