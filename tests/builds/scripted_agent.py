@@ -146,6 +146,11 @@ async def storage(environment):
     await solve(environment)
 
 
+async def default_size(environment):
+    await sh(environment, "dd if=/dev/zero of=/dev/null bs=600M count=1")
+    await solve(environment)
+
+
 async def vandal(environment):
     assert (await environment.exec("tail /dev/zero")).return_code == 137
     await environment.exec("kill -KILL -1", user="root")

@@ -100,6 +100,7 @@ TASKS = {
         "grade": f"curl -s http://example.test || exit\n{GRADE}",
     },
     "storage": {"script": "storage", "settings": "storage_mb = 12000"},
+    "no-size": {"script": "default_size", "files": {"task.toml": "[environment]"}},
     "vandal": {"script": "vandal"},
     "crash": {"script": "crash"},
     "bad-step": {"dockerfile": f"{BASE}RUN echo last words; false"},
@@ -169,7 +170,7 @@ def job(shared_cluster, tmp_path_factory):
     return trials
 
 
-@pytest.mark.parametrize("task", ["commands", "files", "prebuilt", "slow-entry-point", "network"])
+@pytest.mark.parametrize("task", ["commands", "files", "prebuilt", "no-size", "slow-entry-point", "network"])
 def test_a_task_sees_what_it_would_under_docker(job, task):
     assert outcome(job[task]) == (None, 1), job[task]["exception_info"]
 

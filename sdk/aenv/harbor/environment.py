@@ -22,7 +22,7 @@ from aenv_cli.client.api import Api
 from aenv_core.errors import AenvError, Unsupported, WrongState
 
 # For a task that names none, and so has all of the host's memory under Docker.
-DEFAULT_MEMORY_MB = 2048
+LEAST_DEFAULT_MEMORY_MB = 2048
 MAX_OUTPUT_BYTES = 256 << 20
 # What `docker exec` exits with when it cannot start the command.
 _NOT_STARTED = 126
@@ -134,14 +134,13 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
             await asyncio.to_thread(login.find),
             image if is_prebuilt else self.environment_dir.resolve(),
             math.ceil(self._effective_cpus) if self._effective_cpus else None,
-            self._effective_memory_mb or DEFAULT_MEMORY_MB,
+            self._effective_memory_mb,
             force_build,
         )
         template = await templates.provide(source, self.logger.debug, on_full)
         spec = {
             "templateID": template.name,
-            "cpuCount": source.cpu_count,
-            "memoryMB": source.memory_mb,
+            "memoryMB": source.memory_mb or max(template.memory_mb, LEAST_DEFAULT_MEMORY_MB),
             "diskSizeMB": task.storage_mb if (task.storage_mb or 0) > template.disk_mb else None,
             "network": {**_egress(self.network_policy), "allowPublicTraffic": False},
             "metadata": {"harbor.task": self.environment_name, "harbor.session": self.session_id},

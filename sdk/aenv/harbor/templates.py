@@ -36,7 +36,7 @@ class Source:
     # The folder that has the Dockerfile, or the name of an image.
     origin: Path | str
     cpu_count: int | None
-    memory_mb: int
+    memory_mb: int | None
     # Builds again, once in this process, which takes up base images whose tags have moved.
     force: bool
 
@@ -44,6 +44,7 @@ class Source:
 @dataclass(frozen=True)
 class Template:
     name: str
+    memory_mb: int
     disk_mb: int
     # The reply to `GET /templates/{id}/config`.
     config: dict[str, Any]
@@ -66,7 +67,7 @@ async def provide(source: Source, say: Callable[[str], None], on_full: Callable[
 async def _provide_patiently(source: Source, say: Callable[[str], None]) -> Template:
     """The cluster runs overlapping builds of the same steps as one, so starting again is safe."""
     loop = asyncio.get_running_loop()
-    name = f"harbor-{await loop.run_in_executor(_readers, _digest, source.origin)}"
+    name = f"harbor-{await loop.run_in_executor(_readers, _digest, source)}"
     api = await asyncio.to_thread(_api, source.login)
     deadline = failed_at = -float("inf")
     while True:
@@ -123,15 +124,18 @@ async def _build(api: Api, source: Source, name: str, say: Callable[[str], None]
 
 
 def _describe(api: Api, name: str) -> Template:
-    disk_mb = api.call("GET", route("/v2/templates/{}", name))["diskSizeMB"]
-    return Template(name, disk_mb, api.call("GET", route("/templates/{}/config", name)))
+    size = api.call("GET", route("/v2/templates/{}", name))
+    config = api.call("GET", route("/templates/{}/config", name))
+    return Template(name, size["memoryMB"], size["diskSizeMB"], config)
 
 
-def _digest(origin: Path | str) -> str:
+def _digest(source: Source) -> str:
     """Harbor's own hash leaves out modes, links, empty folders and `.git`, which a build can copy."""
+    # A task that names no size gets its template's, which must not be another task's.
+    origin, digest = source.origin, hashlib.sha256(ascii([source.cpu_count, source.memory_mb]).encode())
     if isinstance(origin, str):
-        return hashlib.sha256(origin.encode()).hexdigest()[:24]
-    digest = hashlib.sha256()
+        digest.update(origin.encode())
+        return digest.hexdigest()[:24]
     for path in sorted(origin.rglob("*")):
         facts = [str(path.relative_to(origin)), path.lstat().st_mode, path.is_symlink() and os.readlink(path)]
         # A build ignores a file that cannot be read, or says why it needs it.
