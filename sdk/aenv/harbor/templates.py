@@ -28,6 +28,8 @@ _QUEUED = "Waiting for room in the cluster"
 # Large contexts are read here, so that they hold up none of the short calls in the loop's own threads.
 _readers = ThreadPoolExecutor(4, "aenv-contexts")
 _api = functools.cache(Api)
+# A cluster, a template's name, and whether to build it again. Tasks in different folders may share one.
+_Key = tuple[Login, str, bool]
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ class Source:
     # Builds again, once in this process, which takes up base images whose tags have moved.
     force: bool
 
+    def key(self, name: str) -> _Key:
+        return self.login, name, self.force
+
 
 @dataclass(frozen=True)
 class Template:
@@ -50,24 +55,28 @@ class Template:
     config: dict[str, Any]
 
 
-_flights: SingleFlight[Source, Template] = SingleFlight()
-_waiters: defaultdict[Source, list[Callable[[], None]]] = defaultdict(list)
-_forced: set[Source] = set()
+_digests: SingleFlight[Source, str] = SingleFlight()
+_flights: SingleFlight[_Key, Template] = SingleFlight()
+_waiters: defaultdict[_Key, list[Callable[[], None]]] = defaultdict(list)
+_forced: set[_Key] = set()
 
 
 async def provide(source: Source, say: Callable[[str], None], on_full: Callable[[], None]) -> Template:
     """Only the first of several callers hears the build's log. The build goes on if they all give up."""
-    _waiters[source].append(on_full)
+
+    async def digest() -> str:
+        return await asyncio.get_running_loop().run_in_executor(_readers, _digest, source)
+
+    name = f"harbor-{await _digests.run(source, digest)}"
+    _waiters[key := source.key(name)].append(on_full)
     try:
-        return await _flights.run(source, lambda: _provide_patiently(source, say))
+        return await _flights.run(key, lambda: _provide_patiently(source, name, say))
     finally:
-        _waiters[source].remove(on_full)
+        _waiters[key].remove(on_full)
 
 
-async def _provide_patiently(source: Source, say: Callable[[str], None]) -> Template:
-    """The cluster runs overlapping builds of the same steps as one, so starting again is safe."""
+async def _provide_patiently(source: Source, name: str, say: Callable[[str], None]) -> Template:
     loop = asyncio.get_running_loop()
-    name = f"harbor-{await loop.run_in_executor(_readers, _digest, source)}"
     api = await asyncio.to_thread(_api, source.login)
     deadline = failed_at = -float("inf")
     while True:
@@ -82,7 +91,7 @@ async def _provide_patiently(source: Source, say: Callable[[str], None]) -> Temp
 
 
 async def _find_or_build(api: Api, source: Source, name: str, say: Callable[[str], None]) -> Template:
-    if not source.force or source in _forced:
+    if not source.force or source.key(name) in _forced:
         with contextlib.suppress(NotFound):
             return await asyncio.to_thread(_describe, api, name)
     try:
@@ -95,7 +104,7 @@ async def _find_or_build(api: Api, source: Source, name: str, say: Callable[[str
     except AenvError as error:
         raise SandboxBuildFailedError(f"cannot make a template of {source.origin}: {error}") from None
     if source.force:
-        _forced.add(source)
+        _forced.add(source.key(name))
     return await asyncio.to_thread(_describe, api, name)
 
 
@@ -103,6 +112,10 @@ async def _build(api: Api, source: Source, name: str, say: Callable[[str], None]
     is_queued = False
 
     def start() -> builds.Build:
+        """Or joins another process's build, whose files may differ in their times."""
+        with contextlib.suppress(NotFound):
+            for build in api.call("GET", route("/templates/{}/builds", name), statuses="building", limit=1):
+                return builds.Build(name, build["buildID"])
         options = builds.BuildOptions(name, source.cpu_count, source.memory_mb, None, None, quiet=True)
         with tempfile.TemporaryDirectory() as scratch:
             folder = source.origin if isinstance(source.origin, Path) else Path(scratch)
@@ -118,7 +131,7 @@ async def _build(api: Api, source: Source, name: str, say: Callable[[str], None]
 
     polls = builds.polls(api, await asyncio.get_running_loop().run_in_executor(_readers, start), note)
     while await asyncio.to_thread(next, polls, None):
-        for on_full in _waiters[source] if is_queued else ():
+        for on_full in _waiters[source.key(name)] if is_queued else ():
             on_full()
         await asyncio.sleep(builds.POLL_SECONDS)
 
