@@ -87,6 +87,10 @@ TASKS = {
         "dockerfile": f'{BASE}ENTRYPOINT ["sh", "-c", "sleep 0.3; touch /tmp/up; exec \\"$@\\"", "-"]',
         "settings": 'healthcheck = { command = "test -e /tmp/up", retries = 1 }',
     },
+    "slow-daemon": {
+        "dockerfile": f'{BASE}ENTRYPOINT ["sh", "-c", "(sleep 0.7; touch /tmp/up) & exec \\"$@\\"", "-"]',
+        "settings": 'healthcheck = { command = "test -e /tmp/up", retries = 1 }',
+    },
     "network": {
         "script": "network",
         "settings": """network_mode = "no-network"
@@ -167,10 +171,14 @@ def job(shared_cluster, tmp_path_factory):
     for name, count in Counter((folder / "attempts").read_text().split()).items():
         trials[name]["attempts"] = count
     assert cluster.api.get("/v2/sandboxes").json() == []
+    built = [one for one in cluster.api.get("/templates").json() if one["templateID"].startswith("harbor-")]
+    assert {one["buildCount"] for one in built} == {1}
     return trials
 
 
-@pytest.mark.parametrize("task", ["commands", "files", "prebuilt", "no-size", "slow-entry-point", "network"])
+@pytest.mark.parametrize(
+    "task", ["commands", "files", "prebuilt", "no-size", "slow-entry-point", "slow-daemon", "network"]
+)
 def test_a_task_sees_what_it_would_under_docker(job, task):
     assert outcome(job[task]) == (None, 1), job[task]["exception_info"]
 

@@ -4,7 +4,6 @@ Nobody can tell what an entry point draws at random, so it runs anew in each cop
 """
 
 import asyncio
-import contextlib
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
@@ -18,15 +17,21 @@ from aenv_core.guest import START_TAG
 
 # What Harbor's Compose file puts in place of the image's CMD.
 _KEEP_ALIVE = ["sh", "-c", "sleep infinity"]
-# Docker takes a second or two to reach its first exec, and tasks count on that for their entry points.
-HAND_OVER_SECONDS = 5
-_AWAIT_HAND_OVER = """
-for _ in $(seq $(($1 * 20))); do
-  for name in $(grep -lsx sleep /proc/[0-9]*/comm); do
-    [ "$(tr '\\0' ' ' <"${name%comm}cmdline")" != "sleep infinity " ] || exit 0
-  done
-  sleep 0.05
-done
+# Docker takes this long to reach an agent's first command, and tasks count on it for their daemons to start.
+HEAD_START_SECONDS = 2
+SETTLE_SECONDS = 5
+_POLL_SECONDS = 0.1
+# Prints which kinds of process there are, less envd, the kernel's threads, zombies and this script.
+_SURVEY = r"""
+for process in /proc/[0-9]*; do
+  read -r stat <$process/stat || continue
+  set -- ${stat##*) }
+  case $process:$1:$4 in /proc/1:* | *:Z:* | *:0 | *:$$) continue;; esac
+  case $(tr '\0' ' ' <$process/cmdline) in
+    "sleep infinity " | "sh -c sleep infinity ") echo keep-alive;;
+    *) grep -q ') [RD] ' $process/task/*/stat && echo busy || echo idle;;
+  esac
+done 2>/dev/null | sort -u
 """
 # What envd gives every command, and Docker none.
 _ADDED = ("USER", "LOGNAME", "E2B_SANDBOX", "E2B_SANDBOX_ID", "E2B_TEMPLATE_ID")
@@ -50,11 +55,20 @@ async def start_up(sandbox: Sandbox, config: Mapping[str, Any], env: Mapping[str
         with first_error():
             async with asyncio.TaskGroup() as group:
                 watching = group.create_task(_fail_at_end(process))
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(2 * HAND_OVER_SECONDS):
-                        await _run(sandbox, Command.of_tools(_AWAIT_HAND_OVER, str(HAND_OVER_SECONDS)))
+                await _await_settling(sandbox)
                 await _await_health(sandbox, config, env)
                 watching.cancel()
+
+
+async def _await_settling(sandbox: Sandbox) -> None:
+    """Until the entry point has handed over to the command, and any daemon that it left has come to rest."""
+    began = time.monotonic()
+    while (seconds := time.monotonic() - began) < SETTLE_SECONDS:
+        _, said = await _run(sandbox, Command.of_tools(_SURVEY), SETTLE_SECONDS)
+        kinds = set(said.split())
+        if kinds == {"keep-alive"} or (kinds == {"keep-alive", "idle"} and seconds > HEAD_START_SECONDS):
+            return
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _fail_at_end(process: Process) -> None:
