@@ -6,7 +6,10 @@ import signal
 import pytest
 from e2b import Template
 
-from tests.framework import leaks
+from aenv_cli.client import builds, login
+from aenv_cli.client.api import Api
+from tests.contract.test_blame import await_recovery
+from tests.framework import faults, leaks
 from tests.framework.builds import STAMP, ending, from_base, messages, new_name, until_logged
 from tests.framework.sandboxes import create, sh
 from tests.framework.waiting import until
@@ -28,6 +31,23 @@ def test_a_build_starts_again_from_its_cache(cluster, service, signal_number):
     assert [line for line in log if line.startswith("first")] == [sh(sandbox, "echo first $(cat stamp)")]
     assert sh(sandbox, "cat end") == "whole"
     until(lambda: len(leaks.guests(cluster)) == 1, "only the sandbox runs")
+
+
+def test_a_step_whose_disk_fails_runs_again_and_the_third_time_is_the_platforms_fault(cluster, tmp_path):
+    step = f"echo working; while echo on; do sleep 0.1; done # {new_name()}"
+    (tmp_path / "Dockerfile").write_text(f"FROM e2bdev/base\nRUN {step}")
+    api = Api(login.find())
+    options = builds.BuildOptions(new_name(), None, None, None, None)
+    given = builds.DockerfileOptions(tmp_path / "Dockerfile", tmp_path)
+
+    def strike(line):
+        if line == "[2] working":
+            cluster.host.sh(f"kill -KILL {' '.join(faults.block_servers(cluster))}")
+
+    polls = builds.polls(api, builds.from_dockerfile(api, options, given, whole=True), strike)
+    with pytest.raises(builds.Interrupted, match="cut short 3 times"):
+        until(lambda: not next(polls), "the build ends", seconds=200)
+    await_recovery(cluster)
 
 
 def test_a_build_outlasts_a_store_that_dies_under_it(cluster):

@@ -123,6 +123,7 @@ async def test_a_stream_that_is_cut_short_is_never_a_ready_build(plane, builder)
     build = (await ending(scheduler, await start(scheduler, "name"))).build
     assert build.state == pb.BUILD_STATE_FAILED
     assert "cut short 3 times, the last because node node-1 stopped" in build.failure.message
+    assert build.failure.platform_fault
     with pytest.raises(NotFound, match="its build failed"):
         await scheduler.create("name")
 

@@ -54,6 +54,10 @@ class NeedsWholeContext(AenvError):
     """The ONBUILD of a base image takes files that the Dockerfile does not name."""
 
 
+class Interrupted(AenvError):
+    """The cluster is to blame for a build's failure."""
+
+
 def from_image(api: Api, options: BuildOptions, image: str | Path) -> Build:
     """A path is an archive from `docker save`, or an OCI one."""
     if isinstance(image, Path):
@@ -155,8 +159,11 @@ def polls(api: Api, build: Build, say: Callable[[str], None]) -> Iterator[str]:
         elif not page["logEntries"]:
             break
     if page["status"] == "error":
-        kind = NeedsWholeContext if page["reason"]["step"] == CONTEXT_STEP else AenvError
-        raise kind(f"cannot build {build.template}: {' '.join(page['reason']['message'].split())}")
+        reason = page["reason"]
+        message = f"cannot build {build.template}: {' '.join(reason['message'].split())}"
+        if reason.get("platformFault"):
+            raise Interrupted(message)
+        raise (NeedsWholeContext if reason["step"] == CONTEXT_STEP else AenvError)(message)
 
 
 def _say(text: str) -> None:

@@ -475,18 +475,22 @@ class BuildFailure(_message.Message):
 
     STEP_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    PLATFORM_FAULT_FIELD_NUMBER: _builtins.int
     step: _builtins.str
     """As in BuildLogEntry."""
     message: _builtins.str
+    platform_fault: _builtins.bool
+    """The cluster is to blame, so the same build may succeed later."""
     def __init__(
         self,
         *,
         step: _builtins.str = ...,
         message: _builtins.str = ...,
+        platform_fault: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "platform_fault", b"platform_fault", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -99,6 +99,8 @@ async def _find_or_build(api: Api, source: Source, name: str, say: Callable[[str
             await _build(api, source, name, say, whole=False)
         except builds.NeedsWholeContext:
             await _build(api, source, name, say, whole=True)
+    except builds.Interrupted as error:
+        raise PlatformFault(str(error)) from None
     except (Unavailable, Unauthenticated):
         raise
     except AenvError as error:

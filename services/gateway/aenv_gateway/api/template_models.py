@@ -197,6 +197,11 @@ class BuildLogEntry(replies.Model):
 class Reason(replies.Model):
     step: str = Field(description="`base`, a step's number from 1 or a Dockerfile's line, or `finalize`.")
     message: str
+    platform_fault: bool = Field(description="The cluster is to blame, so the same build may succeed later.")
+
+    @classmethod
+    def of(cls, failure: build_pb2.BuildFailure) -> Self:
+        return cls(step=failure.step, message=failure.message, platform_fault=failure.platform_fault)
 
 
 class BuildStatus(replies.Model):
@@ -219,7 +224,7 @@ class BuildStatus(replies.Model):
                 BuildLogEntry(timestamp=e.time.ToDatetime(UTC), level=e.level, step=e.step, message=e.message)
                 for e in response.log
             ],
-            reason=Reason(step=failure.step, message=failure.message) if build.HasField("failure") else None,
+            reason=Reason.of(failure) if build.HasField("failure") else None,
         )
 
 

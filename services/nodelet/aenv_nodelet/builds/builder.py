@@ -148,12 +148,9 @@ class _Build:
     ) -> steps.Workshop:
         """Boots the build's one guest, when a step first needs it."""
         if self._workshop is None:
-            guests, nobody = (
-                self._deps.guests,
-                Identity(sandbox_id="", template_id="", access_token=new_token()),
-            )
-            guest = await guests.start(disk, size, nobody, EgressPolicy())
-            stack.push_async_callback(guests.stop, guest)
+            nobody = Identity(sandbox_id="", template_id="", access_token=new_token())
+            guest = await self._deps.boot(disk, size, nobody, EgressPolicy())
+            stack.push_async_callback(self._deps.guests.stop, guest)
             self._workshop = steps.Workshop(guest, nobody, self.log, self._read_upload)
         return self._workshop
 

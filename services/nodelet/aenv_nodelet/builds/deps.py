@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 from aenv_core import blobs
 from aenv_core.config import Settings
-from aenv_core.errors import AenvError, NotFound
+from aenv_core.errors import AenvError, NotFound, TimedOut, Unavailable
 from aenv_core.tables import ARCHIVE
 from aenv_core.v1.nodelet_pb2 import BuildOrder
-from aenv_core.v1.sandbox_pb2 import Resources
+from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources
 from aenv_core.v1.store_pb2 import Blob, Manifest
 from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_nodelet.builds.log import BuildLog
+from aenv_nodelet.envd.control import Identity
+from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.guests.lifecycle import Guests
 from aenv_nodelet.images.service import Images
 from aenv_nodelet.layers.cache import Cache
@@ -48,6 +50,13 @@ class BuildDeps:
     def disk_mib(self, spare_mib: int) -> int:
         """In whole multiples, as only disks of one size share their layers. 0 is the usual size."""
         return spare_mib and self.usual.disk_mib * (1 + math.ceil(spare_mib / self.usual.disk_mib))
+
+    async def boot(self, source: Manifest, size: Resources, nobody: Identity, egress: EgressPolicy) -> Guest:
+        """Raises Unavailable if the node is to blame, so that the scheduler tries the build again."""
+        try:
+            return await self.guests.start(source, size, nobody, egress)
+        except AenvError as error:
+            raise (Unavailable(str(error)) if type(error) in (AenvError, TimedOut) else error) from None
 
     def larger_disk_mib(self, error: AenvError, disk_mib: int, log: BuildLog) -> int:
         """The size to try again with, if the error is for want of room. Otherwise raises the error.

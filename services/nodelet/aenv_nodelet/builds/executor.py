@@ -140,9 +140,7 @@ class Executor:
             drive.disk.template_layers = len(drive.disk.layers)
         size = Resources(disk_mib=disk.size >> 20)
         size.MergeFrom(self._size)
-        self._guest = await self._deps.guests.start(
-            source, size, self._nobody, EgressPolicy(deny_all=offline)
-        )
+        self._guest = await self._deps.boot(source, size, self._nobody, EgressPolicy(deny_all=offline))
         self._root, self._mounted = _name(disk), names
         return self._guest
 

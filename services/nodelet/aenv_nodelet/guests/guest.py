@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 from aenv_core import metrics
-from aenv_core.errors import AenvError, InvalidArgument, NotFound, TimedOut
+from aenv_core.errors import AenvError, InvalidArgument, NotFound, TimedOut, Unavailable
 from aenv_core.tasks import Tasks
 from aenv_core.v1.record_pb2 import GuestRecord
 from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT, EgressPolicy
@@ -221,12 +221,16 @@ class Guest:
         raise NotFound("the sandbox has stopped")
 
     async def unless_it_ends(self, work: Coroutine[Any, Any, T], problem: str = "its sandbox ended") -> T:
-        """A guest that dies may leave its connections silent and open."""
+        """A guest that dies may leave its connections silent and open.
+
+        Raises Unavailable if the node is to blame, since the same work could succeed on another try.
+        """
         working, ending = asyncio.create_task(work), asyncio.create_task(self.machine.wait())
         try:
             await asyncio.wait([working, ending], return_when=asyncio.FIRST_COMPLETED)
-            if ending.done():
-                raise AenvError(f"{problem}: {(self.fault() or ending.result()).detail}")
+            if end := self.fault() or (ending.done() and ending.result()):
+                kind = Unavailable if end.reason == END_REASON_NODE_FAULT else AenvError
+                raise kind(f"{problem}: {end.detail}")
             return working.result()
         finally:
             working.cancel()

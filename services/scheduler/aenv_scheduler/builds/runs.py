@@ -104,7 +104,9 @@ class _Driver:
                     self._trouble = self._trouble or str(error)
                     await asyncio.sleep(self._deps.timeouts.tick)
         except AenvError as error:
-            return Build(state=BUILD_STATE_FAILED, failure=BuildFailure(step=self._step, message=str(error)))
+            is_ours = type(error) in (AenvError, Unavailable, TimedOut)
+            failure = BuildFailure(step=self._step, message=str(error), platform_fault=is_ours)
+            return Build(state=BUILD_STATE_FAILED, failure=failure)
 
     async def _attempt(self) -> BuildProgress:
         deps, order = self._deps, self._run.order
