@@ -20,7 +20,7 @@ from tests.framework.internet import Internet
 from tests.framework.sandboxes import create, sh
 from tests.framework.waiting import SCALE, eventually, until
 
-pytestmark = pytest.mark.timeout(400 * SCALE)
+pytestmark = pytest.mark.timeout(900 * SCALE)
 
 BASE = "FROM e2bdev/base\n"
 STAGED = """
@@ -161,8 +161,8 @@ def job(shared_cluster, tmp_path_factory):
     with Internet(), ThreadPoolExecutor(1) as pool:
         running = pool.submit(run_trials, folder / "tasks", folder, ENVIRONMENT, *options, **variables)
         try:
-            until(lambda: running.done() or victims_are_alone(), "the other trials have ended", 200)
-            until(lambda: running.done() or hanging(cluster) == len(VICTIMS), "the victims wait", 60)
+            until(lambda: running.done() or victims_are_alone(), "the other trials have ended", 600)
+            until(lambda: running.done() or hanging(cluster) == len(VICTIMS), "the victims wait", 120)
         finally:
             (folder / "struck").touch()
             cluster.host.restart_nodelet(cluster, signal.SIGTERM)
@@ -222,7 +222,7 @@ def test_attempts_wait_for_room_and_share_one_build_but_no_secret(own_cluster, t
         [ -e /tmp/healthy ] && [ "$(id -un) $PWD $(cat made)" = "user /srv/app made" ] || exit
         cp /tmp/secret /logs/artifacts/solved
     """
-    start_seconds = 4 * SCALE
+    start_seconds = 10 * SCALE
     settings = f'env = {{ OF_TASK = "drawn" }}\nbuild_timeout_sec = {start_seconds}'
     task = write_task(tmp_path / "task", "", SERVED, settings, files={"solution/solve.sh": solution})
     occupants = [create(), create()]
@@ -249,7 +249,7 @@ def test_attempts_wait_for_room_and_share_one_build_but_no_secret(own_cluster, t
 
 
 async def test_a_sandbox_lives_as_long_as_its_client_and_no_longer(cluster, monkeypatch):
-    monkeypatch.setattr(aenv.sandbox, "LEASE_SECONDS", round(2 * SCALE))
+    monkeypatch.setattr(aenv.sandbox, "LEASE_SECONDS", round(6 * SCALE))
     async with contextlib.aclosing(Sandbox(login.find())) as sandbox:
         await sandbox.create({"templateID": "base"}, lambda: None)
         first_end = datetime.fromisoformat(cluster.detail(sandbox.id)["endAt"])

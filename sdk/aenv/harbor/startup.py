@@ -20,6 +20,8 @@ _KEEP_ALIVE = ["sh", "-c", "sleep infinity"]
 # Docker takes this long to reach an agent's first command, and tasks count on it for their daemons to start.
 HEAD_START_SECONDS = 2
 SETTLE_SECONDS = 5
+# While a process wants the CPU, which it may have to share with many other attempts.
+BUSY_SECONDS = 15
 _POLL_SECONDS = 0.1
 # Prints which kinds of process there are, less envd, the kernel's threads, zombies and this script.
 _SURVEY = r"""
@@ -62,10 +64,12 @@ async def start_up(sandbox: Sandbox, config: Mapping[str, Any], env: Mapping[str
 
 async def _await_settling(sandbox: Sandbox) -> None:
     """Until the entry point has handed over to the command, and any daemon that it left has come to rest."""
-    began = time.monotonic()
-    while (seconds := time.monotonic() - began) < SETTLE_SECONDS:
-        _, said = await _run(sandbox, Command.of_tools(_SURVEY), SETTLE_SECONDS)
+    began, limit = time.monotonic(), SETTLE_SECONDS
+    while (seconds := time.monotonic() - began) < limit:
+        exit_code, said = await _run(sandbox, Command.of_tools(_SURVEY), BUSY_SECONDS)
         kinds = set(said.split())
+        if "busy" in kinds or exit_code is None:
+            limit = min(round(time.monotonic() - began) + SETTLE_SECONDS, BUSY_SECONDS)
         if kinds == {"keep-alive"} or (kinds == {"keep-alive", "idle"} and seconds > HEAD_START_SECONDS):
             return
         await asyncio.sleep(_POLL_SECONDS)
