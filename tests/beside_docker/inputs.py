@@ -96,7 +96,7 @@ def write_context(context):
         "link": "data",
         "srclink": "src",
         "src/up": "../data",
-        "src/lib/lost": "/none",
+        "cache/wanted/lost": "/none",
     }.items():
         (context / name).symlink_to(target)
     for name, mode in {"script.sh": 0o775, "private": 0o600, "src/lib": 0o750, "src/empty": 0o2777}.items():
