@@ -21,7 +21,7 @@ from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_scheduler.db import schema
 from aenv_scheduler.entry import PAUSED, RUNNING
 from tests.framework.waiting import eventually
-from tests.scheduler.plane import SHORT, on_both
+from tests.scheduler.plane import on_both
 
 
 @pytest.fixture
@@ -44,7 +44,9 @@ async def test_the_migrations_make_the_schema_and_a_newer_one_is_refused(plane, 
 
 
 async def test_replicas_start_together_and_serve_the_same_sandboxes(plane):
-    one, two = await asyncio.gather(plane.scheduler(**SHORT), plane.scheduler(**SHORT))
+    # A claim lapses after a third of this, which one commit on a busy disk must not outlast.
+    timeout = {"node_timeout_seconds": 12}
+    one, two = await asyncio.gather(plane.scheduler(**timeout), plane.scheduler(**timeout))
     node = await plane.node(one)
     first, *others = await asyncio.gather(*(replica.create(key="k") for replica in (two, one) * 3))
     assert (others, node.running()) == ([first] * 5, {first.id})
@@ -56,7 +58,7 @@ async def test_replicas_start_together_and_serve_the_same_sandboxes(plane):
     gate = node.hold("Start")
     slow = asyncio.create_task(two.create())
     await gate.reached.wait()
-    await asyncio.sleep(SHORT["node_timeout_seconds"] + 0.5)
+    await asyncio.sleep(timeout["node_timeout_seconds"] + 1.5)
     gate.opened.set()
     late = await slow
     assert set(await one.listed(states=[RUNNING])) == {first.id, late.id}
