@@ -109,6 +109,23 @@ def test_the_command_starts_once_in_each_sandbox_and_again_after_a_reboot(built)
     assert drawn(resume(one), 2)[0] == line
 
 
+def test_a_rollback_starts_the_command_only_where_no_memory_was_saved(cluster, built):
+    name = built("FROM $TINY\nCMD od -An -tx8 -N8 /dev/urandom >>/tmp/drawn")
+    sandbox = create(name)
+    [first] = drawn(sandbox)
+    saved = sandbox.create_snapshot().snapshot_id
+
+    def rolled_back(target):
+        route = f"/sandboxes/{sandbox.sandbox_id}/rollback"
+        cluster.api.post(route, json={"snapshotID": target}).raise_for_status()
+        return drawn(resume(sandbox))
+
+    [second] = rolled_back(name)
+    assert second != first
+    assert rolled_back(saved) == [first]
+    aenv("snapshot", "delete", saved)
+
+
 def test_a_command_that_is_missing_fails_nothing(built):
     assert sh(create(built('FROM $TINY\nCMD ["no-such-program"]')), "echo runs") == "runs"
 

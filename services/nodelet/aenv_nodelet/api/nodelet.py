@@ -78,11 +78,15 @@ class NodeletService(NodeletServicer):
 
     async def Rollback(self, request: pb.NodeRollbackRequest, context: Any) -> SandboxStatus:
         size = self._sandboxes.find(request.target.sandbox_id).record.sandbox.spec.resources
+        warm = self._sandboxes.deps.warm_snapshots
         try:
-            source = await self._sandboxes.deps.warm_snapshots.startable(request.manifest, size)
+            source = await warm.startable(request.manifest, size)
+            owes_command = await warm.owes_command(request.manifest)
         except AenvError as error:
             raise _failure(f"roll back sandbox {request.target.sandbox_id}", error) from None
-        return await self._move(request.target, Verb.ROLL_BACK, lambda it: it.roll_back(source))
+        return await self._move(
+            request.target, Verb.ROLL_BACK, lambda it: it.roll_back(source, owes_command=owes_command)
+        )
 
     async def GetMetrics(
         self, request: sandbox_pb2.GetMetricsRequest, context: Any

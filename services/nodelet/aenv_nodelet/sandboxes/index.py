@@ -203,8 +203,7 @@ class Sandboxes:
                     disk=source.disk,
                     drives=source.drives,
                 )
-            # A warm snapshot stands in for a boot. In a sandbox's own capture the command has run already.
-            owes_command = reusable and source.recipe.runs_command and await self._is_only_a_disk(request)
+            owes_command = reusable and await self.deps.warm_snapshots.owes_command(request.manifest)
             await sandbox.start(source, request.timeout_seconds, reusable=reusable, owes_command=owes_command)
         except (AenvError, OSError) as error:
             # Only these kinds tell the caller something about its request.
@@ -213,9 +212,6 @@ class Sandboxes:
                 kind = GuestFailed
             verb = "resume" if request.paused_epoch else "start"
             raise kind(f"cannot {verb} sandbox {sandbox.id}: {error}") from None
-
-    async def _is_only_a_disk(self, request: StartRequest) -> bool:
-        return not (await self.deps.repository.manifest(request.manifest)).HasField("machine")
 
     async def _source(self, request: StartRequest) -> Manifest:
         repository = self.deps.repository

@@ -151,7 +151,6 @@ class Sandbox:
     async def start(
         self, source: Manifest, timeout_seconds: int, *, reusable: bool, owes_command: bool
     ) -> None:
-        """`owes_command`: the source is a warm snapshot, in which a Dockerfile's command has yet to start."""
         identity, guests = self._identity(), self._deps.guests
         resumed = self.state is not STARTING
         for watcher in self._watchers:
@@ -159,11 +158,9 @@ class Sandbox:
         frozen, guest = self.guest, None
         try:
             if not frozen:
-                guest = await self.start_guest(source, reusable=reusable)
+                guest = await self.start_guest(source, reusable=reusable, owes_command=owes_command)
                 if not source.HasField("machine"):
                     await self._start_up(guest, identity.access_token)
-                elif owes_command:
-                    await run_command(guest, identity.access_token)
             running = frozen or guest
             assert running
             with self.moving(Verb.START) as record:
@@ -219,11 +216,12 @@ class Sandbox:
         with self._naming_failure(Verb.CAPTURE):
             return await guest.capture(disk_only=disk_only)
 
-    async def roll_back(self, source: Manifest) -> None:
+    async def roll_back(self, source: Manifest, *, owes_command: bool) -> None:
         """The record names one guest or the other, and a crash clears the guest that it does not name."""
         old = self.guest
         with self._naming_failure(Verb.ROLL_BACK):
-            await self.move_into(await self.start_guest(source, reusable=True), Verb.ROLL_BACK)
+            guest = await self.start_guest(source, reusable=True, owes_command=owes_command)
+            await self.move_into(guest, Verb.ROLL_BACK)
         if old:
             await self._deps.guests.stop(old)
         self.journal.note("rolled back")
@@ -383,11 +381,21 @@ class Sandbox:
             self.carry_on(None)
         await self._deps.guests.stop(guest)
 
-    async def start_guest(self, source: Manifest, *, reusable: bool = False, claimed: bool = False) -> Guest:
-        spec, pool = self.record.sandbox.spec, self._deps.warm_pool
-        return await pool.start(
-            source, spec.resources, self._identity(), spec.egress, reusable=reusable, claimed=claimed
+    async def start_guest(
+        self, source: Manifest, *, reusable: bool = False, claimed: bool = False, owes_command: bool = False
+    ) -> Guest:
+        """`owes_command`: the source is a warm snapshot, in which a Dockerfile's command has yet to start."""
+        spec, pool, identity = self.record.sandbox.spec, self._deps.warm_pool, self._identity()
+        guest = await pool.start(
+            source, spec.resources, identity, spec.egress, reusable=reusable, claimed=claimed
         )
+        if owes_command and source.HasField("machine"):
+            try:
+                await run_command(guest, identity.access_token)
+            except BaseException:
+                await self._deps.guests.stop(guest)
+                raise
+        return guest
 
     async def move_into(self, guest: Guest, verb: Verb) -> None:
         try:

@@ -80,6 +80,11 @@ class WarmSnapshots:
         self._cache.keep(self._cache.parts(manifest))
         return manifest
 
+    async def owes_command(self, digest: str) -> bool:
+        """Whether a Dockerfile's command has yet to start in what `startable` gives."""
+        manifest = await self._repository.manifest(digest)
+        return manifest.recipe.runs_command and not manifest.HasField("machine")
+
     async def close(self) -> None:
         await self._making.cancel()
         await self._tasks.cancel()
