@@ -12,7 +12,6 @@ from collections.abc import AsyncGenerator, Sequence
 
 from aenv_core import blobs
 from aenv_core.errors import AenvError, NoCapacity, Unavailable
-from aenv_core.ids import new_token
 from aenv_core.tasks import Tasks
 from aenv_core.v1.build_pb2 import BuildFailure, BuildStep
 from aenv_core.v1.nodelet_pb2 import BuildOrder, BuildProgress
@@ -148,7 +147,7 @@ class _Build:
     ) -> steps.Workshop:
         """Boots the build's one guest, when a step first needs it."""
         if self._workshop is None:
-            nobody = Identity(sandbox_id="", template_id="", access_token=new_token())
+            nobody = Identity.nobody()
             guest = await self._deps.boot(disk, size, nobody, EgressPolicy())
             stack.push_async_callback(self._deps.guests.stop, guest)
             self._workshop = steps.Workshop(guest, nobody, self.log, self._read_upload)

@@ -18,7 +18,6 @@ from aenv_core.dockerfile import actions
 from aenv_core.dockerfile.actions import Action, Run
 from aenv_core.errors import AenvError, InvalidArgument
 from aenv_core.guest import SOURCES_MOUNT
-from aenv_core.ids import new_token
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources
 from aenv_core.v1.store_pb2 import Blob, LayerStack, Manifest
 from aenv_nodelet.builds.deps import BuildDeps
@@ -52,7 +51,7 @@ class Executor:
     ) -> None:
         self._deps, self._size, self._log = deps, size, log
         self._proxies, self._secrets = dict(proxies), secrets
-        self._nobody = Identity(sandbox_id="", template_id="", access_token=new_token(), bare=True)
+        self._nobody = Identity.nobody(bare=True)
         self._guest: Guest | None = None
         # What the guest's root disk is now, and the origins that it has mounted.
         self._root = ""

@@ -4,7 +4,6 @@ A file system that is made for it may take the program over. So it runs as a use
 has only the host's programs, read-only, and the disk as /disk. It sees no network and no other process.
 """
 
-import ctypes
 import os
 import resource
 import shutil
@@ -15,7 +14,7 @@ from pathlib import Path
 
 from aenv_nodelet.linux import detached_mounts as detached
 from aenv_nodelet.linux import mounts, namespaces
-from aenv_nodelet.linux.libc import checked, libc
+from aenv_nodelet.linux.libc import prctl
 
 DISK = "/disk"
 # The exit status if the program never ran, as with env(1).
@@ -67,20 +66,16 @@ def main(disk: Path, cpu_seconds: int, command: list[str]) -> None:
         resource.setrlimit(kind, (most, most))
     # At the lower limit it gets SIGXCPU, which tells this end from a kill.
     resource.setrlimit(resource.RLIMIT_CPU, (cpu_seconds, cpu_seconds + 1))
-    _prctl(PR_SET_NO_NEW_PRIVS, 1)
+    prctl(PR_SET_NO_NEW_PRIVS, 1)
     os.execve(program, command, ENVIRONMENT)
 
 
 def _go_on_in_a_child() -> None:
     """The parent dies with its own parent, and otherwise passes on the child's status as a shell does."""
-    _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if child := os.fork():
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         os._exit(code if code >= 0 else SIGNALLED - code)
-
-
-def _prctl(option: int, value: int) -> None:
-    checked(libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))), "confine the program")
 
 
 def _enter_root(disk: Path, uid: int) -> None:

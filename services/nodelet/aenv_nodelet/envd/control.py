@@ -9,12 +9,13 @@ import socket
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from aenv_core.errors import AenvError, InvalidArgument
 from aenv_core.guest import CONTROL_PORT
+from aenv_core.ids import new_token
 from aenv_core.v1.sandbox_pb2 import LogEntry, Metric
 from aenv_core.v1.store_pb2 import AttachedDrive, Recipe
 from aenv_nodelet.network.node import Slot
@@ -34,6 +35,11 @@ class Identity:
     env: dict[str, str] = field(default_factory=dict)
     # envd changes none of the image's files.
     bare: bool = False
+
+    @classmethod
+    def nobody(cls, *, bare: bool = False) -> Self:
+        """For a guest that is no sandbox. Only the node knows its token."""
+        return cls(sandbox_id="", template_id="", access_token=new_token(), bare=bare)
 
 
 class Usage(BaseModel):

@@ -12,7 +12,6 @@ import structlog
 from cachetools import TTLCache
 
 from aenv_core.errors import AenvError
-from aenv_core.ids import new_token
 from aenv_core.runtimes import runtime_of
 from aenv_core.tasks import SingleFlight, Tasks
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources
@@ -113,7 +112,7 @@ class WarmSnapshots:
         source = Manifest()
         source.CopyFrom(await self._disks.at_least(digest, resources.disk_mib))
         source.disk.template_layers = source.disk.template_layers or len(source.disk.layers)
-        nobody = Identity(sandbox_id="", template_id="", access_token=new_token())
+        nobody = Identity.nobody()
         # A start command reaches what a build's steps do.
         egress = EgressPolicy(deny_all=not source.recipe.HasField("startup"))
         guest = await self._guests.start(source, resources, nobody, egress)

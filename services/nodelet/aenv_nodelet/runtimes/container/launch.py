@@ -23,7 +23,7 @@ from typing import TypedDict
 
 from aenv_core.guest import INIT, SOURCES_MOUNT
 from aenv_nodelet.linux import detached_mounts, mounts, namespaces
-from aenv_nodelet.linux.libc import checked, libc, syscall
+from aenv_nodelet.linux.libc import checked, prctl, syscall
 from aenv_nodelet.linux.mounts import pivot_root
 
 SYS_CLONE = 56
@@ -155,11 +155,6 @@ def set_limits() -> None:
     adjustment = Path("/proc/self/oom_score_adj")
     if int(adjustment.read_text()) < OOM_SCORE:
         adjustment.write_text(str(OOM_SCORE))
-
-
-def prctl(option: int, *arguments: int | bytes) -> None:
-    widened = (ctypes.c_ulong(value) if isinstance(value, int) else value for value in (*arguments, 0, 0, 0))
-    checked(libc.prctl(option, *widened), "confine the guest")
 
 
 if __name__ == "__main__":
