@@ -13,7 +13,7 @@ from aenv_nodelet.guests.throttler import DISK, MEMORY
 from aenv_nodelet.pressure import forecast
 from aenv_nodelet.pressure.decide import Load, Waiting
 from aenv_nodelet.pressure.measurement import Measurement, Supply
-from aenv_nodelet.pressure.turns import SINKING, STALLED, TURN, Favour, Runner, take_turns
+from aenv_nodelet.pressure.turns import SATED, SINKING, STALLED, TURN, Favour, Reservation, Runner, take_turns
 from aenv_nodelet.sandboxes.delays import HARMFUL_SECONDS, DelayAccount
 
 
@@ -36,6 +36,21 @@ def situations(seed):
         node = node_with(runners, chance.choice([500, 2000, 50_000]))
         favours = dict.fromkeys((MEMORY, DISK), Favour("0", chance.uniform(0, 30)))
         yield node, {it.id: it for it in runners}, take_turns(node, load, runners, favours, 1)
+
+
+def test_memory_is_kept_for_a_released_guest_however_slowly_it_grows_and_no_longer():
+    def left_mib(steps):
+        """What is kept after each of these steps of growth, which come at the least pace that counts."""
+        reservation, left = Reservation(100, 200, 0, 0), []
+        for count, mib in enumerate(steps, 1):
+            if not (reservation := reservation.follow(reservation.held_mib + mib, count * SATED, 1)):
+                break
+            left.append(reservation.left_mib)
+        return left
+
+    assert left_mib([30] * 9) == [70, 40, 10]
+    assert left_mib([30, 0, 30, 0, 0, 30]) == [70, 70, 40, 40]
+    assert len(left_mib([1] * 99)) == TURN / SATED
 
 
 def test_only_guests_that_allow_it_are_preempted_and_none_that_runs_before_it_has_had_a_turn():

@@ -13,15 +13,13 @@ from aenv_nodelet.layers.cache import size_of
 from aenv_nodelet.pressure.decide import Load, shortfall
 from aenv_nodelet.pressure.forecast import SURVEY_SECONDS, DiskForecast
 from aenv_nodelet.pressure.measurement import Measurement
-from aenv_nodelet.pressure.turns import PATIENCE, TURN, Favour, Runner, Turns, take_turns
+from aenv_nodelet.pressure.turns import PATIENCE, TURN, Favour, Reservation, Runner, Turns, take_turns
 from aenv_nodelet.sandboxes.index import Sandboxes
 from aenv_nodelet.sandboxes.sandbox import Sandbox
 from aenv_nodelet.sandboxes.states import RUNNING, STARTING
 
 # A guest that could not be captured is left alone for this long.
 AFTER_FAILURE_SECONDS = 15
-# What a released guest was promised is kept from others for this long, by when it has taken it.
-PROMISE_SECONDS = 0.25
 # Guests grow into the headroom before they are throttled, so a capture is left more than it needs now.
 CAPTURE_MARGIN = 1.3
 
@@ -35,9 +33,9 @@ class Contention:
         # By cell: the MiB that each preemption under way will free, and when a capture may be tried again.
         self._preempting: dict[str, int] = {}
         self._not_before: dict[str, float] = {}
+        self._reservations: dict[str, Reservation] = {}
         # By resource: the last guest that was favoured or evicted, and when.
         self._favours: dict[str, tuple[str, float]] = {}
-        self._promised_mib, self._promised_until = 0, 0.0
         self._largest_mib, self._largest_until = 0, 0.0
 
     @property
@@ -58,8 +56,7 @@ class Contention:
     def settle(self, node: Measurement, load: Load) -> Load:
         """Returns the load with what busy guests want. It visits them only while some wait."""
         now, throttling = time.monotonic(), self._guests.throttling
-        if now < self._promised_until:
-            load = load._replace(granted_mib=load.granted_mib + self._promised_mib)
+        load = load._replace(granted_mib=load.granted_mib + self._reserved_mib(now))
         if not throttling.throttled and not any(it.age > TURN * self._scale for it in load.line):
             return load
         self._not_before = {cell_id: when for cell_id, when in self._not_before.items() if when > now}
@@ -70,7 +67,8 @@ class Contention:
         turns = take_turns(node, load, list(runners.values()), favours, self._scale)
 
         self._act(turns, runners, owners, now)
-        return load._replace(wanted_mib=turns.wanted_mib, granted_mib=load.granted_mib + turns.promised_mib)
+        granted_mib = load.granted_mib + sum(turns.reserve.values())
+        return load._replace(wanted_mib=turns.wanted_mib, granted_mib=granted_mib)
 
     def survey(self, forecast: DiskForecast) -> None:
         by_id, tops = self._sandboxes.by_id, functools.cache(self._guests.throttling.written)
@@ -83,6 +81,18 @@ class Contention:
             return self._footprint_mib(sandbox.record.paused, 0)
 
         forecast.survey(lambda name: name not in by_id or by_id[name].state is not STARTING, footprint_mib)
+
+    def _reserved_mib(self, now: float) -> int:
+        """A guest that is throttled again loses its reservation, and waits for a new one."""
+        earlier, self._reservations = self._reservations, {}
+        for cell_id in (
+            earlier.keys() & self._guests.running.keys() - self._guests.throttling.throttled.keys()
+        ):
+            with contextlib.suppress(OSError):  # it is going
+                held_mib = self._guests.running[cell_id].cell.cgroup.memory_held() >> 20
+                if reservation := earlier[cell_id].follow(held_mib, now, self._scale):
+                    self._reservations[cell_id] = reservation
+        return sum(it.left_mib for it in self._reservations.values())
 
     def _runners(self, node: Measurement, owners: dict[str, Sandbox], now: float) -> dict[str, Runner]:
         throttling, runners = self._guests.throttling, {}
@@ -124,8 +134,9 @@ class Contention:
         running = self._guests.running
         for cell_id, mib in turns.release.items():
             self._guests.throttling.watch(running[cell_id], {runners[cell_id].throttled: mib << 20})
-        if turns.promised_mib:
-            self._promised_mib, self._promised_until = turns.promised_mib, now + PROMISE_SECONDS * self._scale
+        for cell_id, mib in turns.reserve.items():
+            held_mib = runners[cell_id].held_mib
+            self._reservations[cell_id] = Reservation(held_mib, held_mib + mib, now, now)
         for cell_id in turns.preempt:
             self._preempting[cell_id] = runners[cell_id].held_mib
             self._sandboxes.deps.watchers.spawn(self._preempt(owners[cell_id], runners[cell_id]))

@@ -31,6 +31,8 @@ STALLED = 10
 SINKING = 2
 # A guest that is still growing is ended sooner than one that holds this many times as much and is not.
 GROWING_WEIGHT = 4
+# A released guest that has not grown for this long has taken what it needs.
+SATED = 0.25
 
 
 class Runner(NamedTuple):
@@ -64,6 +66,29 @@ class Favour(NamedTuple):
     age: float = float("inf")
 
 
+class Reservation(NamedTuple):
+    """Memory that is kept from others while a released guest takes it, which is slow if CPUs are scarce.
+
+    Without it a guest that was preempted to make this room would be woken straight back into it.
+    """
+
+    held_mib: int
+    goal_mib: int
+    # Times of one clock, in seconds.
+    made_at: float
+    grew_at: float
+
+    @property
+    def left_mib(self) -> int:
+        return self.goal_mib - self.held_mib
+
+    def follow(self, held_mib: int, now: float, scale: float) -> "Reservation | None":
+        """None once the guest has taken it all, has stopped growing, or has had a whole turn."""
+        new = self._replace(held_mib=held_mib, grew_at=now) if held_mib > self.held_mib else self
+        lapsed = now > min(new.grew_at + SATED * scale, new.made_at + TURN * scale)
+        return None if lapsed or new.left_mib <= 0 else new
+
+
 @dataclass
 class Turns:
     # The throttled guests that run on, and the MiB that each may take before it is throttled again.
@@ -73,9 +98,10 @@ class Turns:
     preempt: list[str] = field(default_factory=list)
     # The guests to end, by the resource that has run out.
     evict: dict[str, str] = field(default_factory=dict)
-    # What the first guest that stays throttled for memory wants, and what the released ones will take.
+    # What the first guest that stays throttled for memory wants.
     wanted_mib: int = 0
-    promised_mib: int = 0
+    # The MiB to keep for each guest that is released into spare memory.
+    reserve: dict[str, int] = field(default_factory=dict)
 
 
 def take_turns(
@@ -105,7 +131,7 @@ def _share_memory(
     spare, throttled = memory.spare_mib, [it for it in runners if it.throttled == MEMORY]
     while throttled and spare >= min(throttled[0].want_mib, MIN_WANT_MIB):
         spare -= throttled[0].want_mib
-        turns.promised_mib += throttled[0].want_mib
+        turns.reserve[throttled[0].id] = throttled[0].want_mib
         turns.release[throttled.pop(0).id] = 0
     first = throttled[0] if throttled else None
     turns.wanted_mib = first.want_mib if first else 0
