@@ -23,9 +23,10 @@ SETTLE_SECONDS = 5
 # While a process wants the CPU, which it may have to share with many other attempts.
 BUSY_SECONDS = 15
 _POLL_SECONDS = 0.1
-# Prints which kinds of process there are, less envd, the kernel's threads, zombies and this script.
+# Prints which kinds of process there are, less envd, the kernel's threads, zombies and this script. It
+# looks twice, since an entry point may fork and hand over after the first list of processes was made.
 _SURVEY = r"""
-for process in /proc/[0-9]*; do
+for look in 1 2; do for process in /proc/[0-9]*; do
   read -r stat <$process/stat || continue
   set -- ${stat##*) }
   case $process:$1:$4 in /proc/1:* | *:Z:* | *:0 | *:$$) continue;; esac
@@ -33,7 +34,7 @@ for process in /proc/[0-9]*; do
     "sleep infinity " | "sh -c sleep infinity ") echo keep-alive;;
     *) grep -q ') [RD] ' $process/task/*/stat && echo busy || echo idle;;
   esac
-done 2>/dev/null | sort -u
+done; done 2>/dev/null | sort -u
 """
 # What envd gives every command, and Docker none.
 _ADDED = ("USER", "LOGNAME", "E2B_SANDBOX", "E2B_SANDBOX_ID", "E2B_TEMPLATE_ID")
@@ -64,14 +65,21 @@ async def start_up(sandbox: Sandbox, config: Mapping[str, Any], env: Mapping[str
 
 async def _await_settling(sandbox: Sandbox) -> None:
     """Until the entry point has handed over to the command, and any daemon that it left has come to rest."""
-    began, limit = time.monotonic(), SETTLE_SECONDS
-    while (seconds := time.monotonic() - began) < limit:
+    began = time.monotonic()
+    deadline, kinds, seen_at, rested = began + SETTLE_SECONDS, set[str](), began, 0.0
+    while (asked_at := time.monotonic()) < deadline:
         exit_code, said = await _run(sandbox, Command.of_tools(_SURVEY), BUSY_SECONDS)
-        kinds = set(said.split())
-        if "busy" in kinds or exit_code is None:
-            limit = min(round(time.monotonic() - began) + SETTLE_SECONDS, BUSY_SECONDS)
-        if kinds == {"keep-alive"} or (kinds == {"keep-alive", "idle"} and seconds > HEAD_START_SECONDS):
+        before, kinds, now = kinds, set(said.split()), time.monotonic()
+        if kinds == {"keep-alive"}:
             return
+        # Only time at rest counts towards the head start, as a crowded node stretches all the other.
+        if before == kinds == {"keep-alive", "idle"}:
+            if rested + asked_at - seen_at > HEAD_START_SECONDS:
+                return
+            rested += now - seen_at
+        elif kinds != before or "busy" in kinds or exit_code is None:
+            deadline = min(now + SETTLE_SECONDS, began + BUSY_SECONDS)
+        seen_at = now
         await asyncio.sleep(_POLL_SECONDS)
 
 
