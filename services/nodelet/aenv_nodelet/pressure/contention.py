@@ -85,13 +85,12 @@ class Contention:
     def _reserved_mib(self, now: float) -> int:
         """A guest that is throttled again loses its reservation, and waits for a new one."""
         earlier, self._reservations = self._reservations, {}
-        for cell_id in (
-            earlier.keys() & self._guests.running.keys() - self._guests.throttling.throttled.keys()
-        ):
-            with contextlib.suppress(OSError):  # it is going
-                held_mib = self._guests.running[cell_id].cell.cgroup.memory_held() >> 20
-                if reservation := earlier[cell_id].follow(held_mib, now, self._scale):
-                    self._reservations[cell_id] = reservation
+        for cell_id, reservation in earlier.items():
+            guest = self._guests.running.get(cell_id)
+            if guest and cell_id not in self._guests.throttling.throttled:
+                with contextlib.suppress(OSError):  # it is going
+                    if kept := reservation.follow(guest.cell.cgroup.memory_held() >> 20, now, self._scale):
+                        self._reservations[cell_id] = kept
         return sum(it.left_mib for it in self._reservations.values())
 
     def _runners(self, node: Measurement, owners: dict[str, Sandbox], now: float) -> dict[str, Runner]:
