@@ -68,6 +68,18 @@ def test_terminus_gets_the_same_reward_through_pauses_and_a_fork(own_cluster, tm
 
 
 @pytest.mark.timeout(300 * SCALE)
+def test_eight_trials_at_once_all_score(cluster, tmp_path):
+    earlier = {one["templateID"] for one in cluster.api.get("/templates").json()}
+    options = ["--agent", "oracle", "--n-attempts", "8", "--n-concurrent", "8"]
+    trials = run_trials(EXAMPLES / "harbor_task", tmp_path, "e2b", *options)
+    assert [trial["exception_info"] for trial in trials] == [None] * 8
+    assert [trial["verifier_result"]["rewards"] for trial in trials] == [{"reward": 1.0}] * 8
+    (template,) = (one for one in cluster.api.get("/templates").json() if one["templateID"] not in earlier)
+    assert template["buildCount"] == 1
+    assert cluster.api.get("/v2/sandboxes").json() == []
+
+
+@pytest.mark.timeout(300 * SCALE)
 def test_trials_share_a_build_and_wait_out_a_full_cluster(own_cluster, tmp_path):
     cluster = own_cluster(AENV_NODE_MAX_SANDBOXES="2", AENV_SCHEDULER_QUEUE_SECONDS="0")
     task, options = EXAMPLES / "harbor_task", ["e2b", "--agent", "oracle", "--timeout-multiplier", str(SCALE)]

@@ -63,7 +63,8 @@ def test_a_dockerfile_saved_on_windows_builds_and_a_failed_step_is_named(cluster
     failed = run("build", tmp_path / "bad", "--name", "cli-failed")
     assert (failed.returncode, failed.stdout, b"\x1b" in failed.stderr) == (1, b"", False)
     assert failed.stderr.splitlines()[-1].startswith(b"aenv: cannot build cli-failed: ")
-    assert "line 1: there is no instruction" in refusal("build", tmp_path / "note", "--name", "cli-failed")
+    complaint = refusal("build", tmp_path / "note", "--name", "cli-failed")
+    assert "line 1: there is no instruction 'COPIED'" in complaint
 
 
 def test_a_dockerfile_may_be_utf_16_and_one_that_is_not_text_is_named(cluster, tmp_path):
