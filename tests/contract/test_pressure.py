@@ -121,7 +121,7 @@ def test_a_guest_that_never_ends_gives_others_a_turn_and_no_connection_is_lost(c
 
 def occupy(sandbox, mib):
     sandbox.commands.run(holding(mib, "touch full; sleep 9999"), background=True, timeout=0).disconnect()
-    sh(sandbox, "until [ -e full ]; do sleep 0.1; done")
+    sh(sandbox, "until [ -e full ]; do sleep 0.1; done; rm full")
 
 
 def test_a_request_that_times_out_while_its_guest_waits_is_the_platforms_fault(cluster):
@@ -129,6 +129,9 @@ def test_a_request_that_times_out_while_its_guest_waits_is_the_platforms_fault(c
     waiting, *_ = sandboxes = [create(), *(create(metadata=OPTED_OUT) for _ in range(2 if SCALE == 1 else 1))]
     for sandbox in sandboxes:
         occupy(sandbox, THIRD if sandbox is waiting else THIRD * 6 // 5)
+    # A microVM takes its memory back only as it writes, so it may have been woken, and still fit.
+    while SCALE != 1 and story(cluster, waiting)[-1:] != ["preempted"]:
+        occupy(sandboxes[-1], THIRD // 3)
     assert preempted(cluster, sandboxes) is waiting
     assert not is_masked(cluster, waiting.sandbox_id)
     waiting.set_timeout(int(2 * SCALE))
