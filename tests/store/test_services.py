@@ -102,6 +102,32 @@ async def test_deletions_that_race_are_no_error(stores, bucket, front):
         assert any(await asyncio.gather(*(backend.delete("key") for _ in range(8))))
 
 
+@pytest.mark.parametrize("if_absent", [False, True])
+async def test_a_write_that_is_denied_in_a_race_with_a_deletion_is_made_again(
+    stores, bucket, front, if_absent
+):
+    """MinIO denies a write if the last other key in its folder is deleted at that moment."""
+    service = await front(FakeTencent)
+    authenticate, denials = service.authenticate, []
+
+    def deny_twice(request):
+        is_write = request.method == "PUT" or (request.method == "POST" and "uploadId" in request.query)
+        if is_write and denials.count(request.raw_path) < 2:
+            denials.append(request.raw_path)
+            raise Refused(403, "AccessDenied")
+        authenticate(request)
+
+    async def pieces():
+        yield large
+
+    large = content(oss.PART_BYTES + 1)
+    service.authenticate = deny_twice
+    async with opened(stores, bucket, **service.settings) as backend:
+        assert await backend.put("refs/small", b"data", if_absent=if_absent)
+        await backend.put_stream("blobs/large", len(large), pieces())
+    assert (bucket.read("refs/small"), describe(bucket.read("blobs/large"))) == (b"data", describe(large))
+
+
 async def test_the_manuals_policy_is_enough_and_each_action_in_it_is_needed(
     stores, bucket, minio, monkeypatch
 ):

@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import io
 import itertools
+import random
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
@@ -31,6 +32,7 @@ TRUST_SECONDS = 600
 _MAX_PARTS = 10_000
 _PARTS_AT_ONCE = 3
 _ATTEMPTS = 4
+_DENIED_ATTEMPTS = 6
 _PAGE_KEYS = 1000
 # MinIO can count keys before StartAfter towards MaxKeys, and then call a short page the last. So a few more
 # are asked for, and a listing that starts after a key ends only with an empty page.
@@ -83,7 +85,18 @@ async def _connect(settings: StoreSettings, style: str, deadline_scale: float) -
         except (BotoCoreError, ValueError) as error:
             raise InvalidArgument(f"cannot open the bucket {settings.bucket}: {error}") from None
         dialects.teach(client)
+        for write in ("PutObject", "UploadPart", "CompleteMultipartUpload"):
+            client.meta.events.register(f"needs-retry.s3.{write}", _delay_after_denial)
         yield Oss(client, settings.bucket, settings.prefix)
+
+
+def _delay_after_denial(response: Any, attempts: int, **_: object) -> float | None:
+    """Seconds until botocore sends a denied write again, or None to leave the matter to its own rules.
+
+    MinIO removes a folder with its last key, and denies a write that was about to land in that folder.
+    """
+    is_denied = response and response[1].get("Error", {}).get("Code") == "AccessDenied"
+    return random.uniform(0.005, 0.03) * attempts if is_denied and attempts < _DENIED_ATTEMPTS else None
 
 
 class Oss:
