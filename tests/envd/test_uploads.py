@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import gzip
 import io
+import json
 import os
 import random
+import socket
 import subprocess
 from pathlib import Path
 
@@ -75,6 +77,39 @@ def test_an_upload_that_is_cut_changes_nothing(guest, sandbox, folder, way):
         with begun(guest, f"{folder}/{name}", way) as finish:
             finish()
         assert inside(guest, f"{folder}/{name}").read_bytes() == NEW
+
+
+def send_off(guest, path, headers, body, missing=0):
+    """Sends a request and hangs up. Returns once envd has closed its side too."""
+    head = f"POST {path} HTTP/1.1\r\nX-Access-Token: {TOKEN}\r\nContent-Length: {len(body) + missing}\r\n"
+    with guest.connect() as connection:
+        # Holds the request's last bytes back, so that they arrive with the hang-up.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+        connection.sendall(f"{head}{headers}\r\n".encode() + body)
+        connection.shutdown(socket.SHUT_WR)
+        while connection.recv(1 << 16):
+            pass
+
+
+def test_an_upload_that_came_whole_is_written_though_its_client_hangs_up(guest, folder):
+    # It comes in one read, and takes envd many turns to unpack.
+    data = b"whole" * 6_000_000
+    send_off(guest, f"/files?path={folder}/file", WAYS["gzip"][0], gzip.compress(data))
+    assert inside(guest, f"{folder}/file").read_bytes() == data
+
+
+def test_of_an_upload_that_is_cut_every_file_that_came_whole_is_written(guest, folder):
+    part = '--b\r\nContent-Disposition: form-data; name="file"; filename="{}/{}"\r\n\r\ntext\r\n'
+    form = "".join(part.format(folder, number) for number in range(21))
+    send_off(guest, "/files", WAYS["multipart"][0], form.encode(), missing=100)
+    assert sorted(int(path.name) for path in inside(guest, folder).iterdir()) == list(range(20))
+
+
+def test_a_removal_is_finished_though_its_client_hangs_up(guest, sandbox, folder):
+    sandbox.commands.run("mkdir tree; cd tree; seq 10000 | xargs touch", cwd=folder)
+    message = json.dumps({"path": f"{folder}/tree"}).encode()
+    send_off(guest, "/filesystem.Filesystem/Remove", "Content-Type: application/json\r\n", message)
+    assert sandbox.files.list(folder) == []
 
 
 def test_a_retry_is_not_undone_by_the_end_of_the_first_try(guest, sandbox, folder):

@@ -37,7 +37,7 @@ async def write(path: str, read: Reader, user: User, labels: dict[str, str]) -> 
     except BaseException:
         draft.close()
         raise
-    # A client that hangs up, or a restore, cancels the request. That must not leave half of a copy.
+    # A restore cancels the request. That must not leave half of a copy.
     await asyncio.shield(draft.commit(labels))
 
 

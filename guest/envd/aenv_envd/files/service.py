@@ -62,6 +62,7 @@ class FilesystemService:
         # Far more likely a variable that was never set than a wish to lose everything.
         if path == "/" or not message.text("path"):
             raise Refusal(INVALID, "cannot remove an empty path, or /")
+        request.outlives_hang_up = True
         with attempt(f"remove {path}"):
             await walks.remove(path)
         return {}

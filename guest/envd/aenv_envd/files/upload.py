@@ -47,6 +47,7 @@ async def upload(sandbox: Sandbox, request: Request) -> None:
     read = Gunzip(request.read).read if encoding == "gzip" else request.read
     content_type, named = request.headers.get("content-type", ""), request.query.get("path")
     written: dict[str, None] = {}
+    request.outlives_hang_up = True
 
     async def receive(name: str | None, content: Reader) -> None:
         if not name:

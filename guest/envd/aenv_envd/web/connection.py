@@ -49,6 +49,9 @@ class Request:
         self.answered = False
         self.unread = bytearray()
         self.complete = False
+        # Set by a handler whose work is bounded and must not stop halfway. A hang-up cancels such a request
+        # only when it waits for more of its body.
+        self.outlives_hang_up = False
 
     async def read(self) -> bytes:
         """The next piece of the body, or nothing at its end."""
@@ -85,6 +88,7 @@ class Connection:
         self._bytes_without_progress = 0
         self._malformed: Refusal | None = None
         self._reading = False
+        self._awaits_input = False
         self._wakeup = Wakeup()
         self._turns = Turns()
         self._sent = 0
@@ -113,6 +117,7 @@ class Connection:
         """Waits until more has been parsed."""
         if self._malformed:
             raise self._malformed
+        self._awaits_input = True
         self._set_reading(True)
         await self._wakeup.wait()
 
@@ -192,10 +197,19 @@ class Connection:
         except OSError:
             data = b""
         if not data:
-            self.close()
+            self._on_hang_up()
         elif not self._malformed:
             self._parse(data)
+            self._awaits_input = False
             self._wakeup.wake()
+
+    def _on_hang_up(self) -> None:
+        served = self._requests[0] if self._requests else None
+        if served and served.outlives_hang_up and not served.answered and not self._awaits_input:
+            # The next `receive` finds the hang-up again.
+            self._set_reading(False)
+        else:
+            self.close()
 
     def _parse(self, data: bytes) -> None:
         # The parser keeps a header to itself until it is whole, so an endless one is caught here.
