@@ -2,6 +2,7 @@ import contextlib
 import hashlib
 import os
 import socket
+import ssl
 import threading
 
 import pytest
@@ -9,8 +10,9 @@ import pytest
 from aenv_core.guest import CONTROL_PORT, ENVD_PORT
 from aenv_core.v1.scheduler_pb2 import SandboxId
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
+from tests.framework.faults import stopped
 from tests.framework.hibernation import await_sleep, story
-from tests.framework.sandboxes import create, sh
+from tests.framework.sandboxes import PATIENCE, create, sh
 from tests.framework.tunnels import dial_node
 from tests.framework.waiting import until
 
@@ -110,9 +112,15 @@ async def test_a_request_that_was_only_sent_off_reaches_a_sandbox_that_hibernate
         await_sleep(cluster, sandbox)
 
         head = f"POST /files?path=note&username=user HTTP/1.1\r\nX-Access-Token: {token}\r\n"
-        client.sendall(
-            f"{head}Content-Type: application/octet-stream\r\nContent-Length: 2\r\n\r\nhi".encode()
-        )
+        request = f"{head}Content-Type: application/octet-stream\r\nContent-Length: 2\r\n\r\nhi"
+        # The node reads the request and its end together, so no reply can come between them.
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with stopped(cluster, cluster.services()["node-1"]["pid"]):
+            client.sendall(request.encode())
+            client.setblocking(False)
+            with pytest.raises(ssl.SSLWantReadError):
+                client.unwrap()
+        client.settimeout(PATIENCE)
         client.unwrap().close()
 
         until(lambda: "woke" in story(cluster, sandbox), "it wakes")
