@@ -62,6 +62,7 @@ class Guest:
         number = next(_numbers)
         subnet = f"198.18.{number}"
         self.address, self._link = f"{subnet}.2", f"envd{number}"
+        self._aliases = (f"{subnet}.{host}" for host in range(3, 255))
         self.url = f"http://{self.address}:{guest.ENVD_PORT}"
         ip(
             f"link add {self._link} type veth peer eth0 netns {self.pid}\n"
@@ -127,7 +128,19 @@ class Guest:
             "restored": False,
         }
         assert self.control("POST", "/init", body | changes) == (204, None)
+        if changes.get("restored"):
+            self._leave_pooled_connections()
         return self
+
+    def _leave_pooled_connections(self):
+        """Gives later clients another address.
+
+        envd has just reset the connections in the SDK's pool, which notices that only when its own thread
+        runs. A real client's connections end at the gateway, and a restore does not touch them.
+        """
+        alias = next(self._aliases)
+        self._ip_inside(f"address add {alias}/24 dev eth0\n")
+        self.url = f"http://{alias}:{guest.ENVD_PORT}"
 
     def sandbox(self, token=TOKEN, kind=Sandbox):
         headers = {"X-Access-Token": token} if token else {}
