@@ -117,6 +117,19 @@ UNREAD = {
         "a = socket(AF_UNIX); a.bind('s'); a.listen(); b = socket(AF_UNIX); b.connect('s'); b.send(b'kept')",
         "a.accept()[0].recv(9)",
     ),
+    "unix datagram": (
+        "a, b = (socket(AF_UNIX, SOCK_DGRAM) for _ in 'ab'); a.bind(''); b.bind('kept'); "
+        "b.sendto(b'x', a.getsockname())",
+        "a.recvfrom(9)[1].encode()",
+    ),
+    "empty message": (
+        "a, b = socketpair(type=SOCK_DGRAM); b.send(b''); b.send(b'kept')",
+        "a.recv(9) * 2 + a.recv(9)",
+    ),
+    "empty message between two": (
+        "a, b = socketpair(type=SOCK_SEQPACKET); b.send(b'ke'); b.send(b''); b.send(b'pt')",
+        "a.recv(9) + a.recv(9) * 2 + a.recv(9)",
+    ),
     "renamed socket": (
         "a = socket(AF_UNIX, SOCK_DGRAM); a.bind('/tmp/old'); os.rename('/tmp/old', '/tmp/new')",
         "a.sendto(b'kept', '/tmp/new') and a.recv(9)",

@@ -73,6 +73,15 @@ int aenv_load_peers(int images);
 int aenv_listen(uint32_t socket, int fd, int backlog);
 int aenv_socket_pair(uint32_t first, uint32_t second, int type, int ends[2]);
 
+/* queues.c: what waits in a Unix socket. */
+struct msghdr;
+/* More than the kernel puts in one packet of a stream. */
+#define AENV_PACKET_BYTES (1 << 17)
+ssize_t aenv_peek_packet(int socket, struct msghdr *message);
+bool aenv_is_shut_down(int socket);
+bool aenv_has_empty_message(int socket);
+bool aenv_loses_its_sender(int socket, const struct msghdr *message);
+
 /* sockets.c: states that CRIU would save without complaint, and restore wrongly. */
 struct inet_diag_msg;
 bool aenv_is_unowned_connection(const struct inet_diag_msg *socket);
