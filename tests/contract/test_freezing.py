@@ -130,6 +130,10 @@ UNREAD = {
         "a, b = socketpair(type=SOCK_SEQPACKET); b.send(b'ke'); b.send(b''); b.send(b'pt')",
         "a.recv(9) + a.recv(9) * 2 + a.recv(9)",
     ),
+    "empty message from a closed socket": (
+        "a, b = socketpair(type=SOCK_SEQPACKET); b.send(b'ke'); b.send(b''); b.send(b'pt'); b.close()",
+        "a.recv(9) + a.recv(9) * 2 + a.recv(9)",
+    ),
     "renamed socket": (
         "a = socket(AF_UNIX, SOCK_DGRAM); a.bind('/tmp/old'); os.rename('/tmp/old', '/tmp/new')",
         "a.sendto(b'kept', '/tmp/new') and a.recv(9)",

@@ -78,7 +78,7 @@ struct msghdr;
 /* More than the kernel puts in one packet of a stream. */
 #define AENV_PACKET_BYTES (1 << 17)
 ssize_t aenv_peek_packet(int socket, struct msghdr *message);
-bool aenv_is_shut_down(int socket);
+bool aenv_is_at_end(int socket);
 bool aenv_has_empty_message(int socket);
 bool aenv_loses_its_sender(int socket, const struct msghdr *message);
 

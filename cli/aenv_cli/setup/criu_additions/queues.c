@@ -1,6 +1,7 @@
 /* What waits in a Unix socket. CRIU peeks at it packet by packet, and a restore sends each packet again. */
 #include <poll.h>
 #include <stddef.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include "aenv.h"
@@ -62,16 +63,22 @@ ssize_t aenv_peek_packet(int socket, struct msghdr *message)
 	return recvmsg(socket, message, PEEK);
 }
 
-/* If not, a read of no bytes is an empty message, not the end. */
-bool aenv_is_shut_down(int socket)
+/* Whether a peek that gave no bytes has met the end. If not, it has met an empty message. */
+bool aenv_is_at_end(int socket)
 {
-	return events(socket) & POLLRDHUP;
+	int type = option(socket, SO_TYPE), queued = 0;
+
+	if (type != SOCK_SEQPACKET)
+		return type == SOCK_STREAM;
+	ioctl(socket, FIONREAD, &queued);
+	return events(socket) & POLLRDHUP && (!queued || option(socket, SO_PEEK_OFF) >= queued);
 }
 
 /* Whether the next message is empty, which makes the whole queue seem so to CRIU. */
 bool aenv_has_empty_message(int socket)
 {
-	return events(socket) == POLLIN && !recv(socket, NULL, 0, PEEK | MSG_TRUNC);
+	/* A peek would take the socket's pending error away. */
+	return !(events(socket) & POLLERR) && !recv(socket, NULL, 0, PEEK | MSG_TRUNC) && !aenv_is_at_end(socket);
 }
 
 /* A restore sends all that a socket has received from a single address, so an answer could go astray. */
