@@ -1,10 +1,15 @@
 import asyncio
+import contextlib
+import itertools
 
 import pytest
 
 from aenv_core.errors import AlreadyExists, InvalidArgument, NotFound, Unavailable, WrongState
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import Resources
+from aenv_scheduler.operations import snapshots
+from tests.framework.waiting import eventually
+from tests.scheduler.plane import on_both
 
 
 async def listed(scheduler, **options):
@@ -97,3 +102,44 @@ async def test_a_snapshot_that_the_store_cannot_name_is_an_error(plane, schedule
     with pytest.raises(Unavailable, match="the store"):
         await taking
     assert await scheduler.get(source) == source
+
+
+@on_both
+@pytest.mark.parametrize("written", [1, 2, 3])
+async def test_a_keyed_snapshot_that_lost_the_store_is_finished_by_its_retry(
+    plane, scheduler, node, monkeypatch, written
+):
+    source, put, puts = await scheduler.create(), snapshots._put, itertools.count(1)
+
+    async def put_and_lose_the_store(*arguments):
+        stored = await put(*arguments)
+        if next(puts) != written:
+            return stored
+        await plane.stop_store()
+        raise Unavailable("the store has gone before its reply")
+
+    async def take():
+        return await scheduler.snapshot(source, name="task", idempotency_key="k")
+
+    async def taken():
+        with contextlib.suppress(Unavailable):
+            return await take()
+
+    monkeypatch.setattr(snapshots, "_put", put_and_lose_the_store)
+    for _ in range(2):
+        with pytest.raises(Unavailable, match="the store"):
+            await take()
+    await plane.start_store()
+    snapshot = await eventually(taken, "the scheduler reaches the store again")
+    assert await listed(scheduler) == [(snapshot.id, "task:default")]
+    assert await listed(scheduler, sandbox_id=source.id) == await listed(scheduler)
+
+
+async def test_the_key_of_a_refused_snapshot_is_free_for_another_request(scheduler, node):
+    source = await scheduler.create()
+    with pytest.raises(AlreadyExists, match="a template has that name"):
+        await scheduler.snapshot(source, name="base", idempotency_key="k")
+    snapshot = await scheduler.snapshot(source, name="task", idempotency_key="k")
+    assert await scheduler.snapshot(source, name="task", idempotency_key="k") == snapshot
+    with pytest.raises(AlreadyExists, match="a different request"):
+        await scheduler.snapshot(source, name="base", idempotency_key="k")

@@ -23,6 +23,8 @@ Reply = TypeVar("Reply", bound=Message)
 KEPT_SECONDS = 86400
 _KEY = re.compile(r"[ -~]{1,255}")
 _POLL_SECONDS = 0.1
+# In place of a claim: the last attempt failed, and the key is free.
+_FAILED = ""
 
 
 @dataclass
@@ -83,16 +85,21 @@ class IdempotencyKeys:
         """The reply if there is one, and otherwise whether the key is now this attempt's."""
         this = keys.c.key == call.key
         values = {"claim": call.claim, "changed": time.time()}
+        first = {"key": call.key, "fingerprint": fingerprint, "subject": call.subject}
         row = connection.execute(select(keys).where(this).with_for_update()).first()
         if row is None:
-            first = {"key": call.key, "fingerprint": fingerprint, "subject": call.subject}
             connection.execute(insert(keys), first | values)
+            return True
+        if row.fingerprint != fingerprint and row.claim == _FAILED:
+            connection.execute(update(keys).where(this).values(first | values))
             return True
         if row.fingerprint != fingerprint:
             raise AlreadyExists(f"the idempotency key {call.key!r} was used for a different request")
         if row.reply is not None:
             return bytes(row.reply)
-        if row.changed > time.time() - self._timeouts.lease or row.claim in self._claims.live(connection):
+        if row.claim != _FAILED and (
+            row.changed > time.time() - self._timeouts.lease or row.claim in self._claims.live(connection)
+        ):
             return False
         connection.execute(update(keys).where(this).values(values))
         call.subject = row.subject
@@ -100,8 +107,10 @@ class IdempotencyKeys:
 
 
 def _release(connection: Connection, call: IdempotentCall) -> None:
+    """A subject is remembered, since the attempt may have left something under that id."""
     mine = (keys.c.key == call.key) & (keys.c.claim == call.claim)
-    connection.execute(delete(keys).where(mine, keys.c.reply.is_(None)))
+    release = update(keys).values(claim=_FAILED) if call.subject else delete(keys)
+    connection.execute(release.where(mine, keys.c.reply.is_(None)))
 
 
 def forget_old(connection: Connection, now: float) -> None:

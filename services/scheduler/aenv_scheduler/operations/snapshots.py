@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import re
 
-from aenv_core.errors import AenvError, AlreadyExists, InvalidArgument, NotFound, Unavailable
+from aenv_core.errors import AenvError, AlreadyExists, InvalidArgument, NotFound, TimedOut, Unavailable
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.nodelet_pb2 import CaptureRequest
 from aenv_core.v1.sandbox_pb2 import Resources
@@ -44,16 +44,18 @@ async def create(
         return Ref(name=f"snapshots/{snapshot_id}", manifest=captured.manifest, labels=labels)
 
     async def work(call: IdempotentCall) -> pb.Snapshot:
-        # An attempt whose scheduler was killed may have got this far.
+        # An attempt that lost its scheduler or the store may have got this far.
         ref = await deps.templates.find(f"snapshots/{call.subject}") if call.key else None
         ref = ref or await while_running(
             deps, request.sandbox_id, "snapshot", lambda entry: capture(entry, call.subject)
         )
         try:
             stored = [await _put(deps, ref, place) for place in _places(ref)]
-        except AenvError:
-            with contextlib.suppress(AenvError):
-                await _remove(deps, ref)
+        except AenvError as error:
+            # A removal that a slow store carried out late would undo what the retry has finished.
+            if not (call.key and isinstance(error, Unavailable | TimedOut)):
+                with contextlib.suppress(AenvError):
+                    await _remove(deps, ref)
             raise
         snapshot = _describe(stored[0], named=bool(name))
         if call.key:
