@@ -107,10 +107,9 @@ class IdempotencyKeys:
 
 
 def _release(connection: Connection, call: IdempotentCall) -> None:
-    """A subject is remembered, since the attempt may have left something under that id."""
+    """The row keeps its subject, since the attempt may have left something under that id."""
     mine = (keys.c.key == call.key) & (keys.c.claim == call.claim)
-    release = update(keys).values(claim=_FAILED) if call.subject else delete(keys)
-    connection.execute(release.where(mine, keys.c.reply.is_(None)))
+    connection.execute(update(keys).where(mine, keys.c.reply.is_(None)).values(claim=_FAILED))
 
 
 def forget_old(connection: Connection, now: float) -> None:
