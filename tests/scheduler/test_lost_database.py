@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -9,7 +10,7 @@ from aenv_core.errors import NotFound, Unavailable
 from aenv_core.v1 import sandbox_pb2, store_pb2
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Notice
-from aenv_scheduler import registry, upkeep
+from aenv_scheduler import recovery, registry, upkeep
 from aenv_scheduler.entry import PAUSED, RUNNING
 from aenv_scheduler.operations import draining
 from tests.framework.waiting import eventually
@@ -217,6 +218,19 @@ async def test_replicas_recover_together_and_a_restart_does_not_cut_it_short(pla
         ]
     assert plane.data((await second.resume(sandboxes[0])).sandbox) == "work"
     assert await scheduler.promised() == 13
+
+
+async def test_a_database_whose_first_events_have_no_position_yet_is_not_taken_for_new(plane, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(upkeep, "sequence_events", AsyncMock())
+        scheduler = await plane.scheduler()
+        await plane.node()
+        paused = await plane.durable(scheduler, "a")
+        await scheduler.stop()
+    monkeypatch.setattr(recovery.Recovery, "begin", begin := Mock())
+    await scheduler.start()
+    assert await scheduler.listed() == [paused.id]
+    begin.assert_not_called()
 
 
 async def test_a_paused_state_that_describes_no_sandbox_is_left_alone(plane, scheduler, node):

@@ -52,6 +52,8 @@ async def serving(settings: Settings) -> AsyncIterator[tuple[Address, Dependenci
         stack.push_async_callback(_wind_down, operations, deps.timeouts.report)
         recovery = Recovery(deps)
         with contextlib.suppress(AenvError, TimeoutError):  # the store may come up later
+            # A database whose first events had no position yet would be taken for a new one.
+            await upkeep.sequence_events(deps)
             async with asyncio.timeout(deps.timeouts.tick):
                 await recovery.check()
         background.spawn(upkeep.repeat(recovery.tick, deps.timeouts.tick))
