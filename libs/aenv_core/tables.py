@@ -270,6 +270,8 @@ class NodeSettings(Table):
     # 0 turns either off.
     hibernate_below_percent: float = Field(15, ge=0, le=100)
     hibernate_after_seconds: float = Field(0, ge=0, le=365 * 86400)
+    # How long a paused sandbox's guest is kept, to be thawed. 0: a pause captures and stops it at once.
+    keep_frozen_seconds: float = Field(300, ge=0, le=365 * 86400)
     max_processes: int = Field(4096, ge=32)
     # The least that a Dockerfile's steps get, whatever the template's size, if the node has it.
     build_cpu_count: int = Field(4, ge=1, le=32)

@@ -9,7 +9,7 @@ from e2b_code_interpreter import Sandbox
 from examples.code_interpreter.build import NAME, template
 from tests.builds.prepare import WHEELS
 from tests.framework.builds import build
-from tests.framework.sandboxes import PATIENCE, fork
+from tests.framework.sandboxes import PATIENCE, fork, store
 from tests.framework.waiting import SCALE
 
 pytestmark = pytest.mark.timeout(400 * SCALE)
@@ -47,7 +47,7 @@ def test_a_forked_or_resumed_kernel_keeps_its_variables(sandbox):
     for child, move in zip(children := fork(sandbox, 2), ("e5", "c5"), strict=True):
         assert child.run_code(f"moves.append({move!r}); moves").text == f"['e4', {move!r}]"
         assert child.run_code("os.environ['E2B_SANDBOX_ID']").text == repr(child.sandbox_id)
-    children[0].pause()
+    store(children[0])
     assert children[0].connect().run_code("moves").text == "['e4', 'e5']"
     assert sandbox.run_code("moves").text == "['e4']"
 
@@ -92,7 +92,7 @@ def test_each_new_sandbox_is_seeded_afresh_and_a_fork_or_a_pause_keeps_the_seed(
 
     sandbox.run_code("random.seed(7); numpy.random.seed(7)")
     (child,) = fork(sandbox, 1)
-    sandbox.pause()
+    store(sandbox)
     assert draw(sandbox.connect())[:2] == draw(child)[:2] == SEVENS
 
 

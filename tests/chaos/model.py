@@ -79,7 +79,7 @@ class Client:
 
     def _pause(self, sandbox_id):
         if self._use(sandbox_id):
-            self._try("POST", f"/sandboxes/{sandbox_id}/pause", {})
+            self._try("POST", f"/sandboxes/{sandbox_id}/pause", {"durable": self._dice.random() < 0.5})
 
     def _expire(self, sandbox_id):
         self._try("POST", f"/sandboxes/{sandbox_id}/timeout", {"timeout": 0})

@@ -82,7 +82,7 @@ class Guest:
     async def freeze(self, memory=True):
         state = self.node.new_folder() if memory else None
         await self.machine.flush()
-        await self.machine.freeze(state)
+        await self.machine.save(state)
         return Capture(await self.node.seal(self.cell.id), state, self.hardware.resources)
 
     async def snapshot(self, memory=True):

@@ -154,18 +154,18 @@ async def test_a_full_host_disk_fails_the_capture_and_the_guest_runs_on(node):
     mounts.mount("small", state := node.new_folder(), "tmpfs", options="size=1m")
     try:
         with pytest.raises(AenvError, match=os.strerror(errno.ENOSPC)):
-            await guest.machine.freeze(state)
+            await guest.machine.save(state)
     finally:
         mounts.unmount(state)
     with pytest.raises(AenvError, match=os.strerror(errno.ENOENT)):
-        await guest.machine.freeze(state / "missing")
+        await guest.machine.save(state / "missing")
     assert await guest.value("check('failed')") == ["boot", "failed"]
 
 
 async def test_a_capture_can_be_cancelled_at_any_point(node):
     guest = await stateful(node)
     for delay in (0, 0.003, 0.01, 0.03, 0.06):
-        freezing = asyncio.create_task(guest.machine.freeze(node.new_folder()))
+        freezing = asyncio.create_task(guest.machine.save(node.new_folder()))
         await asyncio.wait([freezing], timeout=delay)
         freezing.cancel()
         await asyncio.wait([freezing])

@@ -5,10 +5,11 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.framework import leaks
 from tests.framework.faults import failing_store
 from tests.framework.folders import file_sizes
 from tests.framework.memory import remember, start_rememberer
-from tests.framework.sandboxes import create, fork, resume, sh
+from tests.framework.sandboxes import create, fork, resume, sh, store
 from tests.framework.waiting import SCALE, until
 
 MIB = 1 << 20
@@ -78,12 +79,12 @@ def test_a_sandbox_and_its_snapshot_run_before_their_disk_has_come_and_through_r
     cluster.host.restart_nodelet(cluster, signal.SIGKILL)
     assert sh(sandbox, check.format("b")) == sums["b"]
     doomed = create(snapshot.snapshot_id)
-    store = cluster.services()["store"]["pid"]
+    store_pid = cluster.services()["store"]["pid"]
     script = f"read -r; {check.format('c')}"
     readers = {
         one: one.commands.run(script, background=True, stdin=True, timeout=0) for one in (sandbox, doomed)
     }
-    with ThreadPoolExecutor(2) as pool, stopped(store):
+    with ThreadPoolExecutor(2) as pool, stopped(store_pid):
         for one, reader in readers.items():
             earlier = waiting_reads(cluster)
             pool.submit(one.commands.send_stdin, reader.pid, "\n")
@@ -93,26 +94,25 @@ def test_a_sandbox_and_its_snapshot_run_before_their_disk_has_come_and_through_r
     assert readers[sandbox].wait().stdout.strip() == sums["c"]
 
     [child] = fork(sandbox, 1)
-    child.pause()
-    until(lambda: cluster.detail(child.sandbox_id)["durable"], "the store has the child")
+    store(child)
     assert (remember(resume(child)), sh(child, check.format("c"))) == (["kept"], sums["c"])
 
 
-def test_a_pause_waits_while_the_store_is_behind(own_cluster):
-    cluster = own_cluster(AENV_NODE_CACHE_SIZE="1MiB")
+def test_a_capture_waits_while_the_store_is_behind(own_cluster):
+    cluster = own_cluster(AENV_NODE_CACHE_SIZE="1MiB", AENV_NODE_KEEP_FROZEN_SECONDS="0.1")
     first, second = create(), create()
     sh(first, "head -c 1M /dev/urandom >data")
 
-    with ThreadPoolExecutor(1) as pool:
-        with failing_store(cluster):
-            first.pause()
-            until(lambda: "cannot publish" in cluster.log("node-1"), "its upload fails")
-            pausing = pool.submit(second.pause)
-            until(lambda: "a pause waits" in cluster.log("node-1"), "the next pause waits")
-            assert cluster.detail(second.sandbox_id)["state"] == "running"
-        pausing.result()
+    with failing_store(cluster):
+        first.pause()
+        until(lambda: "cannot publish" in cluster.log("node-1"), "its upload fails")
+        second.pause()
+        until(lambda: "a capture waits" in cluster.log("node-1"), "the next capture waits")
+        assert len(leaks.guests(cluster)) == 1
+        assert sh(resume(second), "echo fine") == "fine"
+        second.pause()
 
-    assert cluster.detail(second.sandbox_id)["state"] == "paused"
+    until(lambda: cluster.detail(second.sandbox_id)["durable"], "the store has it", seconds=60)
 
 
 def test_a_snapshot_after_a_small_change_stores_little(cluster, sandbox):

@@ -12,7 +12,7 @@ from tests.framework import faults, leaks
 from tests.framework.cluster import RUNTIME
 from tests.framework.faults import await_ending, ending
 from tests.framework.hibernation import await_sleep
-from tests.framework.sandboxes import PATIENCE, create, resume, sh
+from tests.framework.sandboxes import PATIENCE, create, resume, sh, store
 from tests.framework.waiting import until
 
 OURS, THEIRS = ("node_fault", True), ("guest_crashed", False)
@@ -197,7 +197,7 @@ def test_a_guest_that_abuses_its_disk_and_devices_is_neither_lost_nor_masked(clu
     sh(sandbox, abuse, user="root")
 
     cluster.host.restart_nodelet(cluster, signal.SIGKILL)
-    sandbox.pause()
+    store(sandbox)
 
     assert sh(resume(sandbox), "echo fine") == "fine"
     assert ending(cluster, sandbox) == (None, False)

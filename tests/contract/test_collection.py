@@ -8,7 +8,7 @@ import signal
 from e2b import Sandbox
 
 from tests.framework.folders import file_sizes
-from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh
+from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh, store
 from tests.framework.waiting import SCALE, until
 
 SIZE = 2 << 20
@@ -57,8 +57,7 @@ def test_a_deleted_snapshot_stays_for_its_sandboxes_and_is_freed_after_them(own_
     outlast_the_grace(cluster)
 
     assert usage(cluster)["leases"] > SIZE
-    child.pause()
-    until(lambda: cluster.detail(child.sandbox_id)["durable"], "it is durable")
+    store(child)
     assert "none is damaged" in cluster.aenv("store", "check", "--quick").stdout
     assert sh(resume(child), "md5sum data") == checksum
 

@@ -11,7 +11,7 @@ import pytest
 from e2b import Sandbox, SandboxException
 
 from tests.framework.memory import remember, start_rememberer
-from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh
+from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh, store
 
 
 @pytest.mark.core
@@ -38,7 +38,7 @@ def test_a_sandbox_outlives_the_snapshot_that_it_came_from(sandbox):
     sandbox.kill()
 
     assert Sandbox.delete_snapshot(snapshot.snapshot_id)
-    copy.pause()
+    store(copy)
 
     assert resume(copy).files.read("note") == "kept"
     with pytest.raises(SandboxException, match="404"):
@@ -107,7 +107,7 @@ def test_forks_of_forks_keep_every_generations_work(sandbox):
         [child] = fork(sandbox, 1)
         sandbox.kill()
         sandbox = child
-    sandbox.pause()
+    store(sandbox)
     resume(sandbox)
 
     assert remember(sandbox) == sandbox.files.read("note").split() == ["a", "b", "c"]

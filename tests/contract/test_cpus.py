@@ -9,7 +9,7 @@ from aenv_core.runtimes import FEATURE_WORDS
 from aenv_core.v1.store_pb2 import ListRefsRequest, PutRefRequest, Ref
 from tests.contract.test_faults import assert_holds, busy_sandbox
 from tests.framework.repository import ask_store, manifest_of, snapshot_ref
-from tests.framework.sandboxes import create, resume, sh
+from tests.framework.sandboxes import create, resume, sh, store
 from tests.framework.waiting import SCALE, until
 
 # No CPU has this bit, not even an emulated one.
@@ -56,7 +56,7 @@ def reported_cpu(cluster):
 @pytest.mark.timeout(300 * SCALE)
 def test_a_paused_sandbox_and_a_warm_snapshot_outlive_a_kernel_that_names_other_flags(cluster):
     sandbox = busy_sandbox()
-    sandbox.pause()
+    store(sandbox)
     until(lambda: refs(cluster, "warm/"), "the warm snapshot is in the store")
     before, boots = reported_cpu(cluster), cluster.log("node-1").count("template warmed")
     edited = cluster.host.node_folder(cluster) / "cpuinfo"

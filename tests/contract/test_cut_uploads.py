@@ -13,7 +13,7 @@ from aenv_core.guest import ENVD_PORT
 from aenv_core.v1 import guest_pb2 as pb
 from tests.cli.terminal import COMMAND
 from tests.contract.test_grpc import reach
-from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh
+from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh, store
 from tests.framework.waiting import until
 
 MB = bytes(1_000_000)
@@ -62,7 +62,7 @@ def test_a_sandbox_is_copied_and_paused_in_the_middle_of_an_upload(cluster, sand
     assert is_untouched(child)
 
     with begun(cluster, child):
-        child.pause(request_timeout=PATIENCE)
+        store(child)
     assert is_untouched(resume(child))
 
 

@@ -7,7 +7,7 @@ from e2b import SandboxException
 
 from tests.contract.test_faults import assert_holds, busy_sandbox, flush
 from tests.framework import faults, leaks
-from tests.framework.sandboxes import create, fork, resume, sh
+from tests.framework.sandboxes import create, fork, resume, sh, store
 from tests.framework.waiting import until
 
 READ = "dd if=data iflag=direct bs=64k status=none | uniq -c"
@@ -53,8 +53,7 @@ def test_damage_to_what_the_store_has_goes_unnoticed(cluster):
     word = write_mark(sandbox)
     snapshot = sandbox.create_snapshot().snapshot_id
     before = states(cluster)
-    sandbox.pause()
-    until(lambda: cluster.detail(sandbox.sandbox_id)["durable"], "the store has it")
+    store(sandbox)
 
     damage(cluster, word)
     damage_states(cluster, before)
@@ -93,7 +92,9 @@ def test_the_only_copy_of_a_layer_is_not_stored_damaged(cluster, sandbox):
     until(lambda: blamed(cluster, child), "the paused child is given up")
 
 
-def test_the_only_copy_of_a_state_is_not_restored_damaged(cluster, sandbox):
+def test_the_only_copy_of_a_state_is_not_restored_damaged(own_cluster):
+    cluster = own_cluster(AENV_NODE_KEEP_FROZEN_SECONDS="0")
+    sandbox = create()
     before = states(cluster)
     with faults.hung(cluster.services()["store"]["pid"]):
         sandbox.pause()

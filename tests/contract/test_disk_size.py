@@ -8,8 +8,7 @@ from e2b import CommandExitException, Sandbox, Template
 from aenv_core.v1.store_pb2 import ListRefsRequest, RefName
 from tests.framework.builds import STAMP, build, from_base, new_name
 from tests.framework.repository import ask_store, manifest_of
-from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh
-from tests.framework.waiting import until
+from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh, store
 
 
 def ask(cluster, template, disk_mib):
@@ -72,8 +71,7 @@ def test_a_full_disk_grows_from_its_snapshot_and_stays_so_through_every_kind_of_
     assert int(sh(sandbox, "stat -c %s more")) > 130 << 20
     tail = sh(sandbox, "rm filler; tail -c 1000000 more | md5sum")
 
-    sandbox.pause()
-    until(lambda: cluster.detail(sandbox.sandbox_id)["durable"], "it is durable")
+    store(sandbox)
     sandbox = resume(sandbox)
     copies = [*fork(sandbox, 1), *(create(snapshot(cluster, sandbox, memory)) for memory in (True, False))]
     for copy in (sandbox, *copies):

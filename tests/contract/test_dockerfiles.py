@@ -8,7 +8,7 @@ from e2b import Template
 from tests.cli.terminal import aenv, refusal, run
 from tests.framework import layers
 from tests.framework.builds import STAMP, build, new_name
-from tests.framework.sandboxes import create, fork, resume, sh
+from tests.framework.sandboxes import create, fork, resume, sh, store
 from tests.framework.waiting import until
 
 
@@ -101,7 +101,7 @@ def test_the_command_starts_once_in_each_sandbox_and_again_after_a_reboot(built)
 
     [child] = fork(one, 1)
     saved = one.create_snapshot().snapshot_id
-    one.pause()
+    store(one)
     assert [drawn(each) for each in (child, create(saved), resume(one))] == [[line]] * 3
     aenv("snapshot", "delete", saved)
 

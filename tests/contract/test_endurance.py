@@ -14,7 +14,7 @@ from tests.framework import leaks
 from tests.framework.faults import failing_store
 from tests.framework.fixtures import running_cluster
 from tests.framework.memory import remember, start_rememberer
-from tests.framework.sandboxes import create, resume, sh
+from tests.framework.sandboxes import create, resume, sh, store
 from tests.framework.waiting import until
 
 CYCLES = int(os.environ.get("AENV_TEST_CYCLES", "20"))
@@ -63,9 +63,9 @@ def test_cycles_of_pause_and_resume_hold_flat_memory_descriptors_mounts_and_disk
     sandbox = create()
 
     def cycle(times):
-        for _ in range(times):
+        for number in range(times):
             sh(sandbox, "head -c 100K /dev/urandom | dd of=data conv=notrunc status=none")
-            sandbox.pause()
+            store(sandbox) if number % 2 else sandbox.pause()
             resume(sandbox)
 
     cycle(5)

@@ -9,7 +9,7 @@ from e2b import Sandbox, SandboxException
 from tests.framework import leaks
 from tests.framework.faults import unwritable
 from tests.framework.memory import remember, start_rememberer
-from tests.framework.sandboxes import create, fork, resume, sh
+from tests.framework.sandboxes import create, fork, make_durable, resume, sh, store
 from tests.framework.waiting import until
 
 
@@ -42,12 +42,15 @@ def test_a_pause_that_fails_leaves_the_sandbox_running_and_the_next_one_whole(cl
     # Its first write makes a file in that folder.
     flush(cluster, sandbox)
 
-    with unwritable(cluster, folder), pytest.raises(SandboxException, match="cannot pause sandbox"):
-        sandbox.pause()
+    with unwritable(cluster, folder):
+        assert "cannot pause sandbox" in make_durable(sandbox).text
+        if folder == "sandboxes":  # a freeze needs no other
+            with pytest.raises(SandboxException, match="cannot pause sandbox"):
+                sandbox.pause()
 
     assert cluster.detail(sandbox.sandbox_id)["state"] == "running"
     change(sandbox, "second")
-    sandbox.pause()
+    store(sandbox)
     assert_holds(resume(sandbox), "first", "second")
 
 
@@ -76,8 +79,10 @@ def test_a_pause_on_a_full_disk_fails_cleanly(cluster):
     states = cluster.host.node_folder(cluster) / "cache" / "states"
     cluster.host.sh(f"mount -t tmpfs -o size=4k full {states}")
     try:
-        with pytest.raises(SandboxException, match="No space left"):
-            sandbox.pause()
+        assert "No space left" in make_durable(sandbox).text
+        sandbox.pause()
+        assert "No space left" in make_durable(sandbox).text
+        resume(sandbox)
     finally:
         cluster.host.sh(f"umount -l {states}")
 
@@ -87,7 +92,7 @@ def test_a_pause_on_a_full_disk_fails_cleanly(cluster):
 
 def test_a_resume_that_fails_leaves_the_sandbox_paused(cluster):
     sandbox = busy_sandbox()
-    sandbox.pause()
+    store(sandbox)
 
     # A guest's record is written once it has been restored.
     records = f"/run/aenv/{leaks.tag(cluster)}/guests"
@@ -124,7 +129,7 @@ def test_the_next_nodelet_takes_over_running_and_paused_sandboxes(cluster, signa
     cluster.host.restart_nodelet(cluster, signal_number)
 
     assert_holds(running, "first", "second")
-    running.pause()
+    store(running)
     assert_holds(resume(running), "first", "second")
     assert_holds(resume(paused), "first")
     until(lambda: len(leaks.guests(cluster)) == 2, "no other guest is left")

@@ -1,5 +1,6 @@
-"""A sandbox that cannot be captured is frozen in place. A microVM can always be captured."""
+"""A paused sandbox that cannot be captured stays frozen. A microVM can always be captured."""
 
+import re
 import signal
 
 import pytest
@@ -9,7 +10,7 @@ from tests.contract.test_faults import assert_holds, busy_sandbox, change, flush
 from tests.framework import leaks, toolbox
 from tests.framework.cluster import RUNTIME
 from tests.framework.faults import unwritable
-from tests.framework.sandboxes import create, fork, resume, sh
+from tests.framework.sandboxes import create, fork, make_durable, resume, sh, store
 from tests.framework.waiting import SCALE, until
 from tests.twins.twin import install_waits
 
@@ -34,6 +35,10 @@ def await_pause(cluster, sandbox):
     return cluster.detail(sandbox.sandbox_id)
 
 
+def await_cause(cluster, sandbox):
+    return until(lambda: cluster.detail(sandbox.sandbox_id).get("frozenBecause"), "its capture has failed")
+
+
 @pytest.mark.core
 def test_a_traced_sandbox_pauses_expires_and_resumes(cluster):
     sandbox = traced(cluster)
@@ -43,9 +48,11 @@ def test_a_traced_sandbox_pauses_expires_and_resumes(cluster):
 
     for stop in (sandbox.pause, lambda: sandbox.set_timeout(1)):
         stop()
-        detail = await_pause(cluster, sandbox)
-        assert ("is being traced" in detail.get("frozenBecause", "")) == IN_A_CONTAINER
-        assert not (IN_A_CONTAINER and detail["durable"])
+        await_pause(cluster, sandbox)
+        reply = make_durable(sandbox)
+        assert reply.status_code == (409 if IN_A_CONTAINER else 204)
+        assert ("is being traced" in reply.text) == IN_A_CONTAINER
+        assert cluster.detail(sandbox.sandbox_id)["durable"] != IN_A_CONTAINER
         with pytest.raises(SandboxException):
             sh(sandbox, "true")
         assert_holds(resume(sandbox), "first")
@@ -53,8 +60,7 @@ def test_a_traced_sandbox_pauses_expires_and_resumes(cluster):
     results = until(lambda: sandbox.files.read("results"), "the waits have ended")
     assert results == "epoll_wait 0\nsigtimedwait -1EAGAIN\nwrite 1048576\n"
     sh(sandbox, "pkill -x sleep; while pgrep -x strace; do sleep 0.02; done")
-    sandbox.pause()
-    until(lambda: cluster.detail(sandbox.sandbox_id)["durable"], "the store has it")
+    store(sandbox)
     assert_holds(resume(sandbox), "first")
     assert events(cluster, sandbox) == ["created", *["paused", "resumed"] * 3]
 
@@ -158,6 +164,7 @@ def test_nothing_unread_is_lost_in_a_pause(sandbox, kind):
     until(lambda: sandbox.files.exists("ready"), "it has left something unread")
 
     sandbox.pause()
+    assert make_durable(sandbox).status_code in (204, 409)
     command = resume(sandbox).commands.connect(pid, timeout=30 * SCALE)
     sandbox.commands.send_stdin(pid, "\n")
     assert command.wait().stdout == "b'kept'\n"
@@ -170,7 +177,8 @@ def test_one_whose_capture_fails_at_its_deadline_is_frozen_until_a_capture_works
     with unwritable(cluster, "cache/states"):
         for one in (sandbox, dying):
             one.set_timeout(1)
-            assert "Read-only" in await_pause(cluster, one)["frozenBecause"]
+        for one in (sandbox, dying):
+            assert "Read-only" in await_cause(cluster, one)
         dying.kill()
         change(resume(sandbox), "second")
         sandbox.set_timeout(1)
@@ -180,6 +188,7 @@ def test_one_whose_capture_fails_at_its_deadline_is_frozen_until_a_capture_works
 
     until(lambda: cluster.detail(sandbox.sandbox_id)["durable"], "it is captured after all", seconds=60)
     assert "frozenBecause" not in cluster.detail(sandbox.sandbox_id)
+    make_durable(sandbox).raise_for_status()
     until(lambda: not leaks.guests(cluster), "no guest is left")
     assert_holds(resume(sandbox), "first", "second")
     assert events(cluster, sandbox) == ["created", *["paused", "resumed"] * 2]
@@ -193,6 +202,9 @@ def test_a_frozen_one_does_not_run_and_outlives_its_nodelet(cluster):
     cluster.host.restart_nodelet(cluster, signal.SIGKILL)
     ended = float(cluster.host.sh("date +%s.%N"))
 
+    if IN_A_CONTAINER:
+        assert re.search(TRACED, await_cause(cluster, sandbox))
+        ended = float(cluster.host.sh("date +%s.%N"))
     assert_holds(resume(sandbox), "first")
     assert not [beat for beat in sandbox.files.read("/tmp/beats").split() if began < float(beat) < ended]
 

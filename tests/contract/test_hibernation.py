@@ -18,7 +18,7 @@ from tests.framework.faults import unwritable
 from tests.framework.hibernation import IDLE_SECONDS, await_sleep, story
 from tests.framework.internet import ECHO_PORT, EXAMPLE, OTHER, Internet
 from tests.framework.memory import remember, start_rememberer
-from tests.framework.sandboxes import create, fork, resume, sh
+from tests.framework.sandboxes import create, fork, resume, sh, store
 from tests.framework.waiting import SCALE, until
 
 
@@ -70,8 +70,7 @@ def test_each_operation_works_on_a_sandbox_that_hibernates(cluster):
     await_sleep(cluster, sandbox)
     assert remember(fork(sandbox, 1)[0]) == ["first", "second"]
     await_sleep(cluster, sandbox)
-    sandbox.pause()
-    until(lambda: cluster.detail(sandbox.sandbox_id)["durable"], "the store has it")
+    store(sandbox)
     with pytest.raises(SandboxException):
         sh(sandbox, "true")
     assert remember(resume(sandbox)) == ["first", "second"]

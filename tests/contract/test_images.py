@@ -9,7 +9,7 @@ from e2b import CommandExitException, Sandbox, SandboxException, SandboxQuery
 from tests.framework import layers, leaks
 from tests.framework.layers import file, folder, layer, symlink
 from tests.framework.registry import fast_gzip
-from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh
+from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh, store
 from tests.framework.waiting import until
 
 
@@ -89,8 +89,7 @@ def test_drives_follow_pause_fork_and_snapshots(cluster, registry, data):
         sh(sandbox, "touch /mnt/sets/new")
 
     sh(sandbox, "cd '/lib/a b/w'; echo -n ' 4' >>rows; sleep 9999 <rows >held 2>&1 &")
-    sandbox.pause()
-    until(lambda: cluster.detail(sandbox.sandbox_id)["durable"], "it is durable")
+    store(sandbox)
     sandbox = resume(sandbox)
     (child,) = fork(sandbox, 1)
     sh(child, "echo -n ' child' >>'/lib/a b/w/rows'")
@@ -132,7 +131,7 @@ def test_drives_outlive_their_nodelet_and_a_renamed_folder_and_go_with_their_san
     cluster.host.restart_nodelet(cluster, signal.SIGKILL)
     until(lambda: cluster.api.get(f"/sandboxes/{sandbox.sandbox_id}/logs").is_success, "the node is back")
     sh(sandbox, "echo 2 >>/moved/w/count")
-    sandbox.pause()
+    store(sandbox)
 
     assert sh(resume(sandbox), "cat /moved/w/count") == "1\n2"
     sandbox.kill()

@@ -5,7 +5,7 @@ from e2b import PtySize, wait_for_file
 
 from tests.framework import toolbox
 from tests.framework.builds import build, from_base
-from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh
+from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh, store
 from tests.framework.waiting import SCALE, until
 from tests.twins.twin import install_waits
 
@@ -15,10 +15,11 @@ TREE = r"find . -printf '%p %y %m %u %n %s %T@ %l\n' | sort"
 
 
 def copies(sandbox):
-    """It has been through a snapshot, a fork and a pause; its child, through the first two."""
+    """It has been through a snapshot, a fork, a thaw and a restore; its child, through the first two."""
     sandbox.create_snapshot()
     (child,) = fork(sandbox, 1)
     sandbox.pause()
+    store(resume(sandbox))
     return resume(sandbox), child
 
 
@@ -47,6 +48,7 @@ def wait_through_captures(cluster, calls, program="waits"):
     def capture_and_look():
         sandbox.create_snapshot()
         sandbox.pause()
+        store(resume(sandbox))
         return resume(sandbox).files.read("results")
 
     return until(capture_and_look, "every wait has ended", seconds=90)
@@ -117,8 +119,7 @@ def test_the_tree_is_as_it_was_whatever_was_deleted_from_under_a_process(cluster
     before = sh(sandbox, look)
 
     for _ in range(2):
-        sandbox.pause()
-        assert "frozenBecause" not in cluster.detail(sandbox.sandbox_id)
+        store(sandbox)
         assert sh(resume(sandbox), look) == before
 
 

@@ -3,7 +3,7 @@
 import pytest
 from e2b import CommandExitException
 
-from tests.framework.sandboxes import create, resume, sh
+from tests.framework.sandboxes import create, resume, sh, store
 
 
 @pytest.mark.core
@@ -14,7 +14,7 @@ def test_running_out_of_memory_kills_the_offender_alone(sandbox):
         sh(sandbox, "head -c 2G /dev/zero | tail -n 1 >/dev/null")
 
     assert sh(sandbox, "echo fine") == sh(neighbour, "echo fine") == "fine"
-    sandbox.pause()
+    store(sandbox)
     assert sh(resume(sandbox), "echo fine") == "fine"
 
 

@@ -15,8 +15,7 @@ from aenv_nodelet.images.native import PREFIX
 from overlaybd import FileSource, pack_sparse, zfile
 from tests.framework import layers
 from tests.framework.cluster import RUNTIME
-from tests.framework.sandboxes import PATIENCE, create, resume, sh
-from tests.framework.waiting import until
+from tests.framework.sandboxes import PATIENCE, create, resume, sh, store
 
 BALLAST_MIB = int(os.environ.get("AENV_TEST_BALLAST_MIB", 128))
 
@@ -51,8 +50,7 @@ def test_a_trusted_one_starts_on_a_small_part_of_its_bytes(own_cluster, registry
 
     assert sh(sandbox, "echo $A >/note; cat /note") == "b"
     print(f"read {sum(registry.downloads(blob))} bytes of {len(blob)}")
-    sandbox.pause()
-    until(lambda: cluster.detail(sandbox.sandbox_id)["durable"], "it is durable")
+    store(sandbox)
     assert sum(registry.downloads(blob)) < len(blob) / 10
     wanted = hashlib.md5(b"b\n" + random.Random(99).randbytes(1 << 20)).hexdigest()
     assert sh(resume(sandbox), "(cat /note; dd if=/ballast bs=1M skip=99 count=1) | md5sum")[:32] == wanted

@@ -3,10 +3,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from e2b import Sandbox
 
 from tests.framework import leaks
 from tests.framework.memory import remember, start_rememberer
-from tests.framework.sandboxes import PATIENCE, create, resume, sh
+from tests.framework.sandboxes import PATIENCE, create, make_durable, resume, sh, store
 from tests.framework.waiting import until
 
 BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
@@ -25,6 +26,8 @@ def test_memory_and_files_survive_five_pauses(cluster, sandbox):
         assert sandbox.pause()
         assert cluster.detail(sandbox.sandbox_id)["state"] == "paused"
         assert not sandbox.is_running()
+        if round_ % 2:
+            make_durable(sandbox).raise_for_status()
         resume(sandbox)
 
         assert remember(sandbox) == values
@@ -32,28 +35,30 @@ def test_memory_and_files_survive_five_pauses(cluster, sandbox):
 
 
 @pytest.mark.core
-def test_a_paused_sandbox_holds_nothing_of_its_host_and_becomes_durable(cluster, sandbox):
+def test_a_durable_pause_leaves_nothing_on_the_host_and_may_be_repeated(cluster, sandbox):
     until(lambda: len(leaks.guests(cluster)) == 1, "earlier guests are cleared")
     [cell] = leaks.guests(cluster)
 
-    sandbox.pause()
+    assert make_durable(sandbox).status_code == 204
 
+    assert cluster.detail(sandbox.sandbox_id)["durable"]
     assert not leaks.processes(cluster, cell)
     until(lambda: not leaks.traces(cluster, cell), "the cell is cleared")
-    until(lambda: cluster.detail(sandbox.sandbox_id)["durable"], "the store has it")
+    assert make_durable(sandbox).status_code == 204
     resume(sandbox)
     assert not cluster.detail(sandbox.sandbox_id)["durable"]
 
 
 @pytest.mark.smoke
 def test_the_clock_is_right_after_a_pause(cluster, sandbox):
-    sandbox.pause()
-    paused_at = time.time()
-    until(lambda: time.time() > paused_at + 3, "a stopped clock would show")
-    began = time.time()
-    resume(sandbox)
+    for pause in (Sandbox.pause, store):
+        pause(sandbox)
+        shows_at = time.time() + 2
+        until(lambda at=shows_at: time.time() > at, "a stopped clock would show")
+        began = time.time()
+        resume(sandbox)
 
-    assert began - 1 <= float(sh(sandbox, "date +%s.%N")) <= time.time() + 1
+        assert began - 1 <= float(sh(sandbox, "date +%s.%N")) <= time.time() + 1
 
 
 def test_a_background_command_can_be_rejoined_after_a_pause(sandbox):
@@ -105,7 +110,7 @@ def test_a_long_chain_of_captures_stays_short_and_whole(cluster):
             f"head -c 20K /dev/urandom >data-{round_}; date +%N >changed; md5sum data-* changed >sums",
         )
         if round_ % 3:
-            sandbox.pause()
+            store(sandbox)
             resume(sandbox)
         else:
             sandbox.fork(count=1)[0].kill()
@@ -125,8 +130,7 @@ def test_a_durable_sandbox_that_its_node_has_forgotten_is_paused_all_the_same(ow
     start_rememberer(old)
     remember(old, "kept")
     for sandbox in sandboxes:
-        sandbox.pause()
-        until(lambda sandbox=sandbox: cluster.detail(sandbox.sandbox_id)["durable"], "the store has it")
+        store(sandbox)
 
     def held():
         return cluster.host.sh(f"ls {cluster.host.node_folder(cluster)}/sandboxes").split()
@@ -135,6 +139,7 @@ def test_a_durable_sandbox_that_its_node_has_forgotten_is_paused_all_the_same(ow
     cluster.host.restart_nodelet(cluster, signal.SIGKILL)
 
     assert [cluster.detail(sandbox.sandbox_id)["state"] for sandbox in sandboxes] == ["paused"] * 3
+    assert make_durable(old).status_code == 204
     assert old.get_metrics(request_timeout=PATIENCE) == []
     assert remember(resume(old)) == ["kept"]
     assert doomed.kill(request_timeout=PATIENCE)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.framework import toolbox
 from tests.framework.hibernation import await_sleep, story
-from tests.framework.sandboxes import create, fork, resume, sh
+from tests.framework.sandboxes import create, fork, resume, sh, store
 from tests.framework.waiting import SCALE, until
 from tests.twins.twin import install_waits
 
@@ -64,7 +64,7 @@ def test_time_in_hibernation_counts_through_a_pause_and_a_fork(cluster):
     sh(witness, f"sleep {SECONDS} &>/dev/null &")
     await_rest(cluster, witness, wakes(cluster, witness) + 2)
 
-    sandbox.pause()
+    store(sandbox)
     assert float(sh(fork(resume(sandbox), 1)[0], clocks)) - before < SECONDS / 2
 
 

@@ -6,7 +6,7 @@ import pytest
 from e2b import ALL_TRAFFIC, Sandbox, SandboxException
 
 from tests.framework.internet import API, EXAMPLE, OTHER, Internet
-from tests.framework.sandboxes import create, fork, resume, sh
+from tests.framework.sandboxes import create, fork, resume, sh, store
 from tests.framework.waiting import SCALE, until
 
 HOSTS = (EXAMPLE, API, OTHER)
@@ -46,7 +46,7 @@ def test_a_policy_by_domain_is_kept_across_pause_and_fork(cluster, internet):
     sandbox = create(network={"deny_out": [ALL_TRAFFIC], "allow_out": ["*.example.test"]})
     assert reached(sandbox, *names) == ["api.example.test"]
     sandbox.update_network({"deny_out": [ALL_TRAFFIC], "allow_out": ["example.test"]})
-    sandbox.pause()
+    store(sandbox)
     resume(sandbox)
     [child] = fork(sandbox, 1)
     assert reached(sandbox, *names) == reached(child, *names) == ["example.test"]

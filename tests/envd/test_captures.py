@@ -3,7 +3,7 @@
 import pytest
 from e2b import CommandExitException, PtySize
 
-from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh
+from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh, store
 from tests.framework.waiting import until
 
 pytestmark = pytest.mark.core
@@ -34,7 +34,7 @@ def test_records_terminals_and_watchers_survive_a_pause(cluster):
     sandbox.pty.send_stdin(terminal.pid, b"name=watched/after\n")
     watcher = sandbox.files.watch_dir("watched")
 
-    sandbox.pause()
+    store(sandbox)
     resume(sandbox)
 
     assert sandbox.commands.connect(ended.pid, timeout=PATIENCE).wait().stdout == "kept\n"

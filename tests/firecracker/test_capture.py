@@ -2,14 +2,13 @@ import contextlib
 import hashlib
 import random
 
-import pytest
-from e2b import Sandbox, SandboxException
+from e2b import Sandbox
 
 from aenv_core.v1 import scheduler_pb2
 from tests.firecracker.microvm import MIB, MicroVm, ask_scheduler, fields, layer_bytes, saved_state
 from tests.framework import leaks
 from tests.framework.memory import remember, start_rememberer
-from tests.framework.sandboxes import PATIENCE, create, fork, resume, sh
+from tests.framework.sandboxes import PATIENCE, create, fork, make_durable, resume, sh, store
 from tests.framework.tunnels import dial_node
 from tests.framework.waiting import SCALE, until
 
@@ -156,7 +155,7 @@ def test_a_guest_with_two_cpus_and_memory_above_the_3_gib_gap_is_captured_whole(
     for name in "ab":
         sh(sandbox, f"head -c 3M /dev/urandom >/dev/shm/{name}; md5sum /dev/shm/* >sums")
         capture(sandbox)
-    sandbox.pause()
+    store(sandbox)
 
     assert sh(resume(sandbox), "md5sum -c sums").count(": OK") == 2
 
@@ -174,21 +173,19 @@ def test_a_capture_that_runs_out_of_room_half_way_loses_no_page(cluster, sandbox
 
     cluster.host.sh(f"mount -o remount,size={int(used) + 4096}k {run}")
     try:
-        with pytest.raises(SandboxException, match="No space left"):
-            sandbox.pause()
+        assert "No space left" in make_durable(sandbox).text
     finally:
         cluster.host.sh(f"mount -o remount,size={size}k {run}")
 
     assert int(cluster.host.sh(f"stat -c %b {vm.folder}/memory.diff")) > 0
     assert remember(sandbox, "second") == ["first", "second"]
-    sandbox.pause()
+    store(sandbox)
     resume(sandbox)
     assert (remember(sandbox), sh(sandbox, "md5sum -c sum")) == (["first", "second"], "/dev/shm/data: OK")
 
 
 def test_a_truncated_state_file_is_fetched_again(cluster, sandbox):
-    sandbox.pause()
-    until(lambda: cluster.detail(sandbox.sandbox_id)["durable"], "the store has it")
+    store(sandbox)
     state = saved_state(cluster, sandbox) / "vmstate"
     cluster.host.sh(f"truncate -s 1000 {state}")
 

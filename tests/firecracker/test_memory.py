@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.firecracker.microvm import MIB, MicroVm, fields, python, saved_state
 from tests.framework import leaks
-from tests.framework.sandboxes import create, resume, sh
+from tests.framework.sandboxes import create, resume, sh, store
 from tests.framework.waiting import until
 from tests.rig.host import needs_rig
 
@@ -75,7 +75,7 @@ def test_each_of_sixteen_idle_clones_adds_under_15_mib(cluster, sandbox, measure
 
 def test_a_resumed_guest_keeps_only_the_pages_that_it_touches(cluster, sandbox, measured):
     sh(sandbox, "head -c 48M /dev/zero | tr '\\0' x >/dev/shm/ballast")
-    sandbox.pause()
+    store(sandbox)
     sh(resume(sandbox), "true")
     vm = MicroVm(cluster, sandbox)
 
@@ -95,7 +95,7 @@ def test_a_resumed_guest_keeps_only_the_pages_that_it_touches(cluster, sandbox, 
 def test_the_working_set_is_loaded_ahead_so_a_cold_restore_seldom_waits_for_a_page(cluster, measured):
     def waits(forget):
         sandbox = create()
-        sandbox.pause()
+        store(sandbox)
         description = saved_state(cluster, sandbox) / "microvm.json"
         recorded = json.loads(cluster.host.sh(f"cat {description}"))["working_set"]
         assert 4 * MIB < sum(length for _, length in recorded) * 4096 < 64 * MIB
@@ -126,7 +126,7 @@ def test_memory_that_a_guest_frees_goes_back_to_the_host_and_comes_again(cluster
     measured("MiB private while held, and once given back", (holding / MIB, vm.private_bytes() / MIB))
     again = "held = bytes(range(256)) * (1 << 20); print(len(held) >> 20, sum(held[1::4096]))"
     assert sh(sandbox, f"python -ISc '{again}'") == f"256 {256 * 256}"
-    sandbox.pause()
+    store(sandbox)
     assert sh(resume(sandbox), "echo fine") == "fine"
 
 

@@ -10,7 +10,7 @@ from aenv_core.config import load_settings
 from aenv_nodelet.runtimes.firecracker.installed import Version
 from tests.contract.test_cpus import start_as_if_saved, with_fewer_features
 from tests.firecracker.microvm import MicroVm
-from tests.framework.sandboxes import create, resume, sh
+from tests.framework.sandboxes import create, resume, sh, store
 from tests.framework.waiting import SCALE
 from tests.rig.host import runtime_variables
 
@@ -50,7 +50,7 @@ def test_saved_memory_stays_with_the_release_and_the_cpu_that_it_was_booted_with
     assert "xsave2=256@576" in needs.cpu_traits
 
     old = start_as_if_saved(cluster, new, from_elsewhere)
-    old.pause()
+    store(old)
 
     assert sh(resume(old), "cat /dev/shm/note") == "remembered"
     release, old_needs = runs_on(old)

@@ -8,7 +8,7 @@ from e2b import SandboxException
 
 from tests.firecracker.microvm import MIB, MicroVm
 from tests.framework import leaks
-from tests.framework.sandboxes import create, resume, sh
+from tests.framework.sandboxes import create, resume, sh, store
 from tests.framework.waiting import SCALE, until
 
 
@@ -74,7 +74,7 @@ def test_a_guest_that_never_answers_fails_its_resume_within_the_deadline(snapsho
     script = "sleep 1; ip link set eth0 down; echo deaf >/dev/console"
     deaf.commands.run(script, user="root", background=True, timeout=0).disconnect()
     until(lambda: "deaf" in cluster.host.sh(f"cat {vm.folder}/console.log || true"), "its link is down")
-    deaf.pause()
+    store(deaf)
 
     with pytest.raises(SandboxException, match="the guest did not answer within"):
         resume(deaf)

@@ -1,5 +1,6 @@
 """Using a sandbox through the E2B SDK, with deadlines that suit the host."""
 
+import httpx
 from e2b import Sandbox
 
 from tests.framework.waiting import SCALE
@@ -13,6 +14,20 @@ def create(template="base", **options):
 
 def resume(sandbox, **options):
     return Sandbox.connect(sandbox.sandbox_id, **{"timeout": 3600, "request_timeout": PATIENCE, **options})
+
+
+def make_durable(sandbox):
+    """The reply to a durable pause, after which a resume has to restore the sandbox."""
+    config = sandbox.connection_config
+    url, key = f"{config.api_url}/sandboxes/{sandbox.sandbox_id}/pause", {"X-API-Key": config.api_key}
+    return httpx.post(url, json={"durable": True}, headers=key, timeout=2 * PATIENCE)
+
+
+def store(sandbox):
+    """Takes it through every step of a long pause at once: frozen, captured, stored, and with no guest."""
+    sandbox.pause(request_timeout=PATIENCE)
+    reply = make_durable(sandbox)
+    assert reply.is_success, reply.text
 
 
 def fork(sandbox, count):

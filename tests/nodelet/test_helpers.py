@@ -44,8 +44,6 @@ async def cgroup_around(pid):
         yield group
     finally:
         await group.remove()
-        with contextlib.suppress(OSError):
-            group.freezer.rmdir()
 
 
 @pytest.mark.parametrize("adopted", [False, True])
@@ -85,7 +83,7 @@ async def test_a_block_server_that_outlives_sigkill_holds_up_neither_its_readers
 
     # Under cgroup v1 a frozen process is as deaf to signals as one that waits in the kernel.
     async with cgroup_around(*node.processes()) as group:
-        await group.freeze()
+        group.set_frozen(True)
         with pytest.raises(OSError, match=r"abort|not connected"):
             await asyncio.to_thread(read, path, 0, 512)
 

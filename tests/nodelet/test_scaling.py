@@ -75,7 +75,9 @@ async def fake_node(folder, running, stored, **node):
     fake_guests.throttling.throttled = {}
     fakes = fake_guests, Mock(), Mock()
     sandboxes = Sandboxes(
-        SandboxDeps(*fakes, Cache(folder / "cache", 0), Mock(), records, admission, folder / "requests", 1)
+        SandboxDeps(
+            *fakes, Cache(folder / "cache", 0), Mock(), records, admission, folder / "requests", 1, 300
+        )
     )
     await sandboxes.recover(files_are_whole=True)
     try:

@@ -7,14 +7,14 @@ from aenv_nodelet.sandboxes.states import State, Verb, after
 TABLE = """
               STARTING  RUNNING      HIBERNATING  FROZEN    CAPTURED  STORED
 START         RUNNING   RUNNING      HIBERNATING  RUNNING   RUNNING   RUNNING
-PAUSE         -         CAPTURED     CAPTURED     -         -         -
+PAUSE         -         FROZEN       CAPTURED     -         -         -
 END           -         ENDED        ENDED        ENDED     ENDED     ENDED
 CAPTURE       -         RUNNING      RUNNING      -         -         -
 ROLL_BACK     -         RUNNING      RUNNING      -         -         -
 ADJUST        -         RUNNING      HIBERNATING  -         -         -
 CONNECT       -         RUNNING      RUNNING      -         -         -
-FREEZE        -         FROZEN       -            -         -         -
-SAVE          -         -            -            CAPTURED  -         -
+FREEZE        -         FROZEN       -            FROZEN    -         -
+SAVE          -         CAPTURED     CAPTURED     CAPTURED  CAPTURED  STORED
 PUBLISH       -         -            -            -         STORED    -
 HIBERNATE     -         HIBERNATING  -            -         -         -
 WAKE          -         -            RUNNING      -         -         -

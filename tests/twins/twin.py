@@ -15,11 +15,12 @@ from e2b import Sandbox
 from tests.contract.test_rollback import roll_back
 from tests.framework import toolbox
 from tests.framework.hibernation import await_sleep
-from tests.framework.sandboxes import create, fork, resume, sh
+from tests.framework.sandboxes import create, fork, make_durable, resume, sh
 from tests.framework.waiting import SCALE, until
 
 HERE = Path(__file__).parent
 WORKLOADS = sorted(path.stem for path in HERE.glob("workloads/*.sh"))
+# A pause ends in a thaw, and a store in a restore.
 ACTS = ("pause", "store", "snapshot", "fork", "rollback")
 # A socket's timeout starts again at each capture, so they must stop some time.
 MAX_ACTS = int(os.environ.get("AENV_TEST_TWIN_ACTS", "20" if SCALE == 1 else "5"))
@@ -106,7 +107,7 @@ class Disturbed:
         with contextlib.suppress(AssertionError):
             await_sleep(self._cluster, self.sandbox, HIBERNATION_SECONDS)
             self.acts["hibernate"] += 1
-        self._act(self._chance.choice(["pause", "rollback"]))
+        self._act(self._chance.choice(["pause", "store", "rollback"]))
 
     def _act(self, name):
         getattr(self, f"_{name}")()
@@ -118,12 +119,12 @@ class Disturbed:
         resume(self.sandbox)
 
     def _store(self):
-        def is_settled():
-            detail = self._cluster.detail(self.sandbox.sandbox_id)
-            self.acts["frozen"] += "frozenBecause" in detail
-            return detail["durable"] or "frozenBecause" in detail
+        def capture():
+            reply = make_durable(self.sandbox)
+            assert reply.status_code in (204, 409), reply.text
+            self.acts["uncaptured"] += reply.status_code == 409
 
-        self._pause(lambda: until(is_settled, "the store has it"))
+        self._pause(capture)
 
     def _snapshot(self):
         self._with_snapshot(lambda _: None)

@@ -94,15 +94,20 @@ def list_(
     output.show(rows, columns, format_)
 
 
-def pause(ids: takes.SandboxIds, disk_only: takes.DiskOnly = False) -> None:
+def pause(
+    ids: takes.SandboxIds,
+    disk_only: takes.DiskOnly = False,
+    durable: Annotated[bool, typer.Option("--durable", help="Wait until the store has them.")] = False,
+) -> None:
     """Pause sandboxes, keeping their memory and files."""
     api = gateway()
 
     def one(sandbox_id: str) -> None:
         try:
-            api.call("POST", route("/sandboxes/{}/pause", sandbox_id), {"memory": not disk_only})
+            body = {"memory": not disk_only, "durable": durable}
+            api.call("POST", route("/sandboxes/{}/pause", sandbox_id), body)
         except WrongState:
-            if api.call("GET", route("/sandboxes/{}", sandbox_id))["state"] != State.PAUSED:
+            if durable or api.call("GET", route("/sandboxes/{}", sandbox_id))["state"] != State.PAUSED:
                 raise
 
     each(ids, one)

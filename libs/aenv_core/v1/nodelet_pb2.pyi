@@ -109,9 +109,12 @@ class NodePauseRequest(_message.Message):
     TARGET_FIELD_NUMBER: _builtins.int
     DISK_ONLY_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
+    DURABLE_FIELD_NUMBER: _builtins.int
     disk_only: _builtins.bool
     cause: _builtins.str
     """Why the platform pauses it, if its user has not asked."""
+    durable: _builtins.bool
+    """Capture it before the reply, stop its guest, and publish it with no delay. It may be paused already."""
     @_builtins.property
     def target(self) -> Global___Target: ...
     def __init__(
@@ -120,10 +123,11 @@ class NodePauseRequest(_message.Message):
         target: Global___Target | None = ...,
         disk_only: _builtins.bool = ...,
         cause: _builtins.str = ...,
+        durable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["target", b"target"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "disk_only", b"disk_only", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "disk_only", b"disk_only", "durable", b"durable", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -18,7 +18,7 @@ class NodeletStub:
     """Served by each nodelet. A sandbox takes its calls in turn, and a call that has begun finishes even if
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
-    A Capture or Fork of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
+    A Capture, Fork or durable Pause of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
     A call that needs memory may wait for it. RESOURCE_EXHAUSTED then leaves the sandbox as it was, but that a
     paused one may be under the epoch of its Start.
     """
@@ -65,7 +65,7 @@ class NodeletServicer(metaclass=_abc_1.ABCMeta):
     """Served by each nodelet. A sandbox takes its calls in turn, and a call that has begun finishes even if
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
-    A Capture or Fork of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
+    A Capture, Fork or durable Pause of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
     A call that needs memory may wait for it. RESOURCE_EXHAUSTED then leaves the sandbox as it was, but that a
     paused one may be under the epoch of its Start.
     """

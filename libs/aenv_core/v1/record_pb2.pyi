@@ -32,7 +32,7 @@ class SandboxRecord(_message.Message):
     format_version: _builtins.int
     """1."""
     cell_id: _builtins.str
-    """While it runs, unless it hibernates, and while it is frozen: where."""
+    """While it runs, unless it hibernates, and while it is paused and not captured: where."""
     held_mib: _builtins.int
     """While it hibernates: the memory that it held before."""
     wake_at_ms: _builtins.int
@@ -43,7 +43,7 @@ class SandboxRecord(_message.Message):
     def sandbox(self) -> _sandbox_pb2.Sandbox: ...
     @_builtins.property
     def paused(self) -> _store_pb2.Manifest:
-        """While it hibernates, or is paused and not frozen: what it resumes from. Parts that are not published
+        """While it hibernates, or is paused and captured: what it resumes from. Parts that are not published
         yet have no blob.
         """
 

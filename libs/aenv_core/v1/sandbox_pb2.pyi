@@ -404,8 +404,8 @@ class SandboxStatus(_message.Message):
     end_detail: _builtins.str
     """The ending in a sentence."""
     frozen_because: _builtins.str
-    """Set while it is paused but could not be captured: why. It is then frozen in place, and resumes only
-    on its node.
+    """Set while it is paused but could not be captured: why. It then stays frozen, and resumes only on
+    its node.
     """
     memory_lost_because: _builtins.str
     """Set while it is paused without its memory, which its owner had asked to keep: why."""

@@ -28,7 +28,7 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x61\x65nv/v1/scheduler.proto\x12\x07\x61\x65nv.v1\x1a\x15\x61\x65nv/v1/nodelet.proto\x1a\x15\x61\x65nv/v1/sandbox.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x1f\n\tSandboxId\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x85\x01\n\x14\x43reateSandboxRequest\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.aenv.v1.SandboxSpec\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x17\n\x0fidempotency_key\x18\x03 \x01(\tB\x12\n\x10_timeout_seconds\"\xaf\x02\n\x14ListSandboxesRequest\x12%\n\x06states\x18\x01 \x03(\x0e\x32\x15.aenv.v1.SandboxState\x12=\n\x08metadata\x18\x02 \x03(\x0b\x32+.aenv.v1.ListSandboxesRequest.MetadataEntry\x12\x10\n\x08template\x18\x03 \x01(\t\x12\x31\n\rstarted_after\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0coldest_first\x18\x05 \x01(\x08\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x12\n\npage_token\x18\x07 \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"U\n\x15ListSandboxesResponse\x12#\n\tsandboxes\x18\x01 \x03(\x0b\x32\x10.aenv.v1.Sandbox\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"U\n\x11SetTimeoutRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\r\x12\x13\n\x0b\x65xtend_only\x18\x03 \x01(\x08\"<\n\x13PauseSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x11\n\tdisk_only\x18\x02 \x01(\x08\"\xa8\x01\n\x14ResumeSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06reboot\x18\x03 \x01(\x08\x12\x16\n\x0emust_be_paused\x18\x04 \x01(\x08\x12\"\n\ton_expiry\x18\x05 \x01(\x0e\x32\x0f.aenv.v1.ExpiryB\x12\n\x10_timeout_seconds\"K\n\x15ResumeSandboxResponse\x12!\n\x07sandbox\x18\x01 \x01(\x0b\x32\x10.aenv.v1.Sandbox\x12\x0f\n\x07resumed\x18\x02 \x01(\x08\"\xdf\x02\n\x12\x46orkSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x1c\n\x0ftimeout_seconds\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x17\n\x0fidempotency_key\x18\x04 \x01(\t\x12\x0e\n\x06spread\x18\x05 \x01(\x08\x12;\n\x08metadata\x18\x06 \x03(\x0b\x32).aenv.v1.ForkSandboxRequest.MetadataEntry\x12\x31\n\x03\x65nv\x18\x07 \x03(\x0b\x32$.aenv.v1.ForkSandboxRequest.EnvEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_seconds\"\xa8\x01\n\x13\x46orkSandboxResponse\x12\x34\n\x08\x63hildren\x18\x01 \x03(\x0b\x32\".aenv.v1.ForkSandboxResponse.Child\x1a[\n\x05\x43hild\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x10.aenv.v1.SandboxH\x00\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x10.aenv.v1.FailureH\x00\x42\x08\n\x06result\">\n\x16RollbackSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x10\n\x08snapshot\x18\x02 \x01(\t\"M\n\x10SetEgressRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12%\n\x06\x65gress\x18\x02 \x01(\x0b\x32\x15.aenv.v1.EgressPolicy\"_\n\x13SetRetentionRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x1e\n\x11retention_seconds\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x14\n\x12_retention_seconds\"\xd6\x01\n\x05\x45vent\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12 \n\x04type\x18\x03 \x01(\x0e\x32\x12.aenv.v1.EventType\x12\"\n\x06reason\x18\x04 \x01(\x0e\x32\x12.aenv.v1.EndReason\x12\x16\n\x0eplatform_fault\x18\x05 \x01(\x08\x12\x0e\n\x06\x64\x65tail\x18\x06 \x01(\t\x12\x0f\n\x07node_id\x18\x07 \x01(\t\x12\x10\n\x08position\x18\x08 \x01(\x04\"3\n\x11GetEventsResponse\x12\x1e\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x0e.aenv.v1.Event\"2\n\x12WatchEventsRequest\x12\x12\n\x05\x61\x66ter\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\x08\n\x06_after\"\xa3\x01\n\x08Snapshot\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\x12\n\nsandbox_id\x18\x03 \x01(\t\x12%\n\tresources\x18\x04 \x01(\x0b\x32\x12.aenv.v1.Resources\x12\x11\n\tdisk_only\x18\x05 \x01(\x08\x12.\n\ncreated_at\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x1c\n\x0cSnapshotName\x12\x0c\n\x04name\x18\x01 \x01(\t\"e\n\x15\x43reateSnapshotRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tdisk_only\x18\x03 \x01(\x08\x12\x17\n\x0fidempotency_key\x18\x04 \x01(\t\"_\n\x14ListSnapshotsRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\"V\n\x15ListSnapshotsResponse\x12$\n\tsnapshots\x18\x01 \x03(\x0b\x32\x11.aenv.v1.Snapshot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xb2\x01\n\x04Node\x12\x1f\n\x04info\x18\x01 \x01(\x0b\x32\x11.aenv.v1.NodeInfo\x12\r\n\x05\x61live\x18\x02 \x01(\x08\x12#\n\x08promised\x18\x03 \x01(\x0b\x32\x11.aenv.v1.Capacity\x12\x16\n\x0estarting_count\x18\x04 \x01(\r\x12\x15\n\rrunning_count\x18\x05 \x01(\r\x12\x14\n\x0cpaused_count\x18\x06 \x01(\r\x12\x10\n\x08\x64raining\x18\x07 \x01(\x08\"\x19\n\x06NodeId\x12\x0f\n\x07node_id\x18\x01 \x01(\t\"1\n\x11ListNodesResponse\x12\x1c\n\x05nodes\x18\x01 \x03(\x0b\x32\r.aenv.v1.Node*\xbb\x02\n\tEventType\x12\x1a\n\x16\x45VENT_TYPE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45VENT_TYPE_CREATED\x10\x01\x12\x15\n\x11\x45VENT_TYPE_PAUSED\x10\x02\x12\x16\n\x12\x45VENT_TYPE_RESUMED\x10\x03\x12\x14\n\x10\x45VENT_TYPE_ENDED\x10\x04\x12\x1a\n\x16\x45VENT_TYPE_ROLLED_BACK\x10\x05\x12\x1a\n\x16\x45VENT_TYPE_MEMORY_LOST\x10\x06\x12\x16\n\x12\x45VENT_TYPE_DELAYED\x10\x07\x12\x16\n\x12\x45VENT_TYPE_STARVED\x10\x08\x12\x17\n\x13\x45VENT_TYPE_OOM_KILL\x10\t\x12\x18\n\x14\x45VENT_TYPE_THRASHING\x10\n\x12\x1a\n\x16\x45VENT_TYPE_INTERRUPTED\x10\x0b\x32\x8e\x0b\n\tScheduler\x12@\n\rCreateSandbox\x12\x1d.aenv.v1.CreateSandboxRequest\x1a\x10.aenv.v1.Sandbox\x12\x32\n\nGetSandbox\x12\x12.aenv.v1.SandboxId\x1a\x10.aenv.v1.Sandbox\x12N\n\rListSandboxes\x12\x1d.aenv.v1.ListSandboxesRequest\x1a\x1e.aenv.v1.ListSandboxesResponse\x12\x39\n\x0bKillSandbox\x12\x12.aenv.v1.SandboxId\x1a\x16.google.protobuf.Empty\x12:\n\nSetTimeout\x12\x1a.aenv.v1.SetTimeoutRequest\x1a\x10.aenv.v1.Sandbox\x12>\n\x0cPauseSandbox\x12\x1c.aenv.v1.PauseSandboxRequest\x1a\x10.aenv.v1.Sandbox\x12N\n\rResumeSandbox\x12\x1d.aenv.v1.ResumeSandboxRequest\x1a\x1e.aenv.v1.ResumeSandboxResponse\x12H\n\x0b\x46orkSandbox\x12\x1b.aenv.v1.ForkSandboxRequest\x1a\x1c.aenv.v1.ForkSandboxResponse\x12\x44\n\x0fRollbackSandbox\x12\x1f.aenv.v1.RollbackSandboxRequest\x1a\x10.aenv.v1.Sandbox\x12\x38\n\tSetEgress\x12\x19.aenv.v1.SetEgressRequest\x1a\x10.aenv.v1.Sandbox\x12>\n\x0cSetRetention\x12\x1c.aenv.v1.SetRetentionRequest\x1a\x10.aenv.v1.Sandbox\x12\x45\n\nGetMetrics\x12\x1a.aenv.v1.GetMetricsRequest\x1a\x1b.aenv.v1.GetMetricsResponse\x12<\n\x07GetLogs\x12\x17.aenv.v1.GetLogsRequest\x1a\x18.aenv.v1.GetLogsResponse\x12;\n\tGetEvents\x12\x12.aenv.v1.SandboxId\x1a\x1a.aenv.v1.GetEventsResponse\x12<\n\x0bWatchEvents\x12\x1b.aenv.v1.WatchEventsRequest\x1a\x0e.aenv.v1.Event0\x01\x12\x43\n\x0e\x43reateSnapshot\x12\x1e.aenv.v1.CreateSnapshotRequest\x1a\x11.aenv.v1.Snapshot\x12\x37\n\x0bGetSnapshot\x12\x15.aenv.v1.SnapshotName\x1a\x11.aenv.v1.Snapshot\x12N\n\rListSnapshots\x12\x1d.aenv.v1.ListSnapshotsRequest\x1a\x1e.aenv.v1.ListSnapshotsResponse\x12?\n\x0e\x44\x65leteSnapshot\x12\x15.aenv.v1.SnapshotName\x1a\x16.google.protobuf.Empty\x12?\n\tListNodes\x12\x16.google.protobuf.Empty\x1a\x1a.aenv.v1.ListNodesResponse\x12+\n\tDrainNode\x12\x0f.aenv.v1.NodeId\x1a\r.aenv.v1.Node\x12-\n\x0bUndrainNode\x12\x0f.aenv.v1.NodeId\x1a\r.aenv.v1.Nodeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x61\x65nv/v1/scheduler.proto\x12\x07\x61\x65nv.v1\x1a\x15\x61\x65nv/v1/nodelet.proto\x1a\x15\x61\x65nv/v1/sandbox.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x1f\n\tSandboxId\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x85\x01\n\x14\x43reateSandboxRequest\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.aenv.v1.SandboxSpec\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x17\n\x0fidempotency_key\x18\x03 \x01(\tB\x12\n\x10_timeout_seconds\"\xaf\x02\n\x14ListSandboxesRequest\x12%\n\x06states\x18\x01 \x03(\x0e\x32\x15.aenv.v1.SandboxState\x12=\n\x08metadata\x18\x02 \x03(\x0b\x32+.aenv.v1.ListSandboxesRequest.MetadataEntry\x12\x10\n\x08template\x18\x03 \x01(\t\x12\x31\n\rstarted_after\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0coldest_first\x18\x05 \x01(\x08\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x12\n\npage_token\x18\x07 \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"U\n\x15ListSandboxesResponse\x12#\n\tsandboxes\x18\x01 \x03(\x0b\x32\x10.aenv.v1.Sandbox\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"U\n\x11SetTimeoutRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\r\x12\x13\n\x0b\x65xtend_only\x18\x03 \x01(\x08\"M\n\x13PauseSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x11\n\tdisk_only\x18\x02 \x01(\x08\x12\x0f\n\x07\x64urable\x18\x03 \x01(\x08\"\xa8\x01\n\x14ResumeSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06reboot\x18\x03 \x01(\x08\x12\x16\n\x0emust_be_paused\x18\x04 \x01(\x08\x12\"\n\ton_expiry\x18\x05 \x01(\x0e\x32\x0f.aenv.v1.ExpiryB\x12\n\x10_timeout_seconds\"K\n\x15ResumeSandboxResponse\x12!\n\x07sandbox\x18\x01 \x01(\x0b\x32\x10.aenv.v1.Sandbox\x12\x0f\n\x07resumed\x18\x02 \x01(\x08\"\xdf\x02\n\x12\x46orkSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x1c\n\x0ftimeout_seconds\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x17\n\x0fidempotency_key\x18\x04 \x01(\t\x12\x0e\n\x06spread\x18\x05 \x01(\x08\x12;\n\x08metadata\x18\x06 \x03(\x0b\x32).aenv.v1.ForkSandboxRequest.MetadataEntry\x12\x31\n\x03\x65nv\x18\x07 \x03(\x0b\x32$.aenv.v1.ForkSandboxRequest.EnvEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_seconds\"\xa8\x01\n\x13\x46orkSandboxResponse\x12\x34\n\x08\x63hildren\x18\x01 \x03(\x0b\x32\".aenv.v1.ForkSandboxResponse.Child\x1a[\n\x05\x43hild\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x10.aenv.v1.SandboxH\x00\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x10.aenv.v1.FailureH\x00\x42\x08\n\x06result\">\n\x16RollbackSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x10\n\x08snapshot\x18\x02 \x01(\t\"M\n\x10SetEgressRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12%\n\x06\x65gress\x18\x02 \x01(\x0b\x32\x15.aenv.v1.EgressPolicy\"_\n\x13SetRetentionRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x1e\n\x11retention_seconds\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x14\n\x12_retention_seconds\"\xd6\x01\n\x05\x45vent\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12 \n\x04type\x18\x03 \x01(\x0e\x32\x12.aenv.v1.EventType\x12\"\n\x06reason\x18\x04 \x01(\x0e\x32\x12.aenv.v1.EndReason\x12\x16\n\x0eplatform_fault\x18\x05 \x01(\x08\x12\x0e\n\x06\x64\x65tail\x18\x06 \x01(\t\x12\x0f\n\x07node_id\x18\x07 \x01(\t\x12\x10\n\x08position\x18\x08 \x01(\x04\"3\n\x11GetEventsResponse\x12\x1e\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x0e.aenv.v1.Event\"2\n\x12WatchEventsRequest\x12\x12\n\x05\x61\x66ter\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\x08\n\x06_after\"\xa3\x01\n\x08Snapshot\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\x12\n\nsandbox_id\x18\x03 \x01(\t\x12%\n\tresources\x18\x04 \x01(\x0b\x32\x12.aenv.v1.Resources\x12\x11\n\tdisk_only\x18\x05 \x01(\x08\x12.\n\ncreated_at\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x1c\n\x0cSnapshotName\x12\x0c\n\x04name\x18\x01 \x01(\t\"e\n\x15\x43reateSnapshotRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tdisk_only\x18\x03 \x01(\x08\x12\x17\n\x0fidempotency_key\x18\x04 \x01(\t\"_\n\x14ListSnapshotsRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\"V\n\x15ListSnapshotsResponse\x12$\n\tsnapshots\x18\x01 \x03(\x0b\x32\x11.aenv.v1.Snapshot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xb2\x01\n\x04Node\x12\x1f\n\x04info\x18\x01 \x01(\x0b\x32\x11.aenv.v1.NodeInfo\x12\r\n\x05\x61live\x18\x02 \x01(\x08\x12#\n\x08promised\x18\x03 \x01(\x0b\x32\x11.aenv.v1.Capacity\x12\x16\n\x0estarting_count\x18\x04 \x01(\r\x12\x15\n\rrunning_count\x18\x05 \x01(\r\x12\x14\n\x0cpaused_count\x18\x06 \x01(\r\x12\x10\n\x08\x64raining\x18\x07 \x01(\x08\"\x19\n\x06NodeId\x12\x0f\n\x07node_id\x18\x01 \x01(\t\"1\n\x11ListNodesResponse\x12\x1c\n\x05nodes\x18\x01 \x03(\x0b\x32\r.aenv.v1.Node*\xbb\x02\n\tEventType\x12\x1a\n\x16\x45VENT_TYPE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45VENT_TYPE_CREATED\x10\x01\x12\x15\n\x11\x45VENT_TYPE_PAUSED\x10\x02\x12\x16\n\x12\x45VENT_TYPE_RESUMED\x10\x03\x12\x14\n\x10\x45VENT_TYPE_ENDED\x10\x04\x12\x1a\n\x16\x45VENT_TYPE_ROLLED_BACK\x10\x05\x12\x1a\n\x16\x45VENT_TYPE_MEMORY_LOST\x10\x06\x12\x16\n\x12\x45VENT_TYPE_DELAYED\x10\x07\x12\x16\n\x12\x45VENT_TYPE_STARVED\x10\x08\x12\x17\n\x13\x45VENT_TYPE_OOM_KILL\x10\t\x12\x18\n\x14\x45VENT_TYPE_THRASHING\x10\n\x12\x1a\n\x16\x45VENT_TYPE_INTERRUPTED\x10\x0b\x32\x8e\x0b\n\tScheduler\x12@\n\rCreateSandbox\x12\x1d.aenv.v1.CreateSandboxRequest\x1a\x10.aenv.v1.Sandbox\x12\x32\n\nGetSandbox\x12\x12.aenv.v1.SandboxId\x1a\x10.aenv.v1.Sandbox\x12N\n\rListSandboxes\x12\x1d.aenv.v1.ListSandboxesRequest\x1a\x1e.aenv.v1.ListSandboxesResponse\x12\x39\n\x0bKillSandbox\x12\x12.aenv.v1.SandboxId\x1a\x16.google.protobuf.Empty\x12:\n\nSetTimeout\x12\x1a.aenv.v1.SetTimeoutRequest\x1a\x10.aenv.v1.Sandbox\x12>\n\x0cPauseSandbox\x12\x1c.aenv.v1.PauseSandboxRequest\x1a\x10.aenv.v1.Sandbox\x12N\n\rResumeSandbox\x12\x1d.aenv.v1.ResumeSandboxRequest\x1a\x1e.aenv.v1.ResumeSandboxResponse\x12H\n\x0b\x46orkSandbox\x12\x1b.aenv.v1.ForkSandboxRequest\x1a\x1c.aenv.v1.ForkSandboxResponse\x12\x44\n\x0fRollbackSandbox\x12\x1f.aenv.v1.RollbackSandboxRequest\x1a\x10.aenv.v1.Sandbox\x12\x38\n\tSetEgress\x12\x19.aenv.v1.SetEgressRequest\x1a\x10.aenv.v1.Sandbox\x12>\n\x0cSetRetention\x12\x1c.aenv.v1.SetRetentionRequest\x1a\x10.aenv.v1.Sandbox\x12\x45\n\nGetMetrics\x12\x1a.aenv.v1.GetMetricsRequest\x1a\x1b.aenv.v1.GetMetricsResponse\x12<\n\x07GetLogs\x12\x17.aenv.v1.GetLogsRequest\x1a\x18.aenv.v1.GetLogsResponse\x12;\n\tGetEvents\x12\x12.aenv.v1.SandboxId\x1a\x1a.aenv.v1.GetEventsResponse\x12<\n\x0bWatchEvents\x12\x1b.aenv.v1.WatchEventsRequest\x1a\x0e.aenv.v1.Event0\x01\x12\x43\n\x0e\x43reateSnapshot\x12\x1e.aenv.v1.CreateSnapshotRequest\x1a\x11.aenv.v1.Snapshot\x12\x37\n\x0bGetSnapshot\x12\x15.aenv.v1.SnapshotName\x1a\x11.aenv.v1.Snapshot\x12N\n\rListSnapshots\x12\x1d.aenv.v1.ListSnapshotsRequest\x1a\x1e.aenv.v1.ListSnapshotsResponse\x12?\n\x0e\x44\x65leteSnapshot\x12\x15.aenv.v1.SnapshotName\x1a\x16.google.protobuf.Empty\x12?\n\tListNodes\x12\x16.google.protobuf.Empty\x1a\x1a.aenv.v1.ListNodesResponse\x12+\n\tDrainNode\x12\x0f.aenv.v1.NodeId\x1a\r.aenv.v1.Node\x12-\n\x0bUndrainNode\x12\x0f.aenv.v1.NodeId\x1a\r.aenv.v1.Nodeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,8 +41,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FORKSANDBOXREQUEST_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_FORKSANDBOXREQUEST_ENVENTRY']._loaded_options = None
   _globals['_FORKSANDBOXREQUEST_ENVENTRY']._serialized_options = b'8\001'
-  _globals['_EVENTTYPE']._serialized_start=2934
-  _globals['_EVENTTYPE']._serialized_end=3249
+  _globals['_EVENTTYPE']._serialized_start=2951
+  _globals['_EVENTTYPE']._serialized_end=3266
   _globals['_SANDBOXID']._serialized_start=144
   _globals['_SANDBOXID']._serialized_end=175
   _globals['_CREATESANDBOXREQUEST']._serialized_start=178
@@ -56,49 +56,49 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SETTIMEOUTREQUEST']._serialized_start=706
   _globals['_SETTIMEOUTREQUEST']._serialized_end=791
   _globals['_PAUSESANDBOXREQUEST']._serialized_start=793
-  _globals['_PAUSESANDBOXREQUEST']._serialized_end=853
-  _globals['_RESUMESANDBOXREQUEST']._serialized_start=856
-  _globals['_RESUMESANDBOXREQUEST']._serialized_end=1024
-  _globals['_RESUMESANDBOXRESPONSE']._serialized_start=1026
-  _globals['_RESUMESANDBOXRESPONSE']._serialized_end=1101
-  _globals['_FORKSANDBOXREQUEST']._serialized_start=1104
-  _globals['_FORKSANDBOXREQUEST']._serialized_end=1455
+  _globals['_PAUSESANDBOXREQUEST']._serialized_end=870
+  _globals['_RESUMESANDBOXREQUEST']._serialized_start=873
+  _globals['_RESUMESANDBOXREQUEST']._serialized_end=1041
+  _globals['_RESUMESANDBOXRESPONSE']._serialized_start=1043
+  _globals['_RESUMESANDBOXRESPONSE']._serialized_end=1118
+  _globals['_FORKSANDBOXREQUEST']._serialized_start=1121
+  _globals['_FORKSANDBOXREQUEST']._serialized_end=1472
   _globals['_FORKSANDBOXREQUEST_METADATAENTRY']._serialized_start=570
   _globals['_FORKSANDBOXREQUEST_METADATAENTRY']._serialized_end=617
-  _globals['_FORKSANDBOXREQUEST_ENVENTRY']._serialized_start=1393
-  _globals['_FORKSANDBOXREQUEST_ENVENTRY']._serialized_end=1435
-  _globals['_FORKSANDBOXRESPONSE']._serialized_start=1458
-  _globals['_FORKSANDBOXRESPONSE']._serialized_end=1626
-  _globals['_FORKSANDBOXRESPONSE_CHILD']._serialized_start=1535
-  _globals['_FORKSANDBOXRESPONSE_CHILD']._serialized_end=1626
-  _globals['_ROLLBACKSANDBOXREQUEST']._serialized_start=1628
-  _globals['_ROLLBACKSANDBOXREQUEST']._serialized_end=1690
-  _globals['_SETEGRESSREQUEST']._serialized_start=1692
-  _globals['_SETEGRESSREQUEST']._serialized_end=1769
-  _globals['_SETRETENTIONREQUEST']._serialized_start=1771
-  _globals['_SETRETENTIONREQUEST']._serialized_end=1866
-  _globals['_EVENT']._serialized_start=1869
-  _globals['_EVENT']._serialized_end=2083
-  _globals['_GETEVENTSRESPONSE']._serialized_start=2085
-  _globals['_GETEVENTSRESPONSE']._serialized_end=2136
-  _globals['_WATCHEVENTSREQUEST']._serialized_start=2138
-  _globals['_WATCHEVENTSREQUEST']._serialized_end=2188
-  _globals['_SNAPSHOT']._serialized_start=2191
-  _globals['_SNAPSHOT']._serialized_end=2354
-  _globals['_SNAPSHOTNAME']._serialized_start=2356
-  _globals['_SNAPSHOTNAME']._serialized_end=2384
-  _globals['_CREATESNAPSHOTREQUEST']._serialized_start=2386
-  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=2487
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=2489
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=2584
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=2586
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=2672
-  _globals['_NODE']._serialized_start=2675
-  _globals['_NODE']._serialized_end=2853
-  _globals['_NODEID']._serialized_start=2855
-  _globals['_NODEID']._serialized_end=2880
-  _globals['_LISTNODESRESPONSE']._serialized_start=2882
-  _globals['_LISTNODESRESPONSE']._serialized_end=2931
-  _globals['_SCHEDULER']._serialized_start=3252
-  _globals['_SCHEDULER']._serialized_end=4674
+  _globals['_FORKSANDBOXREQUEST_ENVENTRY']._serialized_start=1410
+  _globals['_FORKSANDBOXREQUEST_ENVENTRY']._serialized_end=1452
+  _globals['_FORKSANDBOXRESPONSE']._serialized_start=1475
+  _globals['_FORKSANDBOXRESPONSE']._serialized_end=1643
+  _globals['_FORKSANDBOXRESPONSE_CHILD']._serialized_start=1552
+  _globals['_FORKSANDBOXRESPONSE_CHILD']._serialized_end=1643
+  _globals['_ROLLBACKSANDBOXREQUEST']._serialized_start=1645
+  _globals['_ROLLBACKSANDBOXREQUEST']._serialized_end=1707
+  _globals['_SETEGRESSREQUEST']._serialized_start=1709
+  _globals['_SETEGRESSREQUEST']._serialized_end=1786
+  _globals['_SETRETENTIONREQUEST']._serialized_start=1788
+  _globals['_SETRETENTIONREQUEST']._serialized_end=1883
+  _globals['_EVENT']._serialized_start=1886
+  _globals['_EVENT']._serialized_end=2100
+  _globals['_GETEVENTSRESPONSE']._serialized_start=2102
+  _globals['_GETEVENTSRESPONSE']._serialized_end=2153
+  _globals['_WATCHEVENTSREQUEST']._serialized_start=2155
+  _globals['_WATCHEVENTSREQUEST']._serialized_end=2205
+  _globals['_SNAPSHOT']._serialized_start=2208
+  _globals['_SNAPSHOT']._serialized_end=2371
+  _globals['_SNAPSHOTNAME']._serialized_start=2373
+  _globals['_SNAPSHOTNAME']._serialized_end=2401
+  _globals['_CREATESNAPSHOTREQUEST']._serialized_start=2403
+  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=2504
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=2506
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=2601
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=2603
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=2689
+  _globals['_NODE']._serialized_start=2692
+  _globals['_NODE']._serialized_end=2870
+  _globals['_NODEID']._serialized_start=2872
+  _globals['_NODEID']._serialized_end=2897
+  _globals['_LISTNODESRESPONSE']._serialized_start=2899
+  _globals['_LISTNODESRESPONSE']._serialized_end=2948
+  _globals['_SCHEDULER']._serialized_start=3269
+  _globals['_SCHEDULER']._serialized_end=4691
 # @@protoc_insertion_point(module_scope)

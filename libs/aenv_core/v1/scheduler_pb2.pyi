@@ -247,18 +247,24 @@ class PauseSandboxRequest(_message.Message):
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     DISK_ONLY_FIELD_NUMBER: _builtins.int
+    DURABLE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     disk_only: _builtins.bool
     """Keep the disk but not the memory."""
+    durable: _builtins.bool
+    """Return only once the store has it and its processes are gone. It may be paused already, so
+    FAILED_PRECONDITION means that it cannot be captured, and is as it was.
+    """
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         disk_only: _builtins.bool = ...,
+        durable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_only", b"disk_only", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_only", b"disk_only", "durable", b"durable", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

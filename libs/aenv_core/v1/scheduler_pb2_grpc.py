@@ -186,7 +186,7 @@ class SchedulerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def PauseSandbox(self, request, context):
-        """Returns once the state is whole on the node and the sandbox's processes are gone.
+        """Returns once the sandbox is frozen. Its node captures it within 10 seconds, and then uploads it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

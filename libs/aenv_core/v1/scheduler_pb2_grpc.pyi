@@ -36,7 +36,7 @@ class SchedulerStub:
     SetTimeout: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SetTimeoutRequest, _sandbox_pb2.Sandbox]
     """Moves the deadline of a running sandbox."""
     PauseSandbox: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.PauseSandboxRequest, _sandbox_pb2.Sandbox]
-    """Returns once the state is whole on the node and the sandbox's processes are gone."""
+    """Returns once the sandbox is frozen. Its node captures it within 10 seconds, and then uploads it."""
     ResumeSandbox: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ResumeSandboxRequest, _scheduler_pb2.ResumeSandboxResponse]
     """Makes sure that a sandbox runs: resumes it if it is paused, and otherwise extends its deadline."""
     ForkSandbox: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ForkSandboxRequest, _scheduler_pb2.ForkSandboxResponse]
@@ -119,7 +119,7 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
         request: _scheduler_pb2.PauseSandboxRequest,
         context: _aio.ServicerContext[_scheduler_pb2.PauseSandboxRequest, _abc.Awaitable[_sandbox_pb2.Sandbox]],
     ) -> _abc.Awaitable[_sandbox_pb2.Sandbox]:
-        """Returns once the state is whole on the node and the sandbox's processes are gone."""
+        """Returns once the sandbox is frozen. Its node captures it within 10 seconds, and then uploads it."""
 
     @_abc_1.abstractmethod
     def ResumeSandbox(

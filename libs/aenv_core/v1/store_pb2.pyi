@@ -375,12 +375,17 @@ class MachineState(_message.Message):
     ANCESTORS_FIELD_NUMBER: _builtins.int
     CAPTURED_AT_MS_FIELD_NUMBER: _builtins.int
     LAG_MS_FIELD_NUMBER: _builtins.int
+    CLOCKS_RUN_FROM_MS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The UUID that the runtime's files were saved under."""
     captured_at_ms: _builtins.int
     """When it was captured, in milliseconds since 1970. 0: not known."""
     lag_ms: _builtins.int
     """How long it has hibernated since. A restore moves its clocks and timers on by that much."""
+    clocks_run_from_ms: _builtins.int
+    """Of a sandbox that its user or its deadline has paused: the time, as above, from which a restore adds to
+    `lag_ms`. 0: its clocks stand still.
+    """
     @_builtins.property
     def runtime(self) -> _sandbox_pb2.RuntimeInfo: ...
     @_builtins.property
@@ -420,10 +425,11 @@ class MachineState(_message.Message):
         ancestors: _abc.Iterable[_builtins.str] | None = ...,
         captured_at_ms: _builtins.int = ...,
         lag_ms: _builtins.int = ...,
+        clocks_run_from_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory", "runtime", b"runtime", "state", b"state", "tools", b"tools"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "ancestors", b"ancestors", "captured_at_ms", b"captured_at_ms", "id", b"id", "lag_ms", b"lag_ms", "memory", b"memory", "pages", b"pages", "runtime", b"runtime", "state", b"state", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "ancestors", b"ancestors", "captured_at_ms", b"captured_at_ms", "clocks_run_from_ms", b"clocks_run_from_ms", "id", b"id", "lag_ms", b"lag_ms", "memory", b"memory", "pages", b"pages", "runtime", b"runtime", "state", b"state", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

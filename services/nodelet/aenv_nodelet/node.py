@@ -117,8 +117,9 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         images = Images(settings, blocks, disks, packers, cache, repository)
         stack.push_async_callback(images.close)
         marks = folders.run / "requests"
+        times = scale, settings.node.keep_frozen_seconds
         sandboxes = Sandboxes(
-            SandboxDeps(guests, warm_pool, warm, cache, repository, records, admission, marks, scale)
+            SandboxDeps(guests, warm_pool, warm, cache, repository, records, admission, marks, *times)
         )
         await sandboxes.recover(files_are_whole=files_are_whole)
         folders.mark_unsynced()

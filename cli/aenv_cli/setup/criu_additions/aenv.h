@@ -41,6 +41,8 @@ int aenv_save_signal_timer(void);
 void aenv_before_stop(pid_t tid);
 void aenv_after_stop(pid_t tid);
 void aenv_resume_waits(void);
+int aenv_save_frozen_waits(void);
+pid_t aenv_frozen_thread(size_t index);
 int aenv_save_waits(int images);
 int aenv_load_waits(int images);
 void aenv_resume_restored_wait(pid_t tid);

@@ -8,8 +8,12 @@
  * signal's handler is due by then, the call returns EINTR after all.
  *
  * The shorter timeout stays in the call's argument register, which no C library reads again.
+ *
+ * A frozen guest's timeouts run on, as its clocks do, but the registers can only hold what was left of them at the
+ * freeze. So their deadlines are kept in a file of the working folder, for the thaw or a dump to go by.
  */
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/futex.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,6 +24,7 @@
 #include "aenv.h"
 
 #define IMAGE "aenv-waits"
+#define FROZEN "frozen-waits"
 /* A longer timeout is as good as none, and needs no arithmetic. */
 #define MAX_SECONDS (1LL << 32)
 
@@ -164,14 +169,44 @@ static void note_timeout(struct wait *wait, struct user_regs_struct *regs)
 	wait->deadline = aenv_deadline(wait->tid, !left && observed == wait->tid ? &observation : NULL, timeout);
 }
 
+/* One of the waits that had a timeout when the guest was frozen, or NULL after the last. */
+static const struct wait *frozen_wait(size_t index)
+{
+	static struct wait *frozen;
+	static ssize_t size = -1;
+
+	if (size < 0 && (size = aenv_load(AT_FDCWD, FROZEN, (void **)&frozen)) < 0)
+		size = 0;
+	return index < size / sizeof(*frozen) ? frozen + index : NULL;
+}
+
+static void keep_frozen_deadline(struct wait *wait)
+{
+	const struct wait *frozen;
+
+	for (size_t i = 0; wait->argument >= 0 && (frozen = frozen_wait(i)); i++)
+		if (frozen->tid == wait->tid && frozen->ip == wait->ip && frozen->sp == wait->sp)
+			wait->deadline = frozen->deadline;
+}
+
+static bool may_have_timeout(int number, bool narrow, const unsigned long long *arguments)
+{
+	int width;
+	const struct call *call = find_call(number, narrow, &width);
+
+	return call && (call->form == MILLISECONDS ? (int)arguments[call->argument] >= 0 : arguments[call->argument] != 0);
+}
+
 void aenv_before_stop(pid_t tid)
 {
+	unsigned long long a[5];
 	char text[256];
-	int number, width;
+	int number;
 
 	observed = 0;
-	if (aenv_read_proc(tid, "syscall", text, sizeof(text)) && sscanf(text, "%d", &number) == 1 && number > 0 &&
-	    (find_call(number, false, &width) || find_call(number, true, &width)) &&
+	if (!frozen_wait(0) && aenv_read_proc(tid, "syscall", text, sizeof(text)) &&
+	    sscanf(text, "%d %llx %llx %llx %llx %llx", &number, a, a + 1, a + 2, a + 3, a + 4) == 6 && number > 0 &&
+	    (may_have_timeout(number, false, a) || may_have_timeout(number, true, a)) &&
 	    aenv_observe_sleep(tid, &observation))
 		observed = tid;
 }
@@ -200,6 +235,7 @@ void aenv_after_stop(pid_t tid)
 	wait.ip = regs.rip;
 	wait.sp = regs.rsp;
 	note_timeout(&wait, &regs);
+	keep_frozen_deadline(&wait);
 	if ((grown = reallocarray(waits, wait_count + 1, sizeof(wait))))
 		(waits = grown)[wait_count++] = wait;
 }
@@ -233,6 +269,20 @@ void aenv_resume_waits(void)
 {
 	for (size_t i = 0; i < wait_count; i++)
 		resume(waits[i].tid, &waits[i], waits[i].deadline - aenv_now());
+}
+
+int aenv_save_frozen_waits(void)
+{
+	for (size_t i = 0; i < wait_count; i++)
+		if (waits[i].argument >= 0 && aenv_append(AT_FDCWD, FROZEN, waits + i, sizeof(*waits)))
+			return -1;
+	return 0;
+}
+
+/* 0 after the last. */
+pid_t aenv_frozen_thread(size_t index)
+{
+	return frozen_wait(index) ? frozen_wait(index)->tid : 0;
 }
 
 int aenv_save_waits(int images)

@@ -24,15 +24,17 @@ _EXPIRY = {
 
 @api.route("POST", "/sandboxes/{sandboxID}/pause", 204)
 async def pause(call: Call, body: requests.Pause) -> None:
-    """Saves a sandbox and stops it. 409 means that it is paused already."""
+    """Freezes a sandbox. 409 means that it is paused already, or with `durable` that it cannot be saved."""
     if body.require_healthy_guest:
         await _require_health(call, Route.of(await fetch(call)))
-    request = scheduler_pb2.PauseSandboxRequest(sandbox_id=call.sandbox_id, disk_only=body.memory is False)
+    request = scheduler_pb2.PauseSandboxRequest(
+        sandbox_id=call.sandbox_id, disk_only=body.memory is False, durable=bool(body.durable)
+    )
     try:
         call.backend.directory.remember(await call.scheduler.PauseSandbox(request, timeout=call.seconds))
     except WrongState as error:
         # The SDKs take any 409 for success, so it must be true.
-        if (await fetch(call)).status.state != sandbox_pb2.SANDBOX_STATE_PAUSED:
+        if not body.durable and (await fetch(call)).status.state != sandbox_pb2.SANDBOX_STATE_PAUSED:
             raise HttpError(503, str(error)) from None
         raise
 

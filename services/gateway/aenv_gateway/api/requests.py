@@ -212,6 +212,7 @@ class Resume(Connect):
 
 class Pause(Model):
     memory: StrictBool | None = Field(None, description="False: keep only the disk.")
+    durable: StrictBool | None = Field(None, description="True: wait until the store has it.")
     require_healthy_guest: StrictBool | None = Field(None, description="Refuse unless envd answers.")
 
 

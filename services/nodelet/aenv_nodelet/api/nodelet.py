@@ -55,8 +55,11 @@ class NodeletService(NodeletServicer):
         return self._sandboxes.find(request.sandbox_id).record.sandbox
 
     async def Pause(self, request: pb.NodePauseRequest, context: Any) -> SandboxStatus:
+        target, disk_only, cause = request.target, request.disk_only, request.cause
+        if request.durable:
+            return await self._move(target, Verb.SAVE, lambda it: it.pausing.store(disk_only=disk_only))
         return await self._move(
-            request.target, Verb.PAUSE, lambda it: it.pause(disk_only=request.disk_only, cause=request.cause)
+            target, Verb.PAUSE, lambda it: it.pausing.pause(disk_only=disk_only, cause=cause)
         )
 
     async def Kill(self, request: pb.Target, context: Any) -> SandboxStatus:
@@ -92,11 +95,13 @@ class NodeletService(NodeletServicer):
         self, request: sandbox_pb2.GetMetricsRequest, context: Any
     ) -> sandbox_pb2.GetMetricsResponse:
         sandbox = self._sandboxes.find(request.sandbox_id)
-        return sandbox_pb2.GetMetricsResponse(metrics=await sandbox.journal.metrics(request, sandbox.guest))
+        return sandbox_pb2.GetMetricsResponse(
+            metrics=await sandbox.journal.metrics(request, sandbox.running_guest)
+        )
 
     async def GetLogs(self, request: sandbox_pb2.GetLogsRequest, context: Any) -> sandbox_pb2.GetLogsResponse:
         sandbox = self._sandboxes.find(request.sandbox_id)
-        return sandbox_pb2.GetLogsResponse(entries=await sandbox.journal.logs(request, sandbox.guest))
+        return sandbox_pb2.GetLogsResponse(entries=await sandbox.journal.logs(request, sandbox.running_guest))
 
     async def ConvertImage(self, request: pb.ConvertImageRequest, context: Any) -> pb.ConvertImageResponse:
         try:

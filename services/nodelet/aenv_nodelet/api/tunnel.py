@@ -27,7 +27,7 @@ from aenv_core.errors import AenvError, NoCapacity, NotFound, TimedOut, Unavaila
 from aenv_core.guest import CONTROL_PORT, ENVD_PORT
 from aenv_core.ids import same_token
 from aenv_core.settings_types import Address
-from aenv_core.sockets import probe_when_idle, reset_once_delivered
+from aenv_core.sockets import probe_when_idle, reset, reset_once_delivered
 from aenv_core.tasks import Tasks
 from aenv_nodelet.api.exchanges import Exchanges, Lifeline, Lifelines
 from aenv_nodelet.guests.guest import Guest
@@ -99,14 +99,14 @@ class _GuestEnd(_End):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         # A stopped guest takes no more bytes, so there is no use in waiting to send them.
-        self.guest.connections.add(self.transport.abort)
+        self.guest.connections.add(self._cut)
         if self.guest.stopped or (self._client.transport.is_closing() and not self._client.left_a_request):
             self.transport.abort()
         else:
             self._client.pair(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.guest.connections.discard(self.transport.abort)
+        self.guest.connections.discard(self._cut)
         if not self.peer:
             return
         # A reset after a whole reply says nothing, and could overtake that reply.
@@ -118,6 +118,10 @@ class _GuestEnd(_End):
             self._client.reset_once_delivered()
         else:
             self._client.transport.close()
+
+    def _cut(self) -> None:
+        reset(self.transport)
+        self.transport.abort()
 
     def _may_pass(self) -> bool:
         if fault := self.guest.fault():

@@ -12,7 +12,7 @@ from aenv_core.errors import AenvError, InvalidArgument, NotFound, TimedOut, Una
 from aenv_core.tasks import Tasks
 from aenv_core.v1.record_pb2 import GuestRecord
 from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT, EgressPolicy
-from aenv_core.v1.store_pb2 import Manifest
+from aenv_core.v1.store_pb2 import MachineState, Manifest
 from aenv_nodelet.devices.memory import memory_name
 from aenv_nodelet.envd.control import Envd, Identity
 from aenv_nodelet.guests.delays import Delay
@@ -35,6 +35,10 @@ SYNC_SECONDS = 45
 
 def now_ms() -> int:
     return time.time_ns() // 10**6
+
+
+def _lag_ms(saved: MachineState) -> int:
+    return saved.lag_ms + (saved.clocks_run_from_ms and max(now_ms() - saved.clocks_run_from_ms, 0))
 
 
 class Guest:
@@ -110,7 +114,7 @@ class Guest:
                 self.away_ms = below.machine.captured_at_ms and now_ms() - below.machine.captured_at_ms
                 with metrics.stage("restore"):
                     state = deps.cache.state(state_id)
-                    await self.machine.restore(hardware, state, memory, below.machine.lag_ms)
+                    await self.machine.restore(hardware, state, memory, _lag_ms(below.machine))
             else:
                 self._to_boot = hardware
 
@@ -148,15 +152,17 @@ class Guest:
         *,
         disk_only: bool,
         commit: Callable[[Manifest], None] | None = None,
-        patience: float = CLAIM_SECONDS,
+        patience: float | None = CLAIM_SECONDS,
         trim: bool = True,
     ) -> tuple[Manifest, Lease]:
-        """Returns what the guest is now, and a lease on it. After any error the guest runs on, whole.
+        """Returns what the guest is now, and a lease on it. It goes on as it was, after any error too.
 
-        With `commit`, which is the last step that may fail, the guest is left frozen for the caller to stop.
-        It waits `patience` seconds for the memory and disk that it needs. With `trim`, deleted data leaves
-        its disks, which a program that reads a raw disk can tell.
+        With `commit`, which is the last step that may fail, a running guest is left still for the caller to
+        stop. It waits `patience` seconds for the memory and disk that it needs; with None, the caller has
+        claimed those. With `trim`, deleted data leaves its disks, which a reader of a raw disk can tell.
         """
+        if patience is None:
+            return await self._capture(disk_only, commit, trim)
         claim = Claim(Purpose.CAPTURE, 0) if disk_only else self.capture_claim()
         async with self._deps.room.claim(claim, patience):
             return await self._capture(disk_only, commit, trim)
@@ -177,25 +183,33 @@ class Guest:
         self._deps.throttling.exempt(self)
         await self.machine.kill()
 
-    async def freeze_in_place(self, commit: Callable[[], None]) -> None:
+    async def freeze(self, commit: Callable[[], None]) -> None:
         """Stops it until `run_on`, and cuts its connections. After any error it runs on."""
         self._deps.throttling.exempt(self)
         try:
-            async with self._within(CAPTURE_SECONDS, "the guest did not stop"):
-                await self.machine.freeze(None)
+            with metrics.stage("freeze"):
+                async with self._within(CAPTURE_SECONDS, "the guest did not stop"):
+                    await self.machine.freeze()
             commit()
         except BaseException:
             await self._thaw()
             raise
+        if self.connections:
+            # It must not see them close, as it would not after a restore.
+            with contextlib.suppress(OSError):
+                self.cell.network.hold()
         await self.disconnect()
 
     async def run_on(self, identity: Identity) -> None:
-        """To envd it is as a restore. One that is too busy to answer is no less whole."""
-        await self._thaw()
-        with contextlib.suppress(AenvError):
+        """To the guest it is as a restore. One that is too busy to answer is no less whole."""
+        with metrics.stage("thaw"):
+            await self.cell.network.forget_connections()
+            self.cell.network.let_through()
+            await self._thaw(greets=True)
+        with metrics.stage("greet"), contextlib.suppress(AenvError):
             async with self._starting():
                 await self._greet(identity, restored=True)
-        self.stopped, self.away_ms = False, 0
+        self.stopped, self.away_ms, self.started_at = False, 0, time.monotonic()
         self.note_traffic()
 
     async def connect(self, port: int) -> socket.socket:
@@ -315,7 +329,8 @@ class Guest:
         cache = self._deps.cache
         state_id = "" if disk_only else new_part_id()
         lease = cache.lease()
-        frozen = False
+        frozen, held = self.machine.frozen, False
+        go_on = self.machine.freeze if frozen else self._thaw
         try:
             await self.stacks.shorten_chains()
             state = lease.add(cache.state(state_id)) if state_id else None
@@ -328,21 +343,22 @@ class Guest:
             async with self._within(CAPTURE_SECONDS, "the guest was not saved"):
                 with metrics.stage("flush"):
                     await self.machine.flush()
-                if trim:
+                # Only a microVM itself can tell which of its blocks are free.
+                if trim and not (frozen and self.machine.memory_diff):
                     with metrics.stage("trim"):
                         await self.stacks.trim_disks(self.machine)
                 self._deps.throttling.exempt(self)
-                frozen = True
+                held = True
                 with metrics.stage("freeze"):
-                    await self.machine.freeze(state)
+                    await self.machine.save(state)
             captured_at_ms = now_ms()
             with metrics.stage("seal"):
                 await self.stacks.seal_disks()
             self.check()
-            if commit is None:
-                frozen = False
+            if commit is None or frozen:
+                held = False
                 with metrics.stage("thaw"):
-                    await self._thaw()
+                    await go_on()
             if state and (diff := self.machine.memory_diff):
                 with metrics.stage("pack_memory"):
                     await self.stacks.pack_memory(diff)
@@ -359,8 +375,8 @@ class Guest:
             return manifest, lease
         except BaseException as error:
             lease.release()
-            if frozen:
-                await self._thaw()
+            if held:
+                await go_on()
             elif disk_only:
                 self._deps.throttling.watch(self)
             if isinstance(error, OSError):
@@ -373,7 +389,7 @@ class Guest:
         greeting = self.envd.init(identity, below.recipe, restored=restored, drives=drives)
         await self.unless_it_ends(greeting, "the guest ended as it started")
 
-    async def _thaw(self) -> None:
+    async def _thaw(self, *, greets: bool = False) -> None:
         try:
             async with self._within(START_SECONDS, "the guest did not run on"):
                 await self.machine.thaw()
@@ -381,11 +397,11 @@ class Guest:
             # Neither running nor paused. Once stopped, it is reported ended.
             await self.machine.stop()
             raise
-        await self._catch_up()
+        await self._catch_up(greets=greets)
 
-    async def _catch_up(self) -> None:
+    async def _catch_up(self, *, greets: bool = False) -> None:
         self._deps.throttling.watch(self)
-        if self.machine.memory_diff is not None:
+        if self.machine.memory_diff is not None and not greets:
             # A microVM's clock may have stood still. One that is too busy to answer is no less whole.
             with contextlib.suppress(AenvError):
                 async with self._within(ENVD_SECONDS, "envd did not answer"):
@@ -397,6 +413,7 @@ class Guest:
         if state_id:
             manifest.machine.id = state_id
             manifest.machine.captured_at_ms, manifest.machine.lag_ms = captured_at_ms, 0
+            manifest.machine.clocks_run_from_ms = 0
             manifest.machine.admissions[:] = self.cell.network.admissions
         else:
             manifest.ClearField("machine")

@@ -1,4 +1,4 @@
-"""Back-pressure: delays new pauses while unpublished state is over its disk budget.
+"""Back-pressure: delays the captures of paused sandboxes while unpublished state is over its disk budget.
 
 Those bytes are the only copy, so nothing can drop them. Left alone they would fill the disk whenever the
 store is down or slower than the pauses, and then running sandboxes could not write.
@@ -30,7 +30,7 @@ class Backlog:
         self._sizes: dict[Path, int] = {}
         self.size = 0
         self._shrunk = asyncio.Event()
-        # While it is over half full, pauses that had to wait go one by one: together they would overshoot.
+        # While it is over half full, captures that had to wait go one by one: together they would overshoot.
         self._queue = asyncio.Lock()
 
     @contextlib.asynccontextmanager
@@ -52,10 +52,10 @@ class Backlog:
 
     @contextlib.asynccontextmanager
     async def room(self, action: str) -> AsyncIterator[None]:
-        """Waits until the backlog allows another pause, which the block then makes."""
+        """Waits until the backlog allows another capture, which the block then makes."""
         async with contextlib.AsyncExitStack() as stack:
             if self._queue.locked() or self._is_full():
-                log.info("a pause waits for uploads", backlog_mib=self.size >> 20)
+                log.info("a capture waits for uploads", backlog_mib=self.size >> 20)
                 try:
                     async with asyncio.timeout(self._seconds):
                         await stack.enter_async_context(self._queue)
@@ -66,7 +66,7 @@ class Backlog:
                         await stack.aclose()
                 except TimeoutError:
                     raise NoCapacity(
-                        f"cannot {action} now: {self.size >> 20} MiB that were paused earlier on its node "
+                        f"cannot {action} now: {self.size >> 20} MiB that were captured earlier on its node "
                         "are still waiting for the store"
                     ) from None
             yield

@@ -43,7 +43,6 @@ class Cgroup:
     cpu: Path
     memory: Path
     pids: Path
-    # Under v1 it is made, and joined, only to freeze the group: that way no start pays for it.
     freezer: Path
 
     @classmethod
@@ -79,7 +78,7 @@ class Cgroup:
 
     @property
     def folders(self) -> list[Path]:
-        return [self.cpu] if self.unified else [self.cpu, self.memory, self.pids]
+        return [self.cpu] if self.unified else [self.cpu, self.memory, self.pids, self.freezer]
 
     def child(self, name: str) -> "Cgroup":
         return Cgroup(self.cpu / name, self.memory / name, self.pids / name, self.freezer / name)
@@ -195,47 +194,36 @@ class Cgroup:
     def threads(self) -> list[int]:
         return list(map(int, self.thread_list.read_text().split()))
 
-    async def freeze(self) -> None:
-        """Returns once nothing in the group runs. It stays so until `thaw`, even if the caller dies."""
-        if self.unified:
-            (self.freezer / "cgroup.freeze").write_text("1")
-            while not _counters(self.freezer / "cgroup.events")["frozen"]:
-                await asyncio.sleep(0.001)
-            return
-        self.freezer.mkdir(parents=True, exist_ok=True)
-        state = self.freezer / "freezer.state"
-        while True:
-            state.write_text("FROZEN")
-            outside = self.processes() - _processes(self.freezer)
-            _move(outside, self.freezer)
-            if not outside and state.read_text() == "FROZEN\n":
-                return
-            await asyncio.sleep(0.001)
+    @property
+    def frozen(self) -> bool:
+        file, thawed, _ = self._freezer_file
+        return file.read_text().strip() != thawed
 
-    def needs_thaw(self) -> bool:
-        return (
-            (self.freezer / "cgroup.freeze").read_text() != "0\n" if self.unified else self.freezer.exists()
-        )
+    def set_frozen(self, frozen: bool) -> None:
+        """A frozen group stays so even if the caller dies. A task in the kernel stops as it leaves that."""
+        file, *states = self._freezer_file
+        file.write_text(states[frozen])
 
-    def thaw(self) -> None:
-        """Harmless if it is not frozen."""
+    @property
+    def _freezer_file(self) -> tuple[Path, str, str]:
         if self.unified:
-            (self.freezer / "cgroup.freeze").write_text("0")
-        elif self.freezer.exists():
-            # Back to the group that they came from, or a capture would record the move.
-            _move(_processes(self.freezer), self.freezer.parent.parent)
-            (self.freezer / "freezer.state").write_text("THAWED")
+            return self.freezer / "cgroup.freeze", "0", "1"
+        return self.freezer / "freezer.state", "THAWED", "FROZEN"
 
     def processes(self) -> set[int]:
-        return set().union(*map(_processes, self.folders))
+        """Each joins the first of the folders first."""
+        with contextlib.suppress(FileNotFoundError):
+            return set(map(int, (self.cpu / "cgroup.procs").read_text().split()))
+        return set()
 
     def kill(self) -> None:
-        for pid in self.processes():
+        for pid in (processes := self.processes()):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         # Under v1, not even SIGKILL acts on a frozen process.
-        if not self.unified and self.freezer.exists():
-            (self.freezer / "freezer.state").write_text("THAWED")
+        if processes and not self.unified:
+            with contextlib.suppress(FileNotFoundError):
+                self.set_frozen(False)
 
     async def remove(self) -> None:
         """Kills whatever is in the group and waits for it to go. Removing it twice is harmless."""
@@ -245,7 +233,7 @@ class Cgroup:
         while True:
             self.kill()
             try:
-                for folder in (self.freezer, *self.folders):
+                for folder in reversed(self.folders):
                     with contextlib.suppress(FileNotFoundError):
                         folder.rmdir()
                 return
@@ -258,15 +246,3 @@ class Cgroup:
 
 def _counters(file: Path) -> dict[str, int]:
     return {name: int(value) for name, value in map(str.split, file.read_text().splitlines())}
-
-
-def _processes(folder: Path) -> set[int]:
-    with contextlib.suppress(FileNotFoundError):
-        return set(map(int, (folder / "cgroup.procs").read_text().split()))
-    return set()
-
-
-def _move(pids: set[int], folder: Path) -> None:
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            (folder / "cgroup.procs").write_text(str(pid))

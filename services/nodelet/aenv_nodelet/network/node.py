@@ -88,6 +88,10 @@ class Slot:
             raise
         return connection
 
+    async def forget_connections(self) -> None:
+        """Those to the outside. As in a new slot, the guest gets a reset when it next sends on one."""
+        await self._workers.run(plumbing.forget_connections, self.namespace)
+
     def packets(self) -> int:
         """How many have passed between the guest and all but the nodelet, either way."""
         return plumbing.count_packets(self.namespace)

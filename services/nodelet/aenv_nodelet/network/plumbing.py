@@ -186,6 +186,11 @@ def set_held(pin: Path, held: bool) -> None:
         slot.set_neighbour(slot.number(DOWNLINK), guest.ADDRESS, _NOBODYS_MAC if held else guest.MAC)
 
 
+def forget_connections(pin: Path) -> None:
+    with inside(pin):
+        conntrack.forget(guest.ADDRESS)
+
+
 def demolish(pin: Path) -> None:
     """Deletes the uplink by name, since a lingering socket can keep the namespace alive for minutes."""
     with _unless_gone(), _links_of(pin) as slot:

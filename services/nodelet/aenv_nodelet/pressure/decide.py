@@ -12,6 +12,8 @@ from aenv_nodelet.pressure.measurement import STALLING_PERCENT, Measurement
 EXHAUSTED_SHARE = 0.03
 # With more than this share of memory free, some may go to starts that nobody has asked for yet.
 AMPLE_SHARE = 0.4
+# With less than this share free, paused sandboxes give up their frozen guests.
+FROZEN_SHARE = 0.25
 # In one decision, so that a lowered limit does not hold up other work.
 MAX_FORGOTTEN = 256
 
@@ -127,6 +129,18 @@ def lacking_mib(node: Measurement, load: Load, policy: Policy) -> int:
     short = max(int(it.total_mib * share) - it.free_mib for it in (*node.enforced, *node.configured))
     asked = sum(waiting.claim.memory_mib for waiting in load.line)
     return max(short, -node.memory_budget.spare_mib) + load.granted_mib + load.wanted_mib + asked
+
+
+def unwanted_frozen_mib(node: Measurement, load: Load, policy: Policy) -> int:
+    """How much paused sandboxes should give up. They keep their guests only while memory is plentiful."""
+    plenty = int(node.memory.total_mib * FROZEN_SHARE)
+    lacking = lacking_mib(node, load, policy._replace(reserve_percent=policy.reserve_percent or 1))
+    return max(plenty - node.memory.free_mib, lacking)
+
+
+def overpromised(capacity: Capacity, *amounts: Capacity) -> bool:
+    fields = ("sandboxes", "cpu_count", "memory_mib")
+    return any(sum(getattr(it, name) for it in amounts) > getattr(capacity, name) for name in fields)
 
 
 def refusal(node: Measurement, capacity: Capacity, reserved: Capacity, wanted: Resources) -> str:

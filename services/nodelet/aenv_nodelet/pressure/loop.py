@@ -8,9 +8,10 @@ import time
 
 from aenv_core.config import Settings
 from aenv_core.tasks import set_or_timeout
+from aenv_nodelet.pressure import frozen
 from aenv_nodelet.pressure.admission import Admission
 from aenv_nodelet.pressure.contention import Contention
-from aenv_nodelet.pressure.decide import Policy, decide, lacking_mib
+from aenv_nodelet.pressure.decide import Policy, decide, lacking_mib, unwanted_frozen_mib
 from aenv_nodelet.pressure.hibernation import Hibernation
 from aenv_nodelet.pressure.limits import Limits
 from aenv_nodelet.pressure.offloading import Offloading
@@ -36,6 +37,8 @@ class ControlLoop:
         self._contention = Contention(sandboxes, settings)
         self._offloading = Offloading(sandboxes, settings)
         sandboxes.deps.guests.throttling.on_throttle = admission.changed.set
+        # By throttled guests, as of the last tick.
+        self._wanted_mib = 0
         node = settings.node
         self._policy = Policy(
             node.hibernate_below_percent, STALLED_SECONDS * settings.deadline_scale, node.paused_cache_size
@@ -58,9 +61,13 @@ class ControlLoop:
             admission.measure(self._contention.largest_capture_mib(admission.measured))
         node = admission.measured
         self._limits.follow(node)
-        load = admission.load()._replace(freeing_mib=hibernation.leaving_mib + self._contention.freeing_mib)
+        load = admission.load()
+        unwanted_mib = unwanted_frozen_mib(node, load._replace(wanted_mib=self._wanted_mib), self._policy)
+        going_mib = frozen.make_room(sandboxes, admission, unwanted_mib)
+        load = load._replace(freeing_mib=going_mib + hibernation.leaving_mib + self._contention.freeing_mib)
         load = self._contention.settle(node, load)
-        load = load._replace(freeing_mib=hibernation.freeing_mib + self._contention.freeing_mib)
+        load = load._replace(freeing_mib=going_mib + hibernation.freeing_mib + self._contention.freeing_mib)
+        self._wanted_mib = load.wanted_mib
         lacking = lacking_mib(node, load, self._policy)
         candidates = hibernation.candidates(time.monotonic(), pressed=lacking > load.freeing_mib)
         load = load._replace(candidates=candidates, stored=len(sandboxes.evictable))

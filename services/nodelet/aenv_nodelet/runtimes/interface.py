@@ -1,4 +1,4 @@
-"""What a runtime does: boot, capture, restore, stop and re-adopt a guest. All else is shared.
+"""What a runtime does: boot, freeze, save, restore, stop and re-adopt a guest. All else is shared.
 
 One task calls a machine's methods, one at a time; only `wait` and those that are not async run beside
 them. The caller sets the deadlines, so any call may be cancelled, and `stop` must work after that as after
@@ -75,7 +75,7 @@ class Strain(NamedTuple):
 
 
 class Machine(Protocol):
-    # Where `freeze` leaves memory that is kept as layers, or None if memory is among the state files.
+    # Where `save` leaves memory that is kept as layers, or None if memory is among the state files.
     # The file is sparse and as large as the guest's memory. It holds each page that has changed since it
     # was last deleted, which the caller does once the pages are safe in a layer; so a capture that
     # fails at any step loses no page.
@@ -84,7 +84,7 @@ class Machine(Protocol):
 
     @property
     def signal_timer(self) -> float:
-        """When, by `time.monotonic`, the last `freeze` found a timer due that envd cannot see, if any."""
+        """When, by `time.monotonic`, the last `save` found a timer due that envd cannot see, if any."""
 
     @property
     def drive_devices(self) -> Sequence[str]:
@@ -96,7 +96,7 @@ class Machine(Protocol):
 
     @property
     def frozen(self) -> bool:
-        """From the start of `freeze` until `thaw`."""
+        """From the start of `freeze` or `save` until `thaw`."""
 
     @property
     def stopped(self) -> bool:
@@ -115,7 +115,7 @@ class Machine(Protocol):
         """Starts `guest.INIT` with the file systems and the network up. envd may not answer yet."""
 
     async def restore(self, hardware: Hardware, state: Path, memory: Path | None, lag_ms: int = 0) -> None:
-        """Loads the folder that `freeze` wrote. Others share it and `memory`: neither may change.
+        """Loads the folder that `save` wrote. Others share it and `memory`: neither may change.
 
         The guest is held, for any length of time, until `release` or `stop`. If the runtime `applies_lag`,
         the guest's clocks and timers move on by that much. Raises GuestFailed if the guest stands in the way.
@@ -128,7 +128,7 @@ class Machine(Protocol):
         """Lets a restored guest run."""
 
     async def flush(self) -> None:
-        """Writes what the host has cached to the disk, while the guest runs, so that `freeze` is short."""
+        """Writes what the host has cached to the disk, while the guest runs, so that `save` is short."""
 
     async def free_space(self, disk: int, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
         """Ascending extents that a disk's file system held free at some moment of this call, after a `flush`.
@@ -136,15 +136,21 @@ class Machine(Protocol):
         Disk 0 is the root, and the drives follow. Only `spans` need be looked at.
         """
 
-    async def freeze(self, state: Path | None) -> None:
+    async def freeze(self) -> None:
+        """Stops any guest where it is, at a cost that its size does not change. Its clocks run on.
+
+        It stays so for any length of time, and outlasts the nodelet. This also ends a frozen guest's `save`.
+        """
+
+    async def save(self, state: Path | None) -> None:
         """Stops the guest with all its writes on the disk, and saves it into the empty folder `state`.
 
-        With None, nothing is saved, any guest will do, and it may stay frozen for any length of time.
-        Otherwise this raises Uncapturable if the guest itself stands in the way. After an error it runs on.
+        With None, nothing is saved and any guest will do. Otherwise this raises Uncapturable if the guest
+        itself stands in the way. After an error it is running or frozen, as it was before.
         """
 
     async def thaw(self) -> None:
-        """Lets the guest run again. Harmless if it runs, and right after a cancelled `freeze`."""
+        """Lets the guest run again. Harmless if it runs, and right after a cancelled `freeze` or `save`."""
 
     async def kill(self) -> None:
         """Returns once the guest's processes are gone. A frozen guest does not run meanwhile."""

@@ -51,6 +51,7 @@ class SandboxDeps:
     # The folder of the marks that `OpenRequests` makes.
     request_marks: Path
     deadline_scale: float
+    keep_frozen_seconds: float
     # An exiting nodelet waits for the operations, and cancels the watchers.
     operations: Tasks = field(default_factory=Tasks)
     watchers: Tasks = field(default_factory=Tasks)

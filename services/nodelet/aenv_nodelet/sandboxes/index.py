@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from aenv_core.errors import AenvError, InvalidArgument, NoCapacity, NotFound, StaleEpoch, Unsupported
 from aenv_core.v1 import sandbox_pb2 as pb
-from aenv_core.v1.nodelet_pb2 import StartRequest, Target
+from aenv_core.v1.nodelet_pb2 import Capacity, StartRequest, Target
 from aenv_core.v1.record_pb2 import SandboxRecord
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.runtimes.interface import GuestFailed
@@ -47,6 +47,9 @@ class Sandboxes:
         self.news = asyncio.Event()
         # Those that the scheduler knows to be stored, and so can resume without this node. Oldest first.
         self.evictable: dict[str, Sandbox] = {}
+        # The paused ones whose frozen guest the node may take away, oldest first, and their sizes together.
+        self.frozen: dict[str, Sandbox] = {}
+        self.frozen_size = Capacity()
         self.stopping = False
 
     def find(self, sandbox_id: str) -> Sandbox:
@@ -80,9 +83,24 @@ class Sandboxes:
         self.evictable.pop(sandbox.id, None)
         self.moved.add(sandbox)
 
+    def note_guest(self, sandbox: Sandbox) -> None:
+        gives_way = sandbox.guest is not None and not sandbox.holds_room
+        if change := gives_way - (self.frozen.get(sandbox.id) is sandbox):
+            size = sandbox.record.sandbox.spec.resources
+            self.frozen_size.sandboxes += change
+            self.frozen_size.cpu_count += change * size.cpu_count
+            self.frozen_size.memory_mib += change * size.memory_mib
+            if gives_way:
+                self.frozen[sandbox.id] = sandbox
+            else:
+                del self.frozen[sandbox.id]
+
     def report(self, sandbox: Sandbox) -> None:
-        if not sandbox.state.holds_room:
+        if not sandbox.holds_room:
             self.deps.room.release(sandbox.id)
+        elif sandbox.state is FROZEN:
+            self.deps.room.reserve(sandbox.id, sandbox.record.sandbox.spec.resources)
+            self.note_guest(sandbox)
         self.unreported.add(sandbox.id)
         self.news.set()
 
@@ -126,7 +144,7 @@ class Sandboxes:
             elif sandbox.state in (HIBERNATING, CAPTURED) and not files_are_whole:
                 await sandbox.end(pb.END_REASON_NODE_LOST, "its host crashed before the store had its state")
             else:
-                if sandbox.state.holds_room:
+                if sandbox.holds_room:
                     self.deps.room.reserve(sandbox.id, spec.resources)
                 if guest:
                     await guest.cell.network.set_policy(spec.egress)
@@ -172,7 +190,7 @@ class Sandboxes:
             try:
                 await self._admit_and_start(sandbox, request, source)
             except BaseException:
-                if sandbox.state is not FROZEN:
+                if not sandbox.holds_room:
                     self.deps.room.release(sandbox.id)
                 if sandbox.state is STARTING:
                     await self._forget(sandbox)
@@ -184,9 +202,8 @@ class Sandboxes:
     ) -> None:
         if self.stopping:
             raise NoCapacity(f"cannot start sandbox {sandbox.id}: its node is stopping")
-        if sandbox.state is FROZEN and request.reboot:
-            await sandbox.capture_frozen(disk_only=True)
-        if not sandbox.state.holds_room:
+        await sandbox.pausing.prepare_resume(reboot=request.reboot)
+        if not sandbox.holds_room:
             self.deps.room.admit(sandbox.id, request.sandbox.spec.resources, is_new=not request.paused_epoch)
         reusable = source is None and not request.paused_epoch and sandbox.state is STARTING
         try:
@@ -229,6 +246,7 @@ class Sandboxes:
     async def _forget(self, sandbox: Sandbox) -> None:
         if self.by_id.get(sandbox.id) is not sandbox:
             return
+        await sandbox.pausing.drop_guest()
         if sandbox.guest:
             await sandbox.end(pb.END_REASON_KILLED, "it has ended or moved on")
         sandbox.discard()

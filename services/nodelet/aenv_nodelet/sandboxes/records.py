@@ -85,18 +85,18 @@ def mark_epoch(record: SandboxRecord, sandbox: Sandbox) -> None:
     record.sandbox.status.CopyFrom(status)
 
 
-def mark_frozen(record: SandboxRecord, cause: AenvError, disk_only: bool) -> None:
-    status = record.sandbox.status
-    status.stopped_at.GetCurrentTime()
-    status.frozen_because, status.disk_only = str(cause), disk_only
+def mark_paused(record: SandboxRecord, disk_only: bool) -> None:
+    record.sandbox.status.stopped_at.GetCurrentTime()
+    record.sandbox.status.disk_only = disk_only
+
+
+def mark_uncaptured(record: SandboxRecord, cause: AenvError) -> None:
+    record.sandbox.status.frozen_because = str(cause)
     record.retry_capture = not isinstance(cause, Uncapturable)
 
 
 def mark_captured(record: SandboxRecord, manifest: Manifest, disk_only: bool, loss: str) -> None:
-    """The capture of a frozen sandbox belongs to the pause that froze it, and keeps that time."""
     status = record.sandbox.status
-    if not status.frozen_because:
-        status.stopped_at.GetCurrentTime()
     record.paused.CopyFrom(manifest)
     record.cell_id = status.frozen_because = ""
     status.disk_only, status.memory_lost_because = disk_only, loss

@@ -6,7 +6,6 @@ Each public coroutine here must be run by the sandbox's owner. `visit` and `sett
 import asyncio
 import contextlib
 import contextvars
-import functools
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
@@ -18,7 +17,6 @@ from aenv_core.v1.record_pb2 import SandboxRecord
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.envd.control import Identity
 from aenv_nodelet.guests.guest import Guest
-from aenv_nodelet.guests.room import CLAIM_SECONDS
 from aenv_nodelet.guests.startup import run_command, start_up
 from aenv_nodelet.layers.cache import Damaged, Lease
 from aenv_nodelet.sandboxes import records
@@ -26,12 +24,12 @@ from aenv_nodelet.sandboxes.delays import DelayAccount
 from aenv_nodelet.sandboxes.deps import SandboxDeps, Tunnel
 from aenv_nodelet.sandboxes.journal import Journal
 from aenv_nodelet.sandboxes.owner import Owner, Timer
+from aenv_nodelet.sandboxes.pausing import Pausing
 from aenv_nodelet.sandboxes.requests import OpenRequests
 from aenv_nodelet.sandboxes.sleep import Sleep
 from aenv_nodelet.sandboxes.states import (
     CAPTURED,
     ENDED,
-    FROZEN,
     HIBERNATING,
     RUNNING,
     STARTING,
@@ -44,12 +42,12 @@ from aenv_nodelet.sandboxes.states import (
 from aenv_nodelet.sandboxes.strain import StrainLog
 from aenv_nodelet.sandboxes.watch import watch
 
-# A sandbox that is resumed within this time is spared the upload.
-PUBLISH_AFTER_SECONDS = 1
-
 
 class Index(Protocol):
     def note_move(self, sandbox: "Sandbox", before: State) -> None: ...
+
+    def note_guest(self, sandbox: "Sandbox") -> None:
+        """The sandbox has, or no longer has, a guest that suits its state."""
 
     def report(self, sandbox: "Sandbox") -> None:
         """The scheduler should hear of the sandbox's status."""
@@ -72,8 +70,8 @@ class Sandbox:
         self._lease: Lease | None = None
         # The background work that belongs to the present state.
         self._watchers: list[asyncio.Task[None]] = []
-        # For its deadline, and for another try at its capture.
-        self._expiry, self._alarm = Timer(self.owner), Timer(self.owner)
+        self._expiry = Timer(self.owner)
+        self.pausing = Pausing(self, deps)
         self.sleep = Sleep(self, deps)
         self.delays = DelayAccount(self.notify, deps.deadline_scale)
         self.delay = self.delays.delay
@@ -81,6 +79,15 @@ class Sandbox:
     @property
     def status(self) -> pb.SandboxStatus:
         return self.record.sandbox.status
+
+    @property
+    def running_guest(self) -> Guest | None:
+        return self.guest if self.state is RUNNING else None
+
+    @property
+    def holds_room(self) -> bool:
+        """Whether it counts against the node's capacity. A frozen guest that can be captured gives way."""
+        return self.state in (RUNNING, HIBERNATING) or bool(self.status.frozen_because)
 
     @contextlib.asynccontextmanager
     async def visit(self) -> AsyncIterator[Guest]:
@@ -117,24 +124,23 @@ class Sandbox:
                 tunnel.close_if_parked()
         if guest:
             guest.delay = self.delay
-            self._watch(self._await_ending(guest))
-        elif self.record.HasField("paused"):
+            self.watch(self._await_ending(guest))
+            if self.state is RUNNING:
+                self.watch(self._await_fault(guest))
+        if self.record.HasField("paused"):
             self._lease = self._deps.cache.lease(self.record.paused)
-
-        if self.state is RUNNING and guest:
-            self._watch(self._await_fault(guest))
-        elif self.state is FROZEN and self.record.retry_capture:
-            self._alarm.set(1, self._retry_capture)
-        elif self.state is CAPTURED:
-            self._watch(self._publish(self.record))
-        elif self._lease and (self.state is STORED or self.record.paused.machine.state.digest):
-            self._lease.spare()
+            if self.state is STORED or (
+                self.state is HIBERNATING and self.record.paused.machine.state.digest
+            ):
+                self._lease.spare()
         self.sleep.carry_on()
+        self.pausing.carry_on()
+        self._index.note_guest(self)
 
     def detach(self) -> None:
         """Undoes `carry_on`."""
         self._expiry.cancel()
-        self._alarm.cancel()
+        self.pausing.detach()
         self.sleep.detach()
         for watcher in self._watchers:
             watcher.cancel()
@@ -151,7 +157,8 @@ class Sandbox:
     async def start(
         self, source: Manifest, timeout_seconds: int, *, reusable: bool, owes_command: bool
     ) -> None:
-        identity, guests = self._identity(), self._deps.guests
+        """Thaws its guest if it has one, and otherwise starts one from `source`."""
+        identity, guests = self.identity(), self._deps.guests
         resumed = self.state is not STARTING
         for watcher in self._watchers:
             watcher.cancel()
@@ -180,46 +187,17 @@ class Sandbox:
         self.carry_on(running)
         if frozen:
             await frozen.run_on(identity)
-        self.journal.note("resumed" if resumed else "started")
-
-    async def pause(self, *, disk_only: bool, cause: str = "") -> None:
-        """A `cause` says why the platform pauses it, when its user has not asked."""
-        try:
-            async with self._deps.repository.backlog.room(f"pause sandbox {self.id}"):
-                await self._pause(disk_only=disk_only, cause=cause)
-        except Uncapturable as error:
-            self._own_up(cause)
-            await self._freeze(error)
-
-    async def vacate(self) -> None:
-        """Pauses it for a node that is about to stop, where nothing can stay frozen."""
-        pause = functools.partial(self._pause, cause="its node was stopped")
-        save = self.capture_frozen if self.state is FROZEN else pause
-        try:
-            await save(disk_only=self.state is FROZEN and self.status.disk_only)
-        except Uncapturable as error:
-            await save(disk_only=True, loss=f"its node was stopped, and only its disk was kept: {error}")
-
-    async def capture_frozen(self, *, disk_only: bool, loss: str = "") -> None:
-        """The guest runs for a moment, as a capture needs. After a failure it is frozen again."""
-        guest = self.guest
-        assert guest
-        await guest.run_on(self._identity())
-        try:
-            await self._pause(disk_only=disk_only, loss=loss, patience=0)
-        except AenvError:
-            await guest.freeze_in_place(lambda: None)
-            raise
+        self.journal.note("thawed" if frozen else "resumed" if resumed else "started")
 
     async def capture(self, *, disk_only: bool) -> tuple[Manifest, Lease]:
         guest = await self.sleep.awake()
-        with self._naming_failure(Verb.CAPTURE):
+        with self.naming_failure(Verb.CAPTURE):
             return await guest.capture(disk_only=disk_only)
 
     async def roll_back(self, source: Manifest, *, owes_command: bool) -> None:
         """The record names one guest or the other, and a crash clears the guest that it does not name."""
         old = self.guest
-        with self._naming_failure(Verb.ROLL_BACK):
+        with self.naming_failure(Verb.ROLL_BACK):
             guest = await self.start_guest(source, reusable=True, owes_command=owes_command)
             await self.move_into(guest, Verb.ROLL_BACK)
         if old:
@@ -227,6 +205,7 @@ class Sandbox:
         self.journal.note("rolled back")
 
     async def end(self, reason: pb.EndReason.ValueType, detail: str) -> None:
+        await self.pausing.drop_guest()
         if self.guest and not self.guest.fault():
             await self.journal.catch_up(self.guest)
         if self.guest and (fault := self.guest.fault()):
@@ -260,11 +239,13 @@ class Sandbox:
         self.carry_on(None)
 
     def lose(self, guest: Guest, reason: pb.EndReason.ValueType, detail: str) -> None:
-        """Ends the sandbox, if it still has that guest when the owner gets to it."""
+        """Ends the sandbox, if it still has that guest when the owner gets to it, and has no capture."""
 
         async def end() -> None:
             if self.guest is guest:
-                await self.end(reason, detail)
+                await (
+                    self.pausing.drop_guest() if self.record.HasField("paused") else self.end(reason, detail)
+                )
 
         self.owner.later(end)
 
@@ -312,60 +293,12 @@ class Sandbox:
         if (left := self._seconds_left()) > 0:
             self._expiry.set(left, self.expire)
         elif owed := self.delays.owed():
-            with self._naming_failure(Verb.ADJUST):
+            with self.naming_failure(Verb.ADJUST):
                 await self.set_deadline(math.ceil(owed), extend_only=True)
         elif (expiry := self.record.sandbox.spec.on_expiry) == pb.EXPIRY_KILL:
             await self.end(pb.END_REASON_EXPIRED, "its timeout passed")
         else:
-            disk_only = expiry == pb.EXPIRY_PAUSE_DISK_ONLY
-            try:
-                await self.pause(disk_only=disk_only)
-            except AenvError as error:
-                # Ending it, or dropping its memory, would lose what its user asked to keep.
-                if not self.guest:
-                    raise
-                await self._freeze(error, disk_only=disk_only)
-
-    def _own_up(self, cause: str) -> None:
-        if cause and self.requests.count:
-            self.requests.note_cut(cause)
-
-    async def _pause(
-        self, *, disk_only: bool, cause: str = "", loss: str = "", patience: float = CLAIM_SECONDS
-    ) -> None:
-        def commit(manifest: Manifest) -> None:
-            self._own_up(cause)
-            with self.moving(Verb.SAVE if self.state is FROZEN else Verb.PAUSE, report=False) as record:
-                records.mark_captured(record, manifest, disk_only, loss)
-
-        if self.state is HIBERNATING and not disk_only:
-            with self._naming_failure(Verb.PAUSE):
-                commit(self.sleep.capture)
-            self.carry_on(None)
-        else:
-            guest = await self.sleep.awake()
-            await self.journal.catch_up(guest)
-            with self._naming_failure(Verb.PAUSE):
-                await self.capture_and_stop(guest, commit, disk_only=disk_only, patience=patience)
-        self._index.report(self)
-        self.journal.note("paused")
-
-    async def _freeze(self, cause: AenvError, *, disk_only: bool = False) -> None:
-        def commit() -> None:
-            with self.moving(Verb.FREEZE) as record:
-                records.mark_frozen(record, cause, disk_only)
-
-        assert self.guest
-        with self._naming_failure(Verb.PAUSE):
-            await self.guest.freeze_in_place(commit)
-        self.carry_on(self.guest)
-        self.journal.note(f"frozen in place: {cause}", "warn")
-
-    async def _retry_capture(self) -> None:
-        if self.state is FROZEN:
-            with contextlib.suppress(Uncapturable):
-                async with self._deps.repository.backlog.room(f"pause sandbox {self.id}"):
-                    await self.capture_frozen(disk_only=self.status.disk_only)
+            await self.pausing.pause(disk_only=expiry == pb.EXPIRY_PAUSE_DISK_ONLY, expired=True)
 
     async def capture_and_stop(
         self,
@@ -373,7 +306,7 @@ class Sandbox:
         commit: Callable[[Manifest], None],
         *,
         disk_only: bool,
-        patience: float,
+        patience: float | None,
         trim: bool = True,
     ) -> None:
         _, lease = await guest.capture(disk_only=disk_only, commit=commit, patience=patience, trim=trim)
@@ -385,7 +318,7 @@ class Sandbox:
         self, source: Manifest, *, reusable: bool = False, claimed: bool = False, owes_command: bool = False
     ) -> Guest:
         """`owes_command`: the source is a warm snapshot, in which a Dockerfile's command has yet to start."""
-        spec, pool, identity = self.record.sandbox.spec, self._deps.warm_pool, self._identity()
+        spec, pool, identity = self.record.sandbox.spec, self._deps.warm_pool, self.identity()
         guest = await pool.start(
             source, spec.resources, identity, spec.egress, reusable=reusable, claimed=claimed
         )
@@ -425,38 +358,13 @@ class Sandbox:
         ending = await watch(guest, self.journal, self._deps.deadline_scale)
         self.lose(guest, ending.reason, ending.detail)
 
-    async def _publish(self, captured: SandboxRecord) -> None:
-        repository, manifest = self._deps.repository, Manifest()
-        manifest.CopyFrom(captured.paused)
-
-        async def note(digest: str) -> None:
-            if self.record is captured and self.state is CAPTURED:
-                with self.moving(Verb.PUBLISH) as record:
-                    record.paused.CopyFrom(manifest)
-                    record.sandbox.status.durable_manifest = digest
-                self.carry_on(None)
-
-        async def give_up(damage: Damaged) -> None:
-            if self.record is captured and self.state is CAPTURED:
-                await self.end_if_damaged(damage)
-
-        async with repository.backlog.counting(repository.unpublished(manifest)):
-            await asyncio.sleep(PUBLISH_AFTER_SECONDS)
-            ref = records.paused_ref(self.id, captured.sandbox.status.epoch)
-            try:
-                await repository.publish_as(
-                    ref,
-                    manifest,
-                    lambda digest: self.owner.run(lambda: note(digest)),
-                    sandbox=captured.sandbox,
-                )
-            except Damaged as damage:
-                self.owner.later(functools.partial(give_up, damage))
-
-    def _identity(self) -> Identity:
+    def identity(self) -> Identity:
         sandbox = self.record.sandbox
         token = "" if sandbox.spec.open_envd else sandbox.access_token
         return Identity(self.id, sandbox.template_id, token, dict(sandbox.spec.env))
+
+    def report(self) -> None:
+        self._index.report(self)
 
     def _seconds_left(self) -> float:
         return self.status.deadline.ToNanoseconds() / 1e9 - time.time()
@@ -480,12 +388,13 @@ class Sandbox:
         before, self.record, self.state = self.state, record, state_of(record)
         self._index.note_move(self, before)
 
-    def _watch(self, work: Coroutine[Any, Any, None]) -> None:
+    def watch(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs background work until the next `carry_on`."""
         # With no request's id: the request that began it is long over when it logs.
         self._watchers.append(contextvars.Context().run(self._deps.watchers.spawn, work))
 
     @contextlib.contextmanager
-    def _naming_failure(self, verb: Verb) -> Iterator[None]:
+    def naming_failure(self, verb: Verb) -> Iterator[None]:
         try:
             yield
         except (AenvError, OSError) as error:

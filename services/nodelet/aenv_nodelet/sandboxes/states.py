@@ -12,7 +12,7 @@ class State(enum.Enum):
     RUNNING = enum.auto()
     # Captured on the node with nobody having asked. Whatever needs the guest wakes it first.
     HIBERNATING = enum.auto()
-    # Paused with its guest stopped in place, because it could not be captured.
+    # Paused, with its state only in its guest. In the next two states it may still have that frozen guest.
     FROZEN = enum.auto()
     # Paused, with its state only on the node.
     CAPTURED = enum.auto()
@@ -24,11 +24,6 @@ class State(enum.Enum):
     def public(self) -> pb.SandboxState.ValueType:
         """What users and the scheduler see."""
         return _PUBLIC.get(self, pb.SANDBOX_STATE_PAUSED)
-
-    @property
-    def holds_room(self) -> bool:
-        """Whether the sandbox counts against the node's capacity."""
-        return self in (State.RUNNING, State.HIBERNATING, State.FROZEN)
 
 
 STARTING, RUNNING, HIBERNATING, FROZEN, CAPTURED, STORED, ENDED = State
@@ -43,6 +38,8 @@ _PUBLIC = {
 class Verb(enum.Enum):
     START = "start"
     PAUSE = "pause"
+    # Pause and capture, or capture one that is paused.
+    SAVE = "save"
     END = "kill"
     CAPTURE = "capture"
     ROLL_BACK = "roll back"
@@ -50,7 +47,6 @@ class Verb(enum.Enum):
     CONNECT = "connect to"
     # The node's own.
     FREEZE = "freeze"
-    SAVE = "save"
     PUBLISH = "publish"
     HIBERNATE = "hibernate"
     WAKE = "wake"
@@ -58,7 +54,7 @@ class Verb(enum.Enum):
 
 
 _WHILE_RUNNING = {
-    Verb.PAUSE: CAPTURED,
+    Verb.SAVE: CAPTURED,
     Verb.END: ENDED,
     Verb.CAPTURE: RUNNING,
     Verb.ROLL_BACK: RUNNING,
@@ -73,14 +69,20 @@ MOVES: dict[State, dict[Verb, State]] = {
     RUNNING: {
         **_WHILE_RUNNING,
         **dict.fromkeys(_IN_PLACE, RUNNING),
+        Verb.PAUSE: FROZEN,
         Verb.FREEZE: FROZEN,
         Verb.HIBERNATE: HIBERNATING,
     },
-    HIBERNATING: {**_WHILE_RUNNING, **dict.fromkeys(_IN_PLACE, HIBERNATING), Verb.WAKE: RUNNING},
-    FROZEN: {**_WHILE_PAUSED, Verb.SAVE: CAPTURED, Verb.ENTER_EPOCH: FROZEN},
-    CAPTURED: {**_WHILE_PAUSED, Verb.PUBLISH: STORED, Verb.ENTER_EPOCH: CAPTURED},
+    HIBERNATING: {
+        **_WHILE_RUNNING,
+        **dict.fromkeys(_IN_PLACE, HIBERNATING),
+        Verb.PAUSE: CAPTURED,
+        Verb.WAKE: RUNNING,
+    },
+    FROZEN: {**_WHILE_PAUSED, Verb.FREEZE: FROZEN, Verb.SAVE: CAPTURED, Verb.ENTER_EPOCH: FROZEN},
+    CAPTURED: {**_WHILE_PAUSED, Verb.SAVE: CAPTURED, Verb.PUBLISH: STORED, Verb.ENTER_EPOCH: CAPTURED},
     # The store names a paused state by its epoch, so in a new epoch the state is published again.
-    STORED: {**_WHILE_PAUSED, Verb.ENTER_EPOCH: CAPTURED},
+    STORED: {**_WHILE_PAUSED, Verb.SAVE: STORED, Verb.ENTER_EPOCH: CAPTURED},
     ENDED: {},
 }
 
@@ -101,5 +103,5 @@ def state_of(record: SandboxRecord) -> State:
     if status.state == pb.SANDBOX_STATE_RUNNING:
         return HIBERNATING if record.HasField("paused") else RUNNING
     if status.state == pb.SANDBOX_STATE_PAUSED:
-        return FROZEN if status.frozen_because else STORED if status.durable_manifest else CAPTURED
+        return FROZEN if record.cell_id else STORED if status.durable_manifest else CAPTURED
     return STARTING if status.state == pb.SANDBOX_STATE_STARTING else ENDED

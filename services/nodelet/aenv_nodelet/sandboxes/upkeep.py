@@ -37,8 +37,7 @@ async def pause_all(sandboxes: Sandboxes, *, force: bool) -> None:
     async def pause(sandbox: Sandbox) -> None:
         async def vacate() -> None:
             try:
-                if sandbox.state.holds_room:
-                    await sandbox.vacate()
+                await sandbox.pausing.vacate()
             except AenvError as error:
                 if force:
                     await sandbox.end(pb.END_REASON_NODE_FAULT, f"its node was stopped by force: {error}")

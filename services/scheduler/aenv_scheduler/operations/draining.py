@@ -106,7 +106,9 @@ async def _release(deps: Dependencies, sandbox_id: str, node_id: str) -> None:
         elif entry.status.frozen_because:
             raise WrongState(f"sandbox {sandbox_id} is frozen in place: {entry.status.frozen_because}")
         elif not await deps.directory.wait(
-            sandbox_id, lambda now: now.state == RUNNING or not now.bound, deps.timeouts.upload
+            sandbox_id,
+            lambda now: now.state == RUNNING or not now.bound or bool(now.status.frozen_because),
+            deps.timeouts.upload,
         ):
             raise TimedOut(f"the store has not taken paused sandbox {sandbox_id}")
 

@@ -96,7 +96,39 @@ async def pause(deps: Dependencies, request: pb.PauseSandboxRequest) -> Entry:
             status = await nodelet.Pause(order, timeout=deps.timeouts.transfer)
         return existing(await record(deps, entry, status), entry.id)
 
+    if request.durable:
+        return await store(deps, request.sandbox_id, deps.timeouts.transfer, disk_only=request.disk_only)
     return await while_running(deps, request.sandbox_id, "pause", work)
+
+
+async def store(deps: Dependencies, sandbox_id: str, seconds: float, *, disk_only: bool = False) -> Entry:
+    """Pauses a sandbox unless it is paused, and waits that long for the store to have it."""
+    entry = await deps.directory.get(sandbox_id)
+    while True:
+        if entry.state == PAUSED and entry.claim:
+            entry = await unclaimed(deps, entry)
+        order = nodelet_pb2.NodePauseRequest(target=entry.target, disk_only=disk_only, durable=True)
+        try:
+            async with deps.fleet.calling(entry.node_id) as nodelet:
+                status = await nodelet.Pause(order, timeout=deps.timeouts.transfer)
+            break
+        except Uncapturable as error:
+            raise WrongState(str(error)) from None
+        except AenvError as error:
+            if not entry.bound:  # its node need not have it any more
+                return entry
+            if not isinstance(error, OUTDATED):
+                raise
+            entry = await caught_up(deps, entry, error)
+    await record(deps, entry, status)
+
+    def is_settled(now: Entry) -> bool:
+        return bool(now.manifest) or now.state != PAUSED or now.status.stopped_at != status.stopped_at
+
+    if (later := await deps.directory.wait(sandbox_id, is_settled, seconds)) and later.manifest:
+        return later
+    cause = "it was resumed meanwhile" if later else "it is paused, but the store has not taken it yet"
+    raise Unavailable(f"cannot make sandbox {sandbox_id} durable: {cause}")
 
 
 async def roll_back(deps: Dependencies, request: pb.RollbackSandboxRequest) -> Entry:

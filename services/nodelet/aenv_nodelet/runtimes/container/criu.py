@@ -13,6 +13,7 @@ from pathlib import Path
 
 from aenv_core.errors import AenvError
 from aenv_nodelet.children.process import Process
+from aenv_nodelet.linux import cgroups
 from aenv_nodelet.linux.cgroups import Cgroup
 from aenv_nodelet.linux.namespaces import CLONE_NEWNET
 from aenv_nodelet.linux.processes import inner_id, status_of
@@ -70,11 +71,8 @@ class CriuFailed(AenvError):
 
     def explain(self, guest: Cgroup) -> str:
         """What keeps the guest from being captured, in the guest's own terms."""
-        threads = guest.threads()
-        for tid in threads:
-            if (tracer := int(status_of(tid).get("TracerPid", 0))) in threads:
-                return f"{_name(tid)} is being traced by {_name(tracer)}"
-        return f"{_name(self.culprit)} cannot be saved: {self}" if self.culprit in threads else str(self)
+        blamed = self.culprit in guest.threads()
+        return tracing(guest) or (f"{_name(self.culprit)} cannot be saved: {self}" if blamed else str(self))
 
 
 class CriuDied(AenvError):
@@ -90,6 +88,9 @@ class Criu:
         self._socket.setblocking(False)
         self._log = os.memfd_create("criu-log")
         self._held = [self._log]
+        # The stage has no cgroups, and a dump must get at a freezer even if the nodelet dies.
+        self._cgroups = [] if cgroup else [os.open(cgroups.ROOT, os.O_PATH)]
+        self._held += self._cgroups
         self._asked = self._waiting = False
         # Process 1 of the restored guest, once CRIU has named it.
         self.pid: int | None = None
@@ -103,7 +104,7 @@ class Criu:
             if cgroup:
                 line = cgroup.wrap(["unshare", "--cgroup", *line])
             try:
-                self.process = Process.spawn(line, output=self._log, pass_fds=[fd, stage])
+                self.process = Process.spawn(line, output=self._log, pass_fds=[fd, stage, *self._cgroups])
             except BaseException:
                 self._release()
                 raise
@@ -127,11 +128,12 @@ class Criu:
         seconds: int,
         *,
         keeps_connections: bool = False,
+        freezer: Path | None = None,
     ) -> None:
         """`external` names the mounts that a restore will be given; `seconds` is for stopping the tasks.
 
         A connection from outside that is not accepted yet cannot be saved. It is dropped, unless the guest
-        `keeps_connections`: then the dump fails.
+        `keeps_connections`: then the dump fails. A guest in a `freezer` is left there without having run.
         """
         options = pb.Options(
             pid=pid,
@@ -142,6 +144,8 @@ class Criu:
             seize_seconds=seconds,
             external=[os.fsencode(f"mnt[{point}]:{name}") for name, point in external.items()],
         )
+        if freezer:
+            options.freeze_cgroup = f"/proc/self/fd/{self._cgroups[0]}/{freezer.relative_to(cgroups.ROOT)}"
         self._request(pb.DUMP, images, work, options)
 
     def restore(
@@ -245,29 +249,13 @@ class Criu:
             os.close(self._held.pop())
 
 
-async def freeze_in_place(guest: Cgroup, hold: Sequence[str]) -> None:
-    """Stops a guest where it is, with no dump. That works for any guest, and outlasts the nodelet.
-
-    `hold`, which is built with CRIU, keeps the guest's waiting calls from failing because of the freezer.
-    """
-    ours, theirs = socket.socketpair()
-    with ours:
-        with theirs:
-            holder = Process.spawn(
-                [*hold, str(guest.thread_list)], output=theirs.fileno(), stdin=theirs.fileno()
-            )
-        try:
-            ours.setblocking(False)
-            with holder.kept_running():
-                answer = await asyncio.get_running_loop().sock_recv(ours, 500)
-            if answer != b"held\n":
-                raise AenvError(f"cannot freeze the container: {answer.decode(errors='replace').strip()}")
-            await guest.freeze()
-        finally:
-            # Not killed: it may be halfway through a thread's registers.
-            ours.close()
-            with holder.kept_running():
-                await holder.wait()
+def tracing(guest: Cgroup) -> str:
+    """Names a process that another of the guest's traces, and so keeps CRIU from, if there is one."""
+    threads = guest.threads()
+    for tid in threads:
+        if (tracer := int(status_of(tid).get("TracerPid", 0))) in threads:
+            return f"{_name(tid)} is being traced by {_name(tracer)}"
+    return ""
 
 
 def signal_timer(work: Path) -> float:

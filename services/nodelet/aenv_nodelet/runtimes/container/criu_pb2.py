@@ -24,33 +24,33 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\ncriu.proto\x12\taenv.criu\"^\n\x07Request\x12\x1d\n\x04kind\x18\x01 \x01(\x0e\x32\x0f.aenv.criu.Kind\x12#\n\x07options\x18\x02 \x01(\x0b\x32\x12.aenv.criu.Options\x12\x0f\n\x07proceed\x18\x03 \x01(\x08\"\xb6\x03\n\x07Options\x12\x11\n\timages_fd\x18\x01 \x01(\x05\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x15\n\rleave_running\x18\x03 \x01(\x08\x12\x17\n\x0ftcp_established\x18\x05 \x01(\x08\x12\x12\n\nfile_locks\x18\x08 \x01(\x08\x12\x11\n\tlog_level\x18\t \x01(\x05\x12\x0e\n\x06notify\x18\x0c \x01(\x08\x12\x0c\n\x04root\x18\r \x01(\t\x12\x0f\n\x07work_fd\x18\x11 \x01(\x05\x12\x12\n\nlink_remap\x18\x12 \x01(\x08\x12\x16\n\x0emanage_cgroups\x18\x18 \x01(\x08\x12\x17\n\x0frestore_sibling\x18\x1a \x01(\x08\x12\x14\n\x0c\x63groups_mode\x18\" \x01(\x05\x12\x1e\n\x16max_deleted_file_bytes\x18# \x01(\r\x12\x10\n\x08\x65xternal\x18% \x03(\x0c\x12\x18\n\x10\x65mpty_namespaces\x18& \x01(\r\x12\x15\n\rseize_seconds\x18- \x01(\r\x12\x1a\n\x12tcp_skip_in_flight\x18. \x01(\x08\x12\x14\n\x0cnetwork_lock\x18@ \x01(\x05\x12\x15\n\rlog_to_stderr\x18G \x01(\x08\"\xde\x01\n\x05Reply\x12\x1d\n\x04kind\x18\x01 \x01(\x0e\x32\x0f.aenv.criu.Kind\x12\x0f\n\x07success\x18\x02 \x01(\x08\x12+\n\x08restored\x18\x04 \x01(\x0b\x32\x19.aenv.criu.Reply.Restored\x12\x33\n\x0cnotification\x18\x05 \x01(\x0b\x32\x1d.aenv.criu.Reply.Notification\x1a\x17\n\x08Restored\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x1a*\n\x0cNotification\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\"|\n\x05Remap\x12\x0f\n\x07\x66ile_id\x18\x01 \x01(\r\x12\x13\n\x0bstand_in_id\x18\x02 \x01(\r\x12!\n\x03way\x18\x03 \x01(\x0e\x32\x14.aenv.criu.Remap.Way\"*\n\x03Way\x12\n\n\x06LINKED\x10\x00\x12\n\n\x06\x43OPIED\x10\x01\x12\x0b\n\x07IN_PROC\x10\x02\"\xb2\x01\n\x04\x46ile\x12\n\n\x02id\x18\x02 \x01(\r\x12(\n\x07regular\x18\x03 \x01(\x0b\x32\x17.aenv.criu.File.Regular\x12/\n\x0bunix_socket\x18\x10 \x01(\x0b\x32\x1a.aenv.criu.File.UnixSocket\x1a\x17\n\x07Regular\x12\x0c\n\x04path\x18\x06 \x01(\x0c\x1a*\n\nUnixSocket\x12\x0c\n\x04name\x18\x0b \x01(\x0c\x12\x0e\n\x06\x66older\x18\x0e \x01(\x0c*)\n\x04Kind\x12\x08\n\x04\x44UMP\x10\x01\x12\x0b\n\x07RESTORE\x10\x02\x12\n\n\x06NOTIFY\x10\x06')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\ncriu.proto\x12\taenv.criu\"^\n\x07Request\x12\x1d\n\x04kind\x18\x01 \x01(\x0e\x32\x0f.aenv.criu.Kind\x12#\n\x07options\x18\x02 \x01(\x0b\x32\x12.aenv.criu.Options\x12\x0f\n\x07proceed\x18\x03 \x01(\x08\"\xcd\x03\n\x07Options\x12\x11\n\timages_fd\x18\x01 \x01(\x05\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x15\n\rleave_running\x18\x03 \x01(\x08\x12\x17\n\x0ftcp_established\x18\x05 \x01(\x08\x12\x12\n\nfile_locks\x18\x08 \x01(\x08\x12\x11\n\tlog_level\x18\t \x01(\x05\x12\x0e\n\x06notify\x18\x0c \x01(\x08\x12\x0c\n\x04root\x18\r \x01(\t\x12\x0f\n\x07work_fd\x18\x11 \x01(\x05\x12\x12\n\nlink_remap\x18\x12 \x01(\x08\x12\x16\n\x0emanage_cgroups\x18\x18 \x01(\x08\x12\x17\n\x0frestore_sibling\x18\x1a \x01(\x08\x12\x14\n\x0c\x63groups_mode\x18\" \x01(\x05\x12\x1e\n\x16max_deleted_file_bytes\x18# \x01(\r\x12\x10\n\x08\x65xternal\x18% \x03(\x0c\x12\x18\n\x10\x65mpty_namespaces\x18& \x01(\r\x12\x15\n\rfreeze_cgroup\x18, \x01(\t\x12\x15\n\rseize_seconds\x18- \x01(\r\x12\x1a\n\x12tcp_skip_in_flight\x18. \x01(\x08\x12\x14\n\x0cnetwork_lock\x18@ \x01(\x05\x12\x15\n\rlog_to_stderr\x18G \x01(\x08\"\xde\x01\n\x05Reply\x12\x1d\n\x04kind\x18\x01 \x01(\x0e\x32\x0f.aenv.criu.Kind\x12\x0f\n\x07success\x18\x02 \x01(\x08\x12+\n\x08restored\x18\x04 \x01(\x0b\x32\x19.aenv.criu.Reply.Restored\x12\x33\n\x0cnotification\x18\x05 \x01(\x0b\x32\x1d.aenv.criu.Reply.Notification\x1a\x17\n\x08Restored\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x1a*\n\x0cNotification\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\"|\n\x05Remap\x12\x0f\n\x07\x66ile_id\x18\x01 \x01(\r\x12\x13\n\x0bstand_in_id\x18\x02 \x01(\r\x12!\n\x03way\x18\x03 \x01(\x0e\x32\x14.aenv.criu.Remap.Way\"*\n\x03Way\x12\n\n\x06LINKED\x10\x00\x12\n\n\x06\x43OPIED\x10\x01\x12\x0b\n\x07IN_PROC\x10\x02\"\xb2\x01\n\x04\x46ile\x12\n\n\x02id\x18\x02 \x01(\r\x12(\n\x07regular\x18\x03 \x01(\x0b\x32\x17.aenv.criu.File.Regular\x12/\n\x0bunix_socket\x18\x10 \x01(\x0b\x32\x1a.aenv.criu.File.UnixSocket\x1a\x17\n\x07Regular\x12\x0c\n\x04path\x18\x06 \x01(\x0c\x1a*\n\nUnixSocket\x12\x0c\n\x04name\x18\x0b \x01(\x0c\x12\x0e\n\x06\x66older\x18\x0e \x01(\x0c*)\n\x04Kind\x12\x08\n\x04\x44UMP\x10\x01\x12\x0b\n\x07RESTORE\x10\x02\x12\n\n\x06NOTIFY\x10\x06')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'criu_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_KIND']._serialized_start=1094
-  _globals['_KIND']._serialized_end=1135
+  _globals['_KIND']._serialized_start=1117
+  _globals['_KIND']._serialized_end=1158
   _globals['_REQUEST']._serialized_start=25
   _globals['_REQUEST']._serialized_end=119
   _globals['_OPTIONS']._serialized_start=122
-  _globals['_OPTIONS']._serialized_end=560
-  _globals['_REPLY']._serialized_start=563
-  _globals['_REPLY']._serialized_end=785
-  _globals['_REPLY_RESTORED']._serialized_start=718
-  _globals['_REPLY_RESTORED']._serialized_end=741
-  _globals['_REPLY_NOTIFICATION']._serialized_start=743
-  _globals['_REPLY_NOTIFICATION']._serialized_end=785
-  _globals['_REMAP']._serialized_start=787
-  _globals['_REMAP']._serialized_end=911
-  _globals['_REMAP_WAY']._serialized_start=869
-  _globals['_REMAP_WAY']._serialized_end=911
-  _globals['_FILE']._serialized_start=914
-  _globals['_FILE']._serialized_end=1092
-  _globals['_FILE_REGULAR']._serialized_start=1025
-  _globals['_FILE_REGULAR']._serialized_end=1048
-  _globals['_FILE_UNIXSOCKET']._serialized_start=1050
-  _globals['_FILE_UNIXSOCKET']._serialized_end=1092
+  _globals['_OPTIONS']._serialized_end=583
+  _globals['_REPLY']._serialized_start=586
+  _globals['_REPLY']._serialized_end=808
+  _globals['_REPLY_RESTORED']._serialized_start=741
+  _globals['_REPLY_RESTORED']._serialized_end=764
+  _globals['_REPLY_NOTIFICATION']._serialized_start=766
+  _globals['_REPLY_NOTIFICATION']._serialized_end=808
+  _globals['_REMAP']._serialized_start=810
+  _globals['_REMAP']._serialized_end=934
+  _globals['_REMAP_WAY']._serialized_start=892
+  _globals['_REMAP_WAY']._serialized_end=934
+  _globals['_FILE']._serialized_start=937
+  _globals['_FILE']._serialized_end=1115
+  _globals['_FILE_REGULAR']._serialized_start=1048
+  _globals['_FILE_REGULAR']._serialized_end=1071
+  _globals['_FILE_UNIXSOCKET']._serialized_start=1073
+  _globals['_FILE_UNIXSOCKET']._serialized_end=1115
 # @@protoc_insertion_point(module_scope)

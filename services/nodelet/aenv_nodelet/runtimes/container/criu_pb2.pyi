@@ -85,6 +85,7 @@ class Options(_message.Message):
     MAX_DELETED_FILE_BYTES_FIELD_NUMBER: _builtins.int
     EXTERNAL_FIELD_NUMBER: _builtins.int
     EMPTY_NAMESPACES_FIELD_NUMBER: _builtins.int
+    FREEZE_CGROUP_FIELD_NUMBER: _builtins.int
     SEIZE_SECONDS_FIELD_NUMBER: _builtins.int
     TCP_SKIP_IN_FLIGHT_FIELD_NUMBER: _builtins.int
     NETWORK_LOCK_FIELD_NUMBER: _builtins.int
@@ -104,6 +105,7 @@ class Options(_message.Message):
     cgroups_mode: _builtins.int
     max_deleted_file_bytes: _builtins.int
     empty_namespaces: _builtins.int
+    freeze_cgroup: _builtins.str
     seize_seconds: _builtins.int
     tcp_skip_in_flight: _builtins.bool
     network_lock: _builtins.int
@@ -129,14 +131,15 @@ class Options(_message.Message):
         max_deleted_file_bytes: _builtins.int | None = ...,
         external: _abc.Iterable[_builtins.bytes] | None = ...,
         empty_namespaces: _builtins.int | None = ...,
+        freeze_cgroup: _builtins.str | None = ...,
         seize_seconds: _builtins.int | None = ...,
         tcp_skip_in_flight: _builtins.bool | None = ...,
         network_lock: _builtins.int | None = ...,
         log_to_stderr: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cgroups_mode", b"cgroups_mode", "empty_namespaces", b"empty_namespaces", "file_locks", b"file_locks", "images_fd", b"images_fd", "leave_running", b"leave_running", "link_remap", b"link_remap", "log_level", b"log_level", "log_to_stderr", b"log_to_stderr", "manage_cgroups", b"manage_cgroups", "max_deleted_file_bytes", b"max_deleted_file_bytes", "network_lock", b"network_lock", "notify", b"notify", "pid", b"pid", "restore_sibling", b"restore_sibling", "root", b"root", "seize_seconds", b"seize_seconds", "tcp_established", b"tcp_established", "tcp_skip_in_flight", b"tcp_skip_in_flight", "work_fd", b"work_fd"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cgroups_mode", b"cgroups_mode", "empty_namespaces", b"empty_namespaces", "file_locks", b"file_locks", "freeze_cgroup", b"freeze_cgroup", "images_fd", b"images_fd", "leave_running", b"leave_running", "link_remap", b"link_remap", "log_level", b"log_level", "log_to_stderr", b"log_to_stderr", "manage_cgroups", b"manage_cgroups", "max_deleted_file_bytes", b"max_deleted_file_bytes", "network_lock", b"network_lock", "notify", b"notify", "pid", b"pid", "restore_sibling", b"restore_sibling", "root", b"root", "seize_seconds", b"seize_seconds", "tcp_established", b"tcp_established", "tcp_skip_in_flight", b"tcp_skip_in_flight", "work_fd", b"work_fd"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroups_mode", b"cgroups_mode", "empty_namespaces", b"empty_namespaces", "external", b"external", "file_locks", b"file_locks", "images_fd", b"images_fd", "leave_running", b"leave_running", "link_remap", b"link_remap", "log_level", b"log_level", "log_to_stderr", b"log_to_stderr", "manage_cgroups", b"manage_cgroups", "max_deleted_file_bytes", b"max_deleted_file_bytes", "network_lock", b"network_lock", "notify", b"notify", "pid", b"pid", "restore_sibling", b"restore_sibling", "root", b"root", "seize_seconds", b"seize_seconds", "tcp_established", b"tcp_established", "tcp_skip_in_flight", b"tcp_skip_in_flight", "work_fd", b"work_fd"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroups_mode", b"cgroups_mode", "empty_namespaces", b"empty_namespaces", "external", b"external", "file_locks", b"file_locks", "freeze_cgroup", b"freeze_cgroup", "images_fd", b"images_fd", "leave_running", b"leave_running", "link_remap", b"link_remap", "log_level", b"log_level", "log_to_stderr", b"log_to_stderr", "manage_cgroups", b"manage_cgroups", "max_deleted_file_bytes", b"max_deleted_file_bytes", "network_lock", b"network_lock", "notify", b"notify", "pid", b"pid", "restore_sibling", b"restore_sibling", "root", b"root", "seize_seconds", b"seize_seconds", "tcp_established", b"tcp_established", "tcp_skip_in_flight", b"tcp_skip_in_flight", "work_fd", b"work_fd"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,6 +1,7 @@
 """What all the containers of a node share."""
 
 import asyncio
+import math
 from pathlib import Path
 
 from aenv_core import assets
@@ -17,6 +18,8 @@ from aenv_nodelet.runtimes.container.stage import NodeStage
 
 # How long a dump waits for a task to stop, such as one that is stuck on its disk.
 SEIZE_SECONDS = 10
+# One that was frozen halfway through vfork() never stops, so then the wait is shorter.
+FROZEN_SEIZE_SECONDS = 2
 # No dump is tried again later than this after the first began.
 RETRY_SECONDS = 5
 # By then a dump is past its first stages, at each of which it waits for the event loop.
@@ -32,6 +35,7 @@ class ContainerDeps:
         self.max_processes = settings.node.max_processes
         self.trusted = settings.images.trusted
         self.seize_seconds = int(SEIZE_SECONDS * settings.deadline_scale)
+        self.frozen_seize_seconds = math.ceil(FROZEN_SEIZE_SECONDS * settings.deadline_scale)
         self.retry_seconds = RETRY_SECONDS * settings.deadline_scale
         self.tasks = Tasks()
         self._criu = criu.command

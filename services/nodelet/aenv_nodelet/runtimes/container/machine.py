@@ -27,10 +27,11 @@ from aenv_nodelet.runtimes.container import blame, guest_network, handles, layou
 from aenv_nodelet.runtimes.container import state as capture
 from aenv_nodelet.runtimes.container.boot import Launcher
 from aenv_nodelet.runtimes.container.cpus import Pinning
-from aenv_nodelet.runtimes.container.criu import Criu, CriuDied, CriuFailed, freeze_in_place, signal_timer
+from aenv_nodelet.runtimes.container.criu import Criu, CriuDied, CriuFailed, tracing
 from aenv_nodelet.runtimes.container.deps import ContainerDeps
+from aenv_nodelet.runtimes.container.dump import Dump, let_packets_through
+from aenv_nodelet.runtimes.container.freezer import Freezer
 from aenv_nodelet.runtimes.container.handles import Handles, mount_points
-from aenv_nodelet.runtimes.container.sessions import stray_process
 from aenv_nodelet.runtimes.container.stage import CellStage
 from aenv_nodelet.runtimes.container.traces import Traces
 from aenv_nodelet.runtimes.interface import STOPPED, Cell, Ending, Hardware, Strain
@@ -74,11 +75,11 @@ class Container:
         self._handles = Handles()
         self._record = Record()
         self._pinning = Pinning(cell.cgroup, [])
-        self._in_freezer = False
+        self._freezer = Freezer(cell, deps.hold)
         self.signal_timer = math.inf
         self._init: Process | None = None
         self._restorer: Criu | None = None
-        self._dumper: Criu | None = None
+        self._dump: Dump | None = None
         self._killing: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._oom = OomKills(cell.cgroup, cell.folder / "oom-kills")
@@ -91,7 +92,7 @@ class Container:
 
     @property
     def frozen(self) -> bool:
-        return bool(self._dumper or self._in_freezer)
+        return bool(self._dump or self._freezer.frozen)
 
     @property
     def stopped(self) -> bool:
@@ -120,10 +121,9 @@ class Container:
         self._pinning.cpus = record.cpus
         self._deps.cpus.take(self._pinning)
         self._watch_meminfo()
-        self._let_packets_through()
-        self._in_freezer = self._cell.cgroup.needs_thaw()
-        if not frozen:
-            await self.thaw()
+        let_packets_through(self._cell, self._init)
+        self._freezer.adopt()
+        await (self.freeze() if frozen else self.thaw())
         return True
 
     async def boot(self, hardware: Hardware) -> None:
@@ -226,19 +226,27 @@ class Container:
         device = (self._record.root, *self._record.drives)[disk]
         return await self._threads.run(free_extents, self._handles.disks[disk], device, spans)
 
-    async def freeze(self, state: Path | None) -> None:
-        await self.thaw()
+    async def freeze(self) -> None:
+        self._pinning.on_move = None
+        await self._end_dump()
+        with _cannot("freeze the container"):
+            await self._freezer.freeze()
+
+    async def save(self, state: Path | None) -> None:
+        await self._end_dump()
         if not self._init or self._init.ended:
             raise WrongState("cannot capture the container: its guest has ended")
+        frozen = self._freezer.frozen
+        if state and frozen and (cause := tracing(self._cell.cgroup)):
+            raise Uncapturable(cause)
         with _cannot("capture the container"):
             give_up = time.monotonic() + self._deps.retry_seconds
             for attempt in itertools.count(1):
-                self._pinning.on_move = None
                 try:
-                    await (self._dump(self._init.pid, state) if state else self._freeze_in_place())
+                    await self._save_once(self._init, state)
                     return
                 except Exception as error:
-                    await self.thaw()
+                    await (self.freeze() if frozen else self.thaw())
                     if not isinstance(error, CriuFailed) or error.is_the_hosts_fault or self._init.ended:
                         raise
                     if not error.worth_retrying(attempt) or time.monotonic() > give_up:
@@ -246,21 +254,16 @@ class Container:
                     log.info("a capture is tried again", cell=self._cell.id, cause=str(error))
                 if state:
                     await self._threads.run(capture.discard, state)
+                # Only by running can it leave the state that CRIU has refused.
+                await self.thaw()
                 await asyncio.sleep(min(attempt, 10) * RETRY_STEP_SECONDS)
+                if frozen:
+                    await self.freeze()
 
     async def thaw(self) -> None:
-        if self._in_freezer:
-            await self._threads.run(self._cell.cgroup.thaw)
-            self._in_freezer = False
-        if criu := self._dumper:
-            # Before the guest runs, as nothing sends a lost datagram again.
-            self._let_packets_through()
-            try:
-                await criu.abandon()
-            except CriuDied as error:
-                self._kill_because(criu, error)
-            self._dumper = None
-            self._deps.tasks.spawn(criu.close())
+        await self._end_dump()
+        with _cannot("thaw the container"):
+            await self._freezer.thaw()
         self._pinning.on_move = self._moved
 
     async def kill(self) -> None:
@@ -331,18 +334,18 @@ class Container:
 
     def _started(self, pid: int) -> None:
         self._record.pid = pid
-        self._save()
+        self._write_record()
         self._pinning.on_move = self._moved
         self._deps.tasks.spawn(self._drop_stage())
 
-    def _save(self) -> None:
+    def _write_record(self) -> None:
         write_atomically(self._cell.folder / RECORD, self._record.model_dump_json().encode())
 
     def _moved(self) -> None:
         self._record.cpus = self._pinning.cpus
         file = self._handles.online_cpus
         os.ftruncate(file, os.pwrite(file, layout.online(self._record.cpus), 0))
-        self._save()
+        self._write_record()
 
     async def _drop_stage(self) -> None:
         if criu := self._restorer:
@@ -350,51 +353,34 @@ class Container:
             self._restorer = None
         await self._threads.run(self._stage.close)
 
-    async def _freeze_in_place(self) -> None:
-        self._in_freezer = True
-        await freeze_in_place(self._cell.cgroup, self._deps.hold)
-        await self._threads.run(self._handles.sync)
-
-    async def _dump(self, pid: int, state: Path) -> None:
-        points = {name: bind.point for name, bind in self._binds.items()}
-        points |= {f"drive-{n}": point for n, point in enumerate(mount_points(pid, self._record.drives))}
-        self._dumper = criu = self._deps.dumper()
-        keeps = self._cell.network.keeps_connections
-        criu.dump(pid, state, self._cell.folder, points, self._deps.seize_seconds, keeps_connections=keeps)
-        try:
-            # Every task is stopped here, and nothing has been saved yet.
-            await criu.run_until("network-lock")
-            # A dump that fails lets the guest run on before it tells us.
-            criu.on_unlock = self._let_packets_through
-            # A socket that CRIU has saved must not go on to take packets.
-            self._cell.network.hold()
-            guest_network.hold_loopback(pid, True)
-            # The disk drains while memory is saved.
-            draining = self._deps.tasks.start(self._threads.run(self._handles.sync))
-            await criu.run_until("post-dump")
-            await draining
-        except CriuDied as error:
-            self._kill_because(criu, error)
-            raise
-        self.signal_timer = signal_timer(self._cell.folder)
-
-        def finish() -> None:
-            if stray := stray_process(self._cell.cgroup.processes(), pid):
-                failure = CriuFailed("a subreaper has adopted it from another session")
-                failure.culprit = stray
-                raise failure
+    async def _save_once(self, init: Process, state: Path | None) -> None:
+        def describe() -> capture.Description:
             kept = self._record.model_dump(include={"boot_id", "first_open_port", "cpus"})
-            description = capture.Description(**kept, chosen_cpus=self._pinning.choices())
-            capture.save(state, description, self._handles.dev, self._handles.shm)
-            self._handles.sync()
+            return capture.Description(**kept, chosen_cpus=self._pinning.choices())
 
-        await self._threads.run(finish)
+        if not state:
+            await self.freeze()
+            await self._threads.run(self._handles.sync)
+            return
+        self._pinning.on_move = None
+        points = {name: bind.point for name, bind in self._binds.items()}
+        points |= {f"drive-{n}": at for n, at in enumerate(mount_points(init.pid, self._record.drives))}
+        self._dump = dump = Dump(self._deps, self._cell, init, self._handles, self._threads)
+        try:
+            await dump.write(state, points, describe, frozen=self._freezer.frozen)
+        except CriuDied as error:
+            self._kill_because(dump.criu, error)
+            raise
+        self.signal_timer = dump.signal_timer
 
-    def _let_packets_through(self) -> None:
-        self._cell.network.let_through()
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            if self._init and not self._init.ended:
-                guest_network.hold_loopback(self._init.pid, False)
+    async def _end_dump(self) -> None:
+        if dump := self._dump:
+            try:
+                await dump.end()
+            except CriuDied as error:
+                self._kill_because(dump.criu, error)
+            self._dump = None
+            self._deps.tasks.spawn(dump.criu.close())
 
     def _held_by_criu(self, pid: int) -> bool:
         tracer = int(status_of(pid).get("TracerPid", 0))
@@ -407,10 +393,10 @@ class Container:
         self._cell.cgroup.kill()
 
     async def _close_criu(self) -> None:
-        for criu in (self._dumper, self._restorer):
+        for criu in (self._dump.criu if self._dump else None, self._restorer):
             if criu:
                 await criu.close()
-        self._dumper = self._restorer = None
+        self._dump = self._restorer = None
 
     async def _stop(self) -> None:
         await self.kill()
@@ -427,7 +413,7 @@ class Container:
                     await criu.abandon()
             with contextlib.suppress(ProcessLookupError):
                 self._init = Process(criu.pid) if criu.pid else None
-        if self._dumper or self._restorer or self._in_freezer:
+        if self.frozen or self._restorer:
             # Before CRIU goes, or the tasks that it holds would run until the end of process 1 reached them.
             self._cell.cgroup.kill()
         await self._close_criu()

@@ -23,6 +23,8 @@ BOOT_ARGS = (
     "reboot=k panic=-1",
     # Probing for hardware that is not there, and self-tests.
     "i8042.noaux i8042.nokbd i8042.nomux i8042.nopnp swiotlb=noforce cryptomgr.notests",
+    # The TSC runs on through a freeze, but not between a capture and a restore.
+    "clocksource=kvm-clock",
     # The clock may jump at a restore, which is no stall.
     "nosoftlockup rcupdate.rcu_cpu_stall_suppress=1",
     # Each of these would write to pages that nobody uses, which the host then has to keep and to capture.

@@ -174,18 +174,24 @@ class MicroVm:
         device = ("/dev/vda", *self.drive_devices)[disk]
         return await Envd(self._cell.network).free_space(device.removeprefix("/dev/"), spans)
 
-    async def freeze(self, state: Path | None) -> None:
-        self.frozen = True
+    async def freeze(self) -> None:
+        if not self.frozen:
+            await self._prepare_to_stop()
+            await self._ask(devices.PAUSE)
+
+    async def save(self, state: Path | None) -> None:
+        frozen = self.frozen
         try:
-            await self._upkeep.cancel()
-            await self._balloon.settle()
+            if not frozen:
+                await self._prepare_to_stop()
             await self._pause(for_snapshot=state is not None)
             await self.flush()
             if state:
                 await self._save(state)
         except Exception:
-            with contextlib.suppress(AenvError):
-                await self.thaw()
+            if not frozen:
+                with contextlib.suppress(AenvError):
+                    await self.thaw()
             raise
 
     async def thaw(self) -> None:
@@ -263,6 +269,11 @@ class MicroVm:
     def _link(self, name: str, disk: Path) -> None:
         self._disks[name] = CachedDisk(self._cell.folder / f"{name}.link")
         self._disks[name].link.symlink_to(disk)
+
+    async def _prepare_to_stop(self) -> None:
+        self.frozen = True
+        await self._upkeep.cancel()
+        await self._balloon.settle()
 
     async def _pause(self, *, for_snapshot: bool) -> None:
         if self._version.tracks_all_received_frames or not for_snapshot:
