@@ -76,7 +76,15 @@ async def fake_node(folder, running, stored, **node):
     fakes = fake_guests, Mock(), Mock()
     sandboxes = Sandboxes(
         SandboxDeps(
-            *fakes, Cache(folder / "cache", 0), Mock(), records, admission, folder / "requests", 1, 300
+            *fakes,
+            Cache(folder / "cache", 0),
+            Mock(),
+            records,
+            Mock(),
+            admission,
+            folder / "requests",
+            1,
+            300,
         )
     )
     await sandboxes.recover(files_are_whole=True)

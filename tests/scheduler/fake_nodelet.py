@@ -7,13 +7,14 @@ manifests carry, so a test can see which state a sandbox came back with.
 import asyncio
 import contextlib
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from google.protobuf.empty_pb2 import Empty
 
 from aenv_core import rpc
 from aenv_core.errors import AenvError, NoCapacity, NotFound, StaleEpoch, WrongState
 from aenv_core.ids import new_id
+from aenv_core.manifests import CHECKPOINT_PREFIX
 from aenv_core.settings_types import Address
 from aenv_core.v1 import nodelet_pb2 as pb
 from aenv_core.v1 import sandbox_pb2, store_pb2
@@ -61,6 +62,8 @@ class FakeNodelet(NodeletServicer):
         self.info = pb.NodeInfo(id=node_id, runtime=runtime, capacity=capacity)
         self.id, self.token, self.store, self.registry = node_id, token, store, registry
         self.copies = {}
+        # By id: its order, and its sandbox as it was.
+        self.checkpoints = {}
         self.calls = defaultdict(list)
         # For the next calls of a method, in turn: an error to raise, or something to await.
         self.before, self.after = defaultdict(list), defaultdict(list)
@@ -140,7 +143,9 @@ class FakeNodelet(NodeletServicer):
     async def Start(self, request, context):
         async with self._call("Start", request):
             data = ""
-            if request.manifest:
+            if request.manifest.startswith(CHECKPOINT_PREFIX):
+                data = self.checkpoints[request.manifest.removeprefix(CHECKPOINT_PREFIX)][1].data
+            elif request.manifest:
                 manifest = await self.store.GetManifest(store_pb2.Digest(digest=request.manifest))
                 data = manifest.recipe.env.get("data", "")
             return self._start(request, data)
@@ -182,6 +187,25 @@ class FakeNodelet(NodeletServicer):
             return pb.CaptureResponse(
                 manifest=await self._manifest(self._find(request.target), request.disk_only)
             )
+
+    async def TakeCheckpoint(self, request, context):
+        async with self._call("TakeCheckpoint", request):
+            self.checkpoints[request.id] = request, replace(self._find(request.capture.target))
+            return RuntimeInfo() if request.capture.disk_only else self.info.runtime
+
+    async def SettleCheckpoint(self, request, context):
+        async with self._call("SettleCheckpoint", request):
+            if request.id in self.checkpoints and not request.drop:
+                await self.store_checkpoint(request.id)
+            self.checkpoints.pop(request.id, None)
+            return Empty()
+
+    async def store_checkpoint(self, checkpoint_id):
+        order, copy = self.checkpoints[checkpoint_id]
+        digest = await self._manifest(copy, order.capture.disk_only)
+        for ref in order.refs:
+            ref.manifest = digest
+            await self.store.PutRef(store_pb2.PutRefRequest(ref=ref))
 
     async def Fork(self, request, context):
         async with self._call("Fork", request):

@@ -7,7 +7,6 @@ import pytest
 from aenv_core.errors import AlreadyExists, InvalidArgument, NotFound, Unavailable, WrongState
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import Resources
-from aenv_scheduler.operations import snapshots
 from tests.framework.waiting import eventually
 from tests.scheduler.plane import on_both
 
@@ -109,7 +108,7 @@ async def test_a_snapshot_that_the_store_cannot_name_is_an_error(plane, schedule
 async def test_a_keyed_snapshot_that_lost_the_store_is_finished_by_its_retry(
     plane, scheduler, node, monkeypatch, written
 ):
-    source, put, puts = await scheduler.create(), snapshots._put, itertools.count(1)
+    source, put, puts = await scheduler.create(), scheduler.deps.snapshot_refs.put, itertools.count(1)
 
     async def put_and_lose_the_store(*arguments):
         stored = await put(*arguments)
@@ -125,7 +124,7 @@ async def test_a_keyed_snapshot_that_lost_the_store_is_finished_by_its_retry(
         with contextlib.suppress(Unavailable):
             return await take()
 
-    monkeypatch.setattr(snapshots, "_put", put_and_lose_the_store)
+    monkeypatch.setattr(scheduler.deps.snapshot_refs, "put", put_and_lose_the_store)
     for _ in range(2):
         with pytest.raises(Unavailable, match="the store"):
             await take()

@@ -158,9 +158,10 @@ def create_snapshot(
     sandbox_id: takes.SandboxId,
     name: Annotated[str | None, typer.Option(help="A name that `aenv start` takes.")] = None,
     disk_only: takes.DiskOnly = False,
+    wait: Annotated[bool, typer.Option(help="Whether to wait until the store has it.")] = True,
 ) -> None:
     """Save a sandbox, which keeps running, and print the snapshot's id."""
-    api, order = gateway(), {"name": name, "memory": not disk_only}
+    api, order = gateway(), {"name": name, "memory": not disk_only, "wait": wait}
     with output.waiting(f"Saving {sandbox_id}"):
         snapshot = api.call("POST", route("/sandboxes/{}/snapshots", sandbox_id), order)
     print(snapshot["snapshotID"])
@@ -180,6 +181,7 @@ def list_snapshots(
         "NAMES": lambda row: " ".join(row["names"]),
         "SANDBOX": "sandboxID",
         "KEEPS": lambda row: "memory" if row["memory"] else "disk",
+        "DURABLE": lambda row: "yes" if row["durable"] else "not yet",
         "CREATED": lambda row: output.local_time(row["createdAt"]),
     }
     output.show(gateway().pages("/snapshots", sandboxID=sandbox_id), columns, format_)

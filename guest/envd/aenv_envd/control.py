@@ -56,6 +56,8 @@ class Control:
                 await reply(request, 200, to_json(kernel_memory()))
             case "GET", "/activity":
                 await reply(request, 200, to_json(self._activity(request.connection)))
+            case "GET", "/timeless":
+                await reply(request, 200, to_json({"timeless": self._is_timeless()}))
             case "GET", "/logs":
                 since = Message(request.query).number("since", _LATEST_TIME)
                 await reply(request, 200, to_json(journal.entries(since)))
@@ -75,6 +77,11 @@ class Control:
             "ticks": ticks,
             "behind_ms": self._behind_ms,
         }
+
+    def _is_timeless(self) -> bool:
+        """Whether nothing would happen in the sandbox, for any length of time, until a request came."""
+        moving = activity.processes()[1] or activity.has_connections()
+        return not moving and self._timers.look() == (None, False)
 
     def _init(self, message: Message, connection: Connection) -> None:
         # Read everything first, so that a bad message changes nothing.

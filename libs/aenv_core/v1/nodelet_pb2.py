@@ -24,60 +24,65 @@ _sym_db = _symbol_database.Default()
 
 from aenv_core.v1 import build_pb2 as aenv_dot_v1_dot_build__pb2
 from aenv_core.v1 import sandbox_pb2 as aenv_dot_v1_dot_sandbox__pb2
+from aenv_core.v1 import store_pb2 as aenv_dot_v1_dot_store__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x61\x65nv/v1/nodelet.proto\x12\x07\x61\x65nv.v1\x1a\x13\x61\x65nv/v1/build.proto\x1a\x15\x61\x65nv/v1/sandbox.proto\x1a\x1bgoogle/protobuf/empty.proto\"+\n\x06Target\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"%\n\x0f\x44\x65scribeRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x82\x01\n\x0cStartRequest\x12!\n\x07sandbox\x18\x01 \x01(\x0b\x32\x10.aenv.v1.Sandbox\x12\x10\n\x08manifest\x18\x02 \x01(\t\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\r\x12\x0e\n\x06reboot\x18\x04 \x01(\x08\x12\x14\n\x0cpaused_epoch\x18\x05 \x01(\x04\"f\n\x10NodePauseRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x11\n\tdisk_only\x18\x02 \x01(\x08\x12\r\n\x05\x63\x61use\x18\x03 \x01(\t\x12\x0f\n\x07\x64urable\x18\x04 \x01(\x08\"c\n\x12SetDeadlineRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\r\x12\x13\n\x0b\x65xtend_only\x18\x03 \x01(\x08\"^\n\x14NodeSetEgressRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12%\n\x06\x65gress\x18\x02 \x01(\x0b\x32\x15.aenv.v1.EgressPolicy\"D\n\x0e\x43\x61ptureRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x11\n\tdisk_only\x18\x02 \x01(\x08\"#\n\x0f\x43\x61ptureResponse\x12\x10\n\x08manifest\x18\x01 \x01(\t\"o\n\x0fNodeForkRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\"\n\x08\x63hildren\x18\x02 \x03(\x0b\x32\x10.aenv.v1.Sandbox\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\r\"\xa7\x01\n\x10NodeForkResponse\x12\x31\n\x08\x63hildren\x18\x01 \x03(\x0b\x32\x1f.aenv.v1.NodeForkResponse.Child\x1a`\n\x05\x43hild\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x16.aenv.v1.SandboxStatusH\x00\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x10.aenv.v1.FailureH\x00\x42\x08\n\x06result\"H\n\x13NodeRollbackRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x10\n\x08manifest\x18\x02 \x01(\t\"6\n\x13\x43onvertImageRequest\x12\r\n\x05image\x18\x01 \x01(\t\x12\x10\n\x08\x64isk_mib\x18\x02 \x01(\r\"Y\n\x14\x43onvertImageResponse\x12\x12\n\x08manifest\x18\x01 \x01(\tH\x00\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x10.aenv.v1.FailureH\x00\x42\x08\n\x06result\"\xbc\x01\n\nBuildOrder\x12%\n\tblueprint\x18\x01 \x01(\x0b\x32\x12.aenv.v1.Blueprint\x12\x15\n\rbase_manifest\x18\x02 \x01(\t\x12\x11\n\tcpu_count\x18\x03 \x01(\r\x12\x12\n\nmemory_mib\x18\x04 \x01(\r\x12\x19\n\x11min_free_disk_mib\x18\x05 \x01(\r\x12\x17\n\x0ftimeout_seconds\x18\x06 \x01(\r\x12\x15\n\rbase_disk_mib\x18\x07 \x01(\r\"}\n\rBuildProgress\x12#\n\x03log\x18\x01 \x03(\x0b\x32\x16.aenv.v1.BuildLogEntry\x12\x12\n\x08manifest\x18\x02 \x01(\tH\x00\x12(\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x15.aenv.v1.BuildFailureH\x00\x42\t\n\x07outcome\" \n\x0fShutdownRequest\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\"D\n\x08\x43\x61pacity\x12\x11\n\tcpu_count\x18\x01 \x01(\r\x12\x12\n\nmemory_mib\x18\x02 \x01(\x04\x12\x11\n\tsandboxes\x18\x03 \x01(\r\"\x8e\x02\n\x08NodeInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x17\n\x0ftraffic_address\x18\x04 \x01(\t\x12%\n\x07runtime\x18\x05 \x01(\x0b\x32\x14.aenv.v1.RuntimeInfo\x12#\n\x08\x63\x61pacity\x18\x06 \x01(\x0b\x32\x11.aenv.v1.Capacity\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x10\n\x08stopping\x18\x08 \x01(\x08\x12\x1b\n\x13memory_used_percent\x18\t \x01(\r\x12\x19\n\x11\x64isk_used_percent\x18\n \x01(\r\x12\x10\n\x08shortage\x18\x0b \x01(\t\"i\n\nNodeReport\x12\x1f\n\x04node\x18\x01 \x01(\x0b\x32\x11.aenv.v1.NodeInfo\x12(\n\x08statuses\x18\x02 \x03(\x0b\x32\x16.aenv.v1.SandboxStatus\x12\x10\n\x08\x63omplete\x18\x03 \x01(\x08\"H\n\x0fNodeReportReply\x12\x1e\n\x05stale\x18\x01 \x03(\x0b\x32\x0f.aenv.v1.Target\x12\x15\n\rsend_complete\x18\x02 \x01(\x08\x32\xf6\x06\n\x07Nodelet\x12\x36\n\x05Start\x12\x15.aenv.v1.StartRequest\x1a\x16.aenv.v1.SandboxStatus\x12\x36\n\x08\x44\x65scribe\x12\x18.aenv.v1.DescribeRequest\x1a\x10.aenv.v1.Sandbox\x12:\n\x05Pause\x12\x19.aenv.v1.NodePauseRequest\x1a\x16.aenv.v1.SandboxStatus\x12/\n\x04Kill\x12\x0f.aenv.v1.Target\x1a\x16.aenv.v1.SandboxStatus\x12\x42\n\x0bSetDeadline\x12\x1b.aenv.v1.SetDeadlineRequest\x1a\x16.aenv.v1.SandboxStatus\x12\x42\n\tSetEgress\x12\x1d.aenv.v1.NodeSetEgressRequest\x1a\x16.google.protobuf.Empty\x12<\n\x07\x43\x61pture\x12\x17.aenv.v1.CaptureRequest\x1a\x18.aenv.v1.CaptureResponse\x12;\n\x04\x46ork\x12\x18.aenv.v1.NodeForkRequest\x1a\x19.aenv.v1.NodeForkResponse\x12@\n\x08Rollback\x12\x1c.aenv.v1.NodeRollbackRequest\x1a\x16.aenv.v1.SandboxStatus\x12\x45\n\nGetMetrics\x12\x1a.aenv.v1.GetMetricsRequest\x1a\x1b.aenv.v1.GetMetricsResponse\x12<\n\x07GetLogs\x12\x17.aenv.v1.GetLogsRequest\x1a\x18.aenv.v1.GetLogsResponse\x12K\n\x0c\x43onvertImage\x12\x1c.aenv.v1.ConvertImageRequest\x1a\x1d.aenv.v1.ConvertImageResponse\x12\x39\n\x08RunBuild\x12\x13.aenv.v1.BuildOrder\x1a\x16.aenv.v1.BuildProgress0\x01\x12<\n\x08Shutdown\x12\x18.aenv.v1.ShutdownRequest\x1a\x16.google.protobuf.Empty2G\n\x0cNodeRegistry\x12\x37\n\x06Report\x12\x13.aenv.v1.NodeReport\x1a\x18.aenv.v1.NodeReportReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x61\x65nv/v1/nodelet.proto\x12\x07\x61\x65nv.v1\x1a\x13\x61\x65nv/v1/build.proto\x1a\x15\x61\x65nv/v1/sandbox.proto\x1a\x13\x61\x65nv/v1/store.proto\x1a\x1bgoogle/protobuf/empty.proto\"+\n\x06Target\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"%\n\x0f\x44\x65scribeRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x82\x01\n\x0cStartRequest\x12!\n\x07sandbox\x18\x01 \x01(\x0b\x32\x10.aenv.v1.Sandbox\x12\x10\n\x08manifest\x18\x02 \x01(\t\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\r\x12\x0e\n\x06reboot\x18\x04 \x01(\x08\x12\x14\n\x0cpaused_epoch\x18\x05 \x01(\x04\"f\n\x10NodePauseRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x11\n\tdisk_only\x18\x02 \x01(\x08\x12\r\n\x05\x63\x61use\x18\x03 \x01(\t\x12\x0f\n\x07\x64urable\x18\x04 \x01(\x08\"c\n\x12SetDeadlineRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\r\x12\x13\n\x0b\x65xtend_only\x18\x03 \x01(\x08\"^\n\x14NodeSetEgressRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12%\n\x06\x65gress\x18\x02 \x01(\x0b\x32\x15.aenv.v1.EgressPolicy\"D\n\x0e\x43\x61ptureRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x11\n\tdisk_only\x18\x02 \x01(\x08\"#\n\x0f\x43\x61ptureResponse\x12\x10\n\x08manifest\x18\x01 \x01(\t\"\x86\x01\n\x15TakeCheckpointRequest\x12(\n\x07\x63\x61pture\x18\x01 \x01(\x0b\x32\x17.aenv.v1.CaptureRequest\x12\n\n\x02id\x18\x02 \x01(\t\x12\x1a\n\x04refs\x18\x03 \x03(\x0b\x32\x0c.aenv.v1.Ref\x12\x1b\n\x13store_after_seconds\x18\x04 \x01(\x01\"3\n\x17SettleCheckpointRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04\x64rop\x18\x02 \x01(\x08\"o\n\x0fNodeForkRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\"\n\x08\x63hildren\x18\x02 \x03(\x0b\x32\x10.aenv.v1.Sandbox\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\r\"\xa7\x01\n\x10NodeForkResponse\x12\x31\n\x08\x63hildren\x18\x01 \x03(\x0b\x32\x1f.aenv.v1.NodeForkResponse.Child\x1a`\n\x05\x43hild\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x16.aenv.v1.SandboxStatusH\x00\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x10.aenv.v1.FailureH\x00\x42\x08\n\x06result\"H\n\x13NodeRollbackRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x10\n\x08manifest\x18\x02 \x01(\t\"6\n\x13\x43onvertImageRequest\x12\r\n\x05image\x18\x01 \x01(\t\x12\x10\n\x08\x64isk_mib\x18\x02 \x01(\r\"Y\n\x14\x43onvertImageResponse\x12\x12\n\x08manifest\x18\x01 \x01(\tH\x00\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x10.aenv.v1.FailureH\x00\x42\x08\n\x06result\"\xbc\x01\n\nBuildOrder\x12%\n\tblueprint\x18\x01 \x01(\x0b\x32\x12.aenv.v1.Blueprint\x12\x15\n\rbase_manifest\x18\x02 \x01(\t\x12\x11\n\tcpu_count\x18\x03 \x01(\r\x12\x12\n\nmemory_mib\x18\x04 \x01(\r\x12\x19\n\x11min_free_disk_mib\x18\x05 \x01(\r\x12\x17\n\x0ftimeout_seconds\x18\x06 \x01(\r\x12\x15\n\rbase_disk_mib\x18\x07 \x01(\r\"}\n\rBuildProgress\x12#\n\x03log\x18\x01 \x03(\x0b\x32\x16.aenv.v1.BuildLogEntry\x12\x12\n\x08manifest\x18\x02 \x01(\tH\x00\x12(\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x15.aenv.v1.BuildFailureH\x00\x42\t\n\x07outcome\" \n\x0fShutdownRequest\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\"D\n\x08\x43\x61pacity\x12\x11\n\tcpu_count\x18\x01 \x01(\r\x12\x12\n\nmemory_mib\x18\x02 \x01(\x04\x12\x11\n\tsandboxes\x18\x03 \x01(\r\"\x8e\x02\n\x08NodeInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x17\n\x0ftraffic_address\x18\x04 \x01(\t\x12%\n\x07runtime\x18\x05 \x01(\x0b\x32\x14.aenv.v1.RuntimeInfo\x12#\n\x08\x63\x61pacity\x18\x06 \x01(\x0b\x32\x11.aenv.v1.Capacity\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x10\n\x08stopping\x18\x08 \x01(\x08\x12\x1b\n\x13memory_used_percent\x18\t \x01(\r\x12\x19\n\x11\x64isk_used_percent\x18\n \x01(\r\x12\x10\n\x08shortage\x18\x0b \x01(\t\"i\n\nNodeReport\x12\x1f\n\x04node\x18\x01 \x01(\x0b\x32\x11.aenv.v1.NodeInfo\x12(\n\x08statuses\x18\x02 \x03(\x0b\x32\x16.aenv.v1.SandboxStatus\x12\x10\n\x08\x63omplete\x18\x03 \x01(\x08\"H\n\x0fNodeReportReply\x12\x1e\n\x05stale\x18\x01 \x03(\x0b\x32\x0f.aenv.v1.Target\x12\x15\n\rsend_complete\x18\x02 \x01(\x08\x32\x8c\x08\n\x07Nodelet\x12\x36\n\x05Start\x12\x15.aenv.v1.StartRequest\x1a\x16.aenv.v1.SandboxStatus\x12\x36\n\x08\x44\x65scribe\x12\x18.aenv.v1.DescribeRequest\x1a\x10.aenv.v1.Sandbox\x12:\n\x05Pause\x12\x19.aenv.v1.NodePauseRequest\x1a\x16.aenv.v1.SandboxStatus\x12/\n\x04Kill\x12\x0f.aenv.v1.Target\x1a\x16.aenv.v1.SandboxStatus\x12\x42\n\x0bSetDeadline\x12\x1b.aenv.v1.SetDeadlineRequest\x1a\x16.aenv.v1.SandboxStatus\x12\x42\n\tSetEgress\x12\x1d.aenv.v1.NodeSetEgressRequest\x1a\x16.google.protobuf.Empty\x12<\n\x07\x43\x61pture\x12\x17.aenv.v1.CaptureRequest\x1a\x18.aenv.v1.CaptureResponse\x12\x46\n\x0eTakeCheckpoint\x12\x1e.aenv.v1.TakeCheckpointRequest\x1a\x14.aenv.v1.RuntimeInfo\x12L\n\x10SettleCheckpoint\x12 .aenv.v1.SettleCheckpointRequest\x1a\x16.google.protobuf.Empty\x12;\n\x04\x46ork\x12\x18.aenv.v1.NodeForkRequest\x1a\x19.aenv.v1.NodeForkResponse\x12@\n\x08Rollback\x12\x1c.aenv.v1.NodeRollbackRequest\x1a\x16.aenv.v1.SandboxStatus\x12\x45\n\nGetMetrics\x12\x1a.aenv.v1.GetMetricsRequest\x1a\x1b.aenv.v1.GetMetricsResponse\x12<\n\x07GetLogs\x12\x17.aenv.v1.GetLogsRequest\x1a\x18.aenv.v1.GetLogsResponse\x12K\n\x0c\x43onvertImage\x12\x1c.aenv.v1.ConvertImageRequest\x1a\x1d.aenv.v1.ConvertImageResponse\x12\x39\n\x08RunBuild\x12\x13.aenv.v1.BuildOrder\x1a\x16.aenv.v1.BuildProgress0\x01\x12<\n\x08Shutdown\x12\x18.aenv.v1.ShutdownRequest\x1a\x16.google.protobuf.Empty2G\n\x0cNodeRegistry\x12\x37\n\x06Report\x12\x13.aenv.v1.NodeReport\x1a\x18.aenv.v1.NodeReportReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'aenv.v1.nodelet_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TARGET']._serialized_start=107
-  _globals['_TARGET']._serialized_end=150
-  _globals['_DESCRIBEREQUEST']._serialized_start=152
-  _globals['_DESCRIBEREQUEST']._serialized_end=189
-  _globals['_STARTREQUEST']._serialized_start=192
-  _globals['_STARTREQUEST']._serialized_end=322
-  _globals['_NODEPAUSEREQUEST']._serialized_start=324
-  _globals['_NODEPAUSEREQUEST']._serialized_end=426
-  _globals['_SETDEADLINEREQUEST']._serialized_start=428
-  _globals['_SETDEADLINEREQUEST']._serialized_end=527
-  _globals['_NODESETEGRESSREQUEST']._serialized_start=529
-  _globals['_NODESETEGRESSREQUEST']._serialized_end=623
-  _globals['_CAPTUREREQUEST']._serialized_start=625
-  _globals['_CAPTUREREQUEST']._serialized_end=693
-  _globals['_CAPTURERESPONSE']._serialized_start=695
-  _globals['_CAPTURERESPONSE']._serialized_end=730
-  _globals['_NODEFORKREQUEST']._serialized_start=732
-  _globals['_NODEFORKREQUEST']._serialized_end=843
-  _globals['_NODEFORKRESPONSE']._serialized_start=846
-  _globals['_NODEFORKRESPONSE']._serialized_end=1013
-  _globals['_NODEFORKRESPONSE_CHILD']._serialized_start=917
-  _globals['_NODEFORKRESPONSE_CHILD']._serialized_end=1013
-  _globals['_NODEROLLBACKREQUEST']._serialized_start=1015
-  _globals['_NODEROLLBACKREQUEST']._serialized_end=1087
-  _globals['_CONVERTIMAGEREQUEST']._serialized_start=1089
-  _globals['_CONVERTIMAGEREQUEST']._serialized_end=1143
-  _globals['_CONVERTIMAGERESPONSE']._serialized_start=1145
-  _globals['_CONVERTIMAGERESPONSE']._serialized_end=1234
-  _globals['_BUILDORDER']._serialized_start=1237
-  _globals['_BUILDORDER']._serialized_end=1425
-  _globals['_BUILDPROGRESS']._serialized_start=1427
-  _globals['_BUILDPROGRESS']._serialized_end=1552
-  _globals['_SHUTDOWNREQUEST']._serialized_start=1554
-  _globals['_SHUTDOWNREQUEST']._serialized_end=1586
-  _globals['_CAPACITY']._serialized_start=1588
-  _globals['_CAPACITY']._serialized_end=1656
-  _globals['_NODEINFO']._serialized_start=1659
-  _globals['_NODEINFO']._serialized_end=1929
-  _globals['_NODEREPORT']._serialized_start=1931
-  _globals['_NODEREPORT']._serialized_end=2036
-  _globals['_NODEREPORTREPLY']._serialized_start=2038
-  _globals['_NODEREPORTREPLY']._serialized_end=2110
-  _globals['_NODELET']._serialized_start=2113
-  _globals['_NODELET']._serialized_end=2999
-  _globals['_NODEREGISTRY']._serialized_start=3001
-  _globals['_NODEREGISTRY']._serialized_end=3072
+  _globals['_TARGET']._serialized_start=128
+  _globals['_TARGET']._serialized_end=171
+  _globals['_DESCRIBEREQUEST']._serialized_start=173
+  _globals['_DESCRIBEREQUEST']._serialized_end=210
+  _globals['_STARTREQUEST']._serialized_start=213
+  _globals['_STARTREQUEST']._serialized_end=343
+  _globals['_NODEPAUSEREQUEST']._serialized_start=345
+  _globals['_NODEPAUSEREQUEST']._serialized_end=447
+  _globals['_SETDEADLINEREQUEST']._serialized_start=449
+  _globals['_SETDEADLINEREQUEST']._serialized_end=548
+  _globals['_NODESETEGRESSREQUEST']._serialized_start=550
+  _globals['_NODESETEGRESSREQUEST']._serialized_end=644
+  _globals['_CAPTUREREQUEST']._serialized_start=646
+  _globals['_CAPTUREREQUEST']._serialized_end=714
+  _globals['_CAPTURERESPONSE']._serialized_start=716
+  _globals['_CAPTURERESPONSE']._serialized_end=751
+  _globals['_TAKECHECKPOINTREQUEST']._serialized_start=754
+  _globals['_TAKECHECKPOINTREQUEST']._serialized_end=888
+  _globals['_SETTLECHECKPOINTREQUEST']._serialized_start=890
+  _globals['_SETTLECHECKPOINTREQUEST']._serialized_end=941
+  _globals['_NODEFORKREQUEST']._serialized_start=943
+  _globals['_NODEFORKREQUEST']._serialized_end=1054
+  _globals['_NODEFORKRESPONSE']._serialized_start=1057
+  _globals['_NODEFORKRESPONSE']._serialized_end=1224
+  _globals['_NODEFORKRESPONSE_CHILD']._serialized_start=1128
+  _globals['_NODEFORKRESPONSE_CHILD']._serialized_end=1224
+  _globals['_NODEROLLBACKREQUEST']._serialized_start=1226
+  _globals['_NODEROLLBACKREQUEST']._serialized_end=1298
+  _globals['_CONVERTIMAGEREQUEST']._serialized_start=1300
+  _globals['_CONVERTIMAGEREQUEST']._serialized_end=1354
+  _globals['_CONVERTIMAGERESPONSE']._serialized_start=1356
+  _globals['_CONVERTIMAGERESPONSE']._serialized_end=1445
+  _globals['_BUILDORDER']._serialized_start=1448
+  _globals['_BUILDORDER']._serialized_end=1636
+  _globals['_BUILDPROGRESS']._serialized_start=1638
+  _globals['_BUILDPROGRESS']._serialized_end=1763
+  _globals['_SHUTDOWNREQUEST']._serialized_start=1765
+  _globals['_SHUTDOWNREQUEST']._serialized_end=1797
+  _globals['_CAPACITY']._serialized_start=1799
+  _globals['_CAPACITY']._serialized_end=1867
+  _globals['_NODEINFO']._serialized_start=1870
+  _globals['_NODEINFO']._serialized_end=2140
+  _globals['_NODEREPORT']._serialized_start=2142
+  _globals['_NODEREPORT']._serialized_end=2247
+  _globals['_NODEREPORTREPLY']._serialized_start=2249
+  _globals['_NODEREPORTREPLY']._serialized_end=2321
+  _globals['_NODELET']._serialized_start=2324
+  _globals['_NODELET']._serialized_end=3360
+  _globals['_NODEREGISTRY']._serialized_start=3362
+  _globals['_NODEREGISTRY']._serialized_end=3433
 # @@protoc_insertion_point(module_scope)

@@ -5,6 +5,7 @@ Between the scheduler and the nodelets. Outside callers use scheduler.proto."""
 
 from aenv_core.v1 import build_pb2 as _build_pb2
 from aenv_core.v1 import sandbox_pb2 as _sandbox_pb2
+from aenv_core.v1 import store_pb2 as _store_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -226,6 +227,60 @@ class CaptureResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CaptureResponse: _TypeAlias = CaptureResponse  # noqa: Y015
+
+@_typing.final
+class TakeCheckpointRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CAPTURE_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    REFS_FIELD_NUMBER: _builtins.int
+    STORE_AFTER_SECONDS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    store_after_seconds: _builtins.float
+    @_builtins.property
+    def capture(self) -> Global___CaptureRequest: ...
+    @_builtins.property
+    def refs(self) -> _containers.RepeatedCompositeFieldContainer[_store_pb2.Ref]:
+        """What to name it in the store, in this order, and after how long."""
+
+    def __init__(
+        self,
+        *,
+        capture: Global___CaptureRequest | None = ...,
+        id: _builtins.str = ...,
+        refs: _abc.Iterable[_store_pb2.Ref] | None = ...,
+        store_after_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture", "id", b"id", "refs", b"refs", "store_after_seconds", b"store_after_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TakeCheckpointRequest: _TypeAlias = TakeCheckpointRequest  # noqa: Y015
+
+@_typing.final
+class SettleCheckpointRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    DROP_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    drop: _builtins.bool
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        drop: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drop", b"drop", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SettleCheckpointRequest: _TypeAlias = SettleCheckpointRequest  # noqa: Y015
 
 @_typing.final
 class NodeForkRequest(_message.Message):

@@ -31,7 +31,7 @@ class NodeletStub:
     """Served by each nodelet. A sandbox takes its calls in turn, and a call that has begun finishes even if
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
-    A Capture, Fork or durable Pause of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
+    A call that has to capture a guest which is in a state that cannot be saved is OUT_OF_RANGE.
     A call that needs memory may wait for it. RESOURCE_EXHAUSTED then leaves the sandbox as it was, but that a
     paused one may be under the epoch of its Start.
     """
@@ -77,6 +77,16 @@ class NodeletStub:
                 request_serializer=aenv_dot_v1_dot_nodelet__pb2.CaptureRequest.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_nodelet__pb2.CaptureResponse.FromString,
                 _registered_method=True)
+        self.TakeCheckpoint = channel.unary_unary(
+                '/aenv.v1.Nodelet/TakeCheckpoint',
+                request_serializer=aenv_dot_v1_dot_nodelet__pb2.TakeCheckpointRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_sandbox__pb2.RuntimeInfo.FromString,
+                _registered_method=True)
+        self.SettleCheckpoint = channel.unary_unary(
+                '/aenv.v1.Nodelet/SettleCheckpoint',
+                request_serializer=aenv_dot_v1_dot_nodelet__pb2.SettleCheckpointRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.Fork = channel.unary_unary(
                 '/aenv.v1.Nodelet/Fork',
                 request_serializer=aenv_dot_v1_dot_nodelet__pb2.NodeForkRequest.SerializeToString,
@@ -118,7 +128,7 @@ class NodeletServicer:
     """Served by each nodelet. A sandbox takes its calls in turn, and a call that has begun finishes even if
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
-    A Capture, Fork or durable Pause of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
+    A call that has to capture a guest which is in a state that cannot be saved is OUT_OF_RANGE.
     A call that needs memory may wait for it. RESOURCE_EXHAUSTED then leaves the sandbox as it was, but that a
     paused one may be under the epoch of its Start.
     """
@@ -168,6 +178,21 @@ class NodeletServicer:
 
     def Capture(self, request, context):
         """Captures a running sandbox and returns once the store has the manifest. The caller names it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TakeCheckpoint(self, request, context):
+        """Captures a running sandbox, and returns once the state is whole on the node. The node stores it later.
+        Until then "checkpoint:<id>" stands for its manifest's digest, in calls to this node.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SettleCheckpoint(self, request, context):
+        """Stores a checkpoint now, or drops it. Returns once the node does not hold it, and will write no ref for it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -262,6 +287,16 @@ def add_NodeletServicer_to_server(servicer, server):
                     request_deserializer=aenv_dot_v1_dot_nodelet__pb2.CaptureRequest.FromString,
                     response_serializer=aenv_dot_v1_dot_nodelet__pb2.CaptureResponse.SerializeToString,
             ),
+            'TakeCheckpoint': grpc.unary_unary_rpc_method_handler(
+                    servicer.TakeCheckpoint,
+                    request_deserializer=aenv_dot_v1_dot_nodelet__pb2.TakeCheckpointRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_sandbox__pb2.RuntimeInfo.SerializeToString,
+            ),
+            'SettleCheckpoint': grpc.unary_unary_rpc_method_handler(
+                    servicer.SettleCheckpoint,
+                    request_deserializer=aenv_dot_v1_dot_nodelet__pb2.SettleCheckpointRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
             'Fork': grpc.unary_unary_rpc_method_handler(
                     servicer.Fork,
                     request_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodeForkRequest.FromString,
@@ -309,7 +344,7 @@ class Nodelet:
     """Served by each nodelet. A sandbox takes its calls in turn, and a call that has begun finishes even if
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
-    A Capture, Fork or durable Pause of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
+    A call that has to capture a guest which is in a state that cannot be saved is OUT_OF_RANGE.
     A call that needs memory may wait for it. RESOURCE_EXHAUSTED then leaves the sandbox as it was, but that a
     paused one may be under the epoch of its Start.
     """
@@ -493,6 +528,60 @@ class Nodelet:
             '/aenv.v1.Nodelet/Capture',
             aenv_dot_v1_dot_nodelet__pb2.CaptureRequest.SerializeToString,
             aenv_dot_v1_dot_nodelet__pb2.CaptureResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TakeCheckpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Nodelet/TakeCheckpoint',
+            aenv_dot_v1_dot_nodelet__pb2.TakeCheckpointRequest.SerializeToString,
+            aenv_dot_v1_dot_sandbox__pb2.RuntimeInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SettleCheckpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Nodelet/SettleCheckpoint',
+            aenv_dot_v1_dot_nodelet__pb2.SettleCheckpointRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

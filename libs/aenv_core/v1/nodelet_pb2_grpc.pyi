@@ -18,7 +18,7 @@ class NodeletStub:
     """Served by each nodelet. A sandbox takes its calls in turn, and a call that has begun finishes even if
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
-    A Capture, Fork or durable Pause of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
+    A call that has to capture a guest which is in a state that cannot be saved is OUT_OF_RANGE.
     A call that needs memory may wait for it. RESOURCE_EXHAUSTED then leaves the sandbox as it was, but that a
     paused one may be under the epoch of its Start.
     """
@@ -41,6 +41,12 @@ class NodeletStub:
     """Replaces the policy of a running sandbox."""
     Capture: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.CaptureRequest, _nodelet_pb2.CaptureResponse]
     """Captures a running sandbox and returns once the store has the manifest. The caller names it."""
+    TakeCheckpoint: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.TakeCheckpointRequest, _sandbox_pb2.RuntimeInfo]
+    """Captures a running sandbox, and returns once the state is whole on the node. The node stores it later.
+    Until then "checkpoint:<id>" stands for its manifest's digest, in calls to this node.
+    """
+    SettleCheckpoint: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.SettleCheckpointRequest, _empty_pb2.Empty]
+    """Stores a checkpoint now, or drops it. Returns once the node does not hold it, and will write no ref for it."""
     Fork: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.NodeForkRequest, _nodelet_pb2.NodeForkResponse]
     """Captures a running sandbox once, and starts each child from that on this node."""
     Rollback: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.NodeRollbackRequest, _sandbox_pb2.SandboxStatus]
@@ -65,7 +71,7 @@ class NodeletServicer(metaclass=_abc_1.ABCMeta):
     """Served by each nodelet. A sandbox takes its calls in turn, and a call that has begun finishes even if
     its caller hangs up. A call under another epoch than the sandbox's is ABORTED; one that its state does
     not allow is FAILED_PRECONDITION; one for a sandbox that is unknown or has ended is NOT_FOUND.
-    A Capture, Fork or durable Pause of a guest that is in a state which cannot be saved is OUT_OF_RANGE.
+    A call that has to capture a guest which is in a state that cannot be saved is OUT_OF_RANGE.
     A call that needs memory may wait for it. RESOURCE_EXHAUSTED then leaves the sandbox as it was, but that a
     paused one may be under the epoch of its Start.
     """
@@ -128,6 +134,24 @@ class NodeletServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_nodelet_pb2.CaptureRequest, _abc.Awaitable[_nodelet_pb2.CaptureResponse]],
     ) -> _abc.Awaitable[_nodelet_pb2.CaptureResponse]:
         """Captures a running sandbox and returns once the store has the manifest. The caller names it."""
+
+    @_abc_1.abstractmethod
+    def TakeCheckpoint(
+        self,
+        request: _nodelet_pb2.TakeCheckpointRequest,
+        context: _aio.ServicerContext[_nodelet_pb2.TakeCheckpointRequest, _abc.Awaitable[_sandbox_pb2.RuntimeInfo]],
+    ) -> _abc.Awaitable[_sandbox_pb2.RuntimeInfo]:
+        """Captures a running sandbox, and returns once the state is whole on the node. The node stores it later.
+        Until then "checkpoint:<id>" stands for its manifest's digest, in calls to this node.
+        """
+
+    @_abc_1.abstractmethod
+    def SettleCheckpoint(
+        self,
+        request: _nodelet_pb2.SettleCheckpointRequest,
+        context: _aio.ServicerContext[_nodelet_pb2.SettleCheckpointRequest, _abc.Awaitable[_empty_pb2.Empty]],
+    ) -> _abc.Awaitable[_empty_pb2.Empty]:
+        """Stores a checkpoint now, or drops it. Returns once the node does not hold it, and will write no ref for it."""
 
     @_abc_1.abstractmethod
     def Fork(

@@ -5,8 +5,10 @@ What a nodelet keeps on its own disk. No service sends this."""
 
 from aenv_core.v1 import sandbox_pb2 as _sandbox_pb2
 from aenv_core.v1 import store_pb2 as _store_pb2
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -65,6 +67,40 @@ class SandboxRecord(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SandboxRecord: _TypeAlias = SandboxRecord  # noqa: Y015
+
+@_typing.final
+class CheckpointRecord(_message.Message):
+    """A snapshot that only this node has."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORMAT_VERSION_FIELD_NUMBER: _builtins.int
+    MANIFEST_FIELD_NUMBER: _builtins.int
+    REFS_FIELD_NUMBER: _builtins.int
+    STORE_AT_FIELD_NUMBER: _builtins.int
+    format_version: _builtins.int
+    """1."""
+    store_at: _builtins.float
+    """In seconds since 1970."""
+    @_builtins.property
+    def manifest(self) -> _store_pb2.Manifest: ...
+    @_builtins.property
+    def refs(self) -> _containers.RepeatedCompositeFieldContainer[_store_pb2.Ref]: ...
+    def __init__(
+        self,
+        *,
+        format_version: _builtins.int = ...,
+        manifest: _store_pb2.Manifest | None = ...,
+        refs: _abc.Iterable[_store_pb2.Ref] | None = ...,
+        store_at: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format_version", b"format_version", "manifest", b"manifest", "refs", b"refs", "store_at", b"store_at"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckpointRecord: _TypeAlias = CheckpointRecord  # noqa: Y015
 
 @_typing.final
 class GuestRecord(_message.Message):

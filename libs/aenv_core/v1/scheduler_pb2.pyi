@@ -633,11 +633,14 @@ class Snapshot(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     DISK_ONLY_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
+    DURABLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Works as `SandboxSpec.template`, as each of the names does."""
     sandbox_id: _builtins.str
     """Where it was taken."""
     disk_only: _builtins.bool
+    durable: _builtins.bool
+    """The repository has it, so it outlives its node."""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """"name:tag"."""
@@ -655,10 +658,11 @@ class Snapshot(_message.Message):
         resources: _sandbox_pb2.Resources | None = ...,
         disk_only: _builtins.bool = ...,
         created_at: _timestamp_pb2.Timestamp | None = ...,
+        durable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "disk_only", b"disk_only", "id", b"id", "names", b"names", "resources", b"resources", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "disk_only", b"disk_only", "durable", b"durable", "id", b"id", "names", b"names", "resources", b"resources", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -692,11 +696,14 @@ class CreateSnapshotRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DISK_ONLY_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     name: _builtins.str
     """Optional, with an optional ":tag". A name that a snapshot already has moves to the new one."""
     disk_only: _builtins.bool
     idempotency_key: _builtins.str
+    checkpoint: _builtins.bool
+    """Do not wait for the store, which gets it 10 seconds later unless it has been deleted."""
     def __init__(
         self,
         *,
@@ -704,10 +711,11 @@ class CreateSnapshotRequest(_message.Message):
         name: _builtins.str = ...,
         disk_only: _builtins.bool = ...,
         idempotency_key: _builtins.str = ...,
+        checkpoint: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_only", b"disk_only", "idempotency_key", b"idempotency_key", "name", b"name", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "disk_only", b"disk_only", "idempotency_key", b"idempotency_key", "name", b"name", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

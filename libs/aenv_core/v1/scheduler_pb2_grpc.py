@@ -255,7 +255,8 @@ class SchedulerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CreateSnapshot(self, request, context):
-        """Returns once the snapshot is whole in the repository. The sandbox keeps running.
+        """Returns once the snapshot is whole in the repository, or with `checkpoint` on the node. The sandbox
+        keeps running.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

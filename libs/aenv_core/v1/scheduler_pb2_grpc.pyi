@@ -58,7 +58,9 @@ class SchedulerStub:
     behind an error that a client has seen; GetEvents does not.
     """
     CreateSnapshot: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.CreateSnapshotRequest, _scheduler_pb2.Snapshot]
-    """Returns once the snapshot is whole in the repository. The sandbox keeps running."""
+    """Returns once the snapshot is whole in the repository, or with `checkpoint` on the node. The sandbox
+    keeps running.
+    """
     GetSnapshot: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SnapshotName, _scheduler_pb2.Snapshot]
     ListSnapshots: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ListSnapshotsRequest, _scheduler_pb2.ListSnapshotsResponse]
     """Newest first."""
@@ -201,7 +203,9 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
         request: _scheduler_pb2.CreateSnapshotRequest,
         context: _aio.ServicerContext[_scheduler_pb2.CreateSnapshotRequest, _abc.Awaitable[_scheduler_pb2.Snapshot]],
     ) -> _abc.Awaitable[_scheduler_pb2.Snapshot]:
-        """Returns once the snapshot is whole in the repository. The sandbox keeps running."""
+        """Returns once the snapshot is whole in the repository, or with `checkpoint` on the node. The sandbox
+        keeps running.
+        """
 
     @_abc_1.abstractmethod
     def GetSnapshot(

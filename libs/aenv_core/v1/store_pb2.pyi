@@ -376,6 +376,7 @@ class MachineState(_message.Message):
     CAPTURED_AT_MS_FIELD_NUMBER: _builtins.int
     LAG_MS_FIELD_NUMBER: _builtins.int
     CLOCKS_RUN_FROM_MS_FIELD_NUMBER: _builtins.int
+    TIMELESS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The UUID that the runtime's files were saved under."""
     captured_at_ms: _builtins.int
@@ -386,6 +387,8 @@ class MachineState(_message.Message):
     """Of a sandbox that its user or its deadline has paused: the time, as above, from which a restore adds to
     `lag_ms`. 0: its clocks stand still.
     """
+    timeless: _builtins.bool
+    """Nothing in it was running or waiting for a time, so it may be restored ahead of need and held."""
     @_builtins.property
     def runtime(self) -> _sandbox_pb2.RuntimeInfo: ...
     @_builtins.property
@@ -426,10 +429,11 @@ class MachineState(_message.Message):
         captured_at_ms: _builtins.int = ...,
         lag_ms: _builtins.int = ...,
         clocks_run_from_ms: _builtins.int = ...,
+        timeless: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory", "runtime", b"runtime", "state", b"state", "tools", b"tools"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "ancestors", b"ancestors", "captured_at_ms", b"captured_at_ms", "clocks_run_from_ms", b"clocks_run_from_ms", "id", b"id", "lag_ms", b"lag_ms", "memory", b"memory", "pages", b"pages", "runtime", b"runtime", "state", b"state", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "ancestors", b"ancestors", "captured_at_ms", b"captured_at_ms", "clocks_run_from_ms", b"clocks_run_from_ms", "id", b"id", "lag_ms", b"lag_ms", "memory", b"memory", "pages", b"pages", "runtime", b"runtime", "state", b"state", "timeless", b"timeless", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -55,6 +55,7 @@ from aenv_nodelet.pressure.limits import Limits
 from aenv_nodelet.pressure.loop import ControlLoop
 from aenv_nodelet.runtimes.choice import open_runtime
 from aenv_nodelet.sandboxes import upkeep
+from aenv_nodelet.sandboxes.checkpoints import Checkpoints
 from aenv_nodelet.sandboxes.deps import SandboxDeps
 from aenv_nodelet.sandboxes.index import Sandboxes
 from aenv_nodelet.sandboxes.records import Records
@@ -116,15 +117,27 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         warm = WarmSnapshots(guests, warm_pool, disks, repository, cache, recipe)
         images = Images(settings, blocks, disks, packers, cache, repository)
         stack.push_async_callback(images.close)
-        marks = folders.run / "requests"
-        times = scale, settings.node.keep_frozen_seconds
+        checkpoints = Checkpoints(folders.data / "checkpoints", cache, repository, warm_pool)
         sandboxes = Sandboxes(
-            SandboxDeps(guests, warm_pool, warm, cache, repository, records, admission, marks, *times)
+            SandboxDeps(
+                guests,
+                warm_pool,
+                warm,
+                cache,
+                repository,
+                records,
+                checkpoints,
+                admission,
+                folders.run / "requests",
+                scale,
+                settings.node.keep_frozen_seconds,
+            )
         )
         await sandboxes.recover(files_are_whole=files_are_whole)
+        checkpoints.recover(files_are_whole=files_are_whole)
         folders.mark_unsynced()
         stack.callback(folders.sync)
-        for part in (guests, warm_pool, repository, merger, disks, warm):
+        for part in (guests, warm_pool, repository, merger, disks, warm, checkpoints):
             stack.push_async_callback(part.close)
         stack.push_async_callback(sandboxes.detach)
 

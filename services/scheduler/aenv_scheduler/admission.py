@@ -119,6 +119,10 @@ class Admission:
             return reservation
         raise QueueTimeout(self._explain(need, action))
 
+    def has_room(self, need: Requirements) -> bool:
+        """At its home."""
+        return placement.choose(need, self._candidates(self._open([need.home], need))) is not None
+
     def count_waiting(self) -> dict[str, int]:
         creates = sum(bool(waiter.need.template) for waiter in self._waiting)
         return {"create": creates, "resume": len(self._waiting) - creates}

@@ -10,6 +10,7 @@ from aenv_scheduler.fleet import Fleet
 from aenv_scheduler.idempotency import IdempotencyKeys
 from aenv_scheduler.images import Images
 from aenv_scheduler.sandbox_refs import SandboxRefs
+from aenv_scheduler.snapshot_refs import SnapshotRefs
 from aenv_scheduler.templates import Templates
 from aenv_scheduler.timeouts import Timeouts
 
@@ -25,6 +26,7 @@ class Dependencies:
         self.admission = Admission(self.fleet, self.timeouts)
         self.claims = Claims(database, self.timeouts)
         self.idempotency_keys = IdempotencyKeys(database, self.claims, self.timeouts)
-        self.templates = Templates(settings.sandbox, store, self.timeouts)
+        self.templates = Templates(settings.sandbox, store, database, self.timeouts)
+        self.snapshot_refs = SnapshotRefs(store, self.timeouts)
         self.sandbox_refs = SandboxRefs(store, self.templates, self.timeouts)
         self.images = Images(settings.images, store, self.fleet, self.timeouts)

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from aenv_core.errors import InvalidArgument, NotFound
+from aenv_core.errors import AenvError, InvalidArgument, NotFound
 from aenv_core.runtimes import Runtime, runtime_of
 from aenv_core.tables import SandboxSettings
 from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_core.v1.store_pb2 import Digest, ListRefsRequest, Ref, RefName
 from aenv_core.v1.store_pb2_grpc import StoreStub
-from aenv_scheduler import names
+from aenv_scheduler import names, snapshot_refs
+from aenv_scheduler.db import checkpoints
+from aenv_scheduler.db.database import Database
 from aenv_scheduler.timeouts import Timeouts
 
 _BASE = "base"
@@ -54,6 +56,8 @@ class Template(NamedTuple):
     manifest: str
     info: ManifestInfo
     is_image: bool = False
+    # Of a checkpoint: the only node that has it.
+    node_id: str = ""
 
 
 def build_id(ref: Ref) -> str:
@@ -66,30 +70,41 @@ def _seeded_id(ref: Ref) -> str:
 
 
 class Templates:
-    def __init__(self, settings: SandboxSettings, store: StoreStub, timeouts: Timeouts) -> None:
+    def __init__(
+        self, settings: SandboxSettings, store: StoreStub, database: Database, timeouts: Timeouts
+    ) -> None:
         self.default = ManifestInfo(settings.cpu_count, settings.memory >> 20, settings.disk_size >> 20, None)
         self._store = store
+        self._database = database
         self._timeout = timeouts.lookup
         self._infos: LRUCache[str, ManifestInfo] = LRUCache(_CACHED_MANIFESTS)
 
     async def resolve(self, text: str) -> Template:
         """Names move, so the store is asked each time. Manifests never change, so they are remembered."""
         name = names.parse(text)
-        if (ref := await self.ref(name)) is None:
+        if not (held := await self._checkpoint(name)):
+            ref = await self._stored(name)
+        elif held.lost and not held.void:
+            raise AenvError(f"the snapshot {text} was lost on node {held.node_id} before the store had it")
+        elif not held.void:
+            size, runtime = snapshot_refs.size_of(held.ref), held.runtime
+            saved = runtime_of(runtime) if runtime.name else None
+            info = ManifestInfo(size.cpu_count, size.memory_mib, size.disk_mib, saved)
+            return Template(held.id, held.ref.manifest, info, node_id=held.node_id)
+        else:
+            ref = None
+        if ref is None:
             raise NotFound(f"the template or snapshot {text} was not found")
         return Template(ref.labels.get("template_id", name.name), ref.manifest, await self.info_of(ref))
 
     async def ref(self, name: names.Name) -> Ref | None:
-        """A build's id works as a tag."""
-        ref = await self.find(name.ref)
-        if ref is None and names.is_build_id(name.tag):
-            ref = await self.find(f"builds/{name.tagged}")
-            return ref or next(
-                (one for one in await self.tagged(name.name) if build_id(one) == name.tag), None
-            )
-        return ref
+        """Of a template, a snapshot or a checkpoint."""
+        if held := await self._checkpoint(name):
+            return held.ref if held.is_there else None
+        return await self._stored(name)
 
     async def find(self, place: str) -> Ref | None:
+        """In the store."""
         try:
             return await self._store.GetRef(RefName(name=place), timeout=self._timeout)
         except NotFound:
@@ -97,7 +112,10 @@ class Templates:
 
     async def tagged(self, name: str) -> list[Ref]:
         """The ref of each tag that a name has."""
-        return [ref async for ref in self.walk("templates/", f"{name}:")]
+        held = await self._database.read(lambda connection: checkpoints.named(connection, name))
+        taken = {f"templates/{one.name}" for one in held}
+        stored = [ref async for ref in self.walk("templates/", f"{name}:") if ref.name not in taken]
+        return stored + [one.ref for one in held if one.is_there]
 
     async def walk(self, folder: str, stem: str = "", after: str = "") -> AsyncIterator[Ref]:
         """A folder's refs that begin with `stem`. The store reads all that it lists, so pages start small."""
@@ -130,3 +148,18 @@ class Templates:
                 runtime_of(manifest.machine.runtime) if manifest.HasField("machine") else None,
             )
         return self._infos[digest]
+
+    async def _checkpoint(self, name: names.Name) -> checkpoints.Checkpoint | None:
+        """To be asked before the store, as a row goes only once the refs are right."""
+        key = name.name if name.is_snapshot_id else name.tagged
+        return await self._database.read(lambda connection: checkpoints.find(connection, key))
+
+    async def _stored(self, name: names.Name) -> Ref | None:
+        """A build's id works as a tag."""
+        ref = await self.find(name.ref)
+        if ref is None and names.is_build_id(name.tag):
+            ref = await self.find(f"builds/{name.tagged}")
+            return ref or next(
+                (one for one in await self.tagged(name.name) if build_id(one) == name.tag), None
+            )
+        return ref

@@ -11,7 +11,7 @@ import structlog
 from sqlalchemy import Select, delete, select
 
 from aenv_core.errors import AenvError
-from aenv_core.tasks import Tasks, set_or_timeout
+from aenv_core.tasks import SingleFlight, Tasks, set_or_timeout
 from aenv_core.v1.sandbox_pb2 import END_REASON_EXPIRED
 from aenv_scheduler import idempotency
 from aenv_scheduler.db import events, nodes
@@ -20,6 +20,7 @@ from aenv_scheduler.db.schema import prunings, sandboxes
 from aenv_scheduler.db.transaction import Transaction
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, EVERY_EPOCH, Pruning
+from aenv_scheduler.operations import checkpoints
 from aenv_scheduler.operations.draining import finish_abandoned
 
 log = structlog.get_logger()
@@ -46,9 +47,17 @@ def start(deps: Dependencies, tasks: Tasks) -> None:
         if deps.directory.trusted:
             await finish_abandoned(deps)
 
+    async def settle_checkpoints() -> None:
+        under_way = SingleFlight[str, None]()
+        try:
+            await repeat(partial(checkpoints.settle_those_due, deps, under_way), tick)
+        finally:
+            await under_way.cancel()
+
     tick = deps.timeouts.tick
     for job in (watch_nodes, deps.claims.renew, tidy):
         tasks.spawn(repeat(job, tick))
+    tasks.spawn(settle_checkpoints())
     tasks.spawn(repeat(finish_moves, deps.timeouts.slow_tick))
     tasks.spawn(repeat(partial(prune, deps, deque()), deps.timeouts.slow_tick, deps.directory.prunable))
     tasks.spawn(repeat(lambda: deps.sandbox_refs.forget_stale(time.time()), 3600 * tick))

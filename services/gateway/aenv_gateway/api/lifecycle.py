@@ -131,6 +131,7 @@ async def create_snapshot(call: Call, body: requests.NewSnapshot) -> replies.Sna
         sandbox_id=call.sandbox_id,
         name=body.name or "",
         disk_only=body.memory is False,
+        checkpoint=body.wait is False,
         idempotency_key=call.idempotency_key,
     )
     return replies.Snapshot.of(await call.make(call.scheduler.CreateSnapshot(request, timeout=call.seconds)))

@@ -180,6 +180,7 @@ class Snapshot(Model):
     memory_mb: int
     disk_size_mb: int
     memory: bool
+    durable: bool
     created_at: datetime
     updated_at: datetime
 
@@ -193,6 +194,7 @@ class Snapshot(Model):
             memory_mb=snapshot.resources.memory_mib,
             disk_size_mb=snapshot.resources.disk_mib,
             memory=not snapshot.disk_only,
+            durable=snapshot.durable,
             created_at=_time(snapshot.created_at),
             updated_at=_time(snapshot.created_at),
         )

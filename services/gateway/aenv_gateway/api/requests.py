@@ -231,6 +231,7 @@ class Rollback(Model):
 class NewSnapshot(Model):
     name: str | None = None
     memory: StrictBool | None = Field(None, description="False: keep only the disk.")
+    wait: StrictBool | None = Field(None, description="False: return before the store has it.")
 
 
 class Page(Model):

@@ -76,20 +76,32 @@ class NodeletService(NodeletServicer):
     async def Capture(self, request: pb.CaptureRequest, context: Any) -> pb.CaptureResponse:
         return await self._finish(self._capture(request))
 
+    async def TakeCheckpoint(
+        self, request: pb.TakeCheckpointRequest, context: Any
+    ) -> sandbox_pb2.RuntimeInfo:
+        return await self._finish(self._take_checkpoint(request))
+
+    async def SettleCheckpoint(self, request: pb.SettleCheckpointRequest, context: Any) -> Empty:
+        checkpoints = self._sandboxes.deps.checkpoints
+        await (self._finish(checkpoints.drop(request.id)) if request.drop else checkpoints.store(request.id))
+        return Empty()
+
     async def Fork(self, request: pb.NodeForkRequest, context: Any) -> pb.NodeForkResponse:
         return await self._finish(self._fork(request))
 
     async def Rollback(self, request: pb.NodeRollbackRequest, context: Any) -> SandboxStatus:
         size = self._sandboxes.find(request.target.sandbox_id).record.sandbox.spec.resources
-        warm = self._sandboxes.deps.warm_snapshots
         try:
-            source = await warm.startable(request.manifest, size)
-            owes_command = await warm.owes_command(request.manifest)
+            source = await self._sandboxes.startable(request.manifest, size)
+            owes_command = await self._sandboxes.owes_command(request.manifest)
         except AenvError as error:
             raise _failure(f"roll back sandbox {request.target.sandbox_id}", error) from None
-        return await self._move(
-            request.target, Verb.ROLL_BACK, lambda it: it.roll_back(source, owes_command=owes_command)
-        )
+        if source.machine.timeless:
+            self._sandboxes.deps.warm_pool.expect(source)
+        with self._sandboxes.deps.cache.lease(source):
+            return await self._move(
+                request.target, Verb.ROLL_BACK, lambda it: it.roll_back(source, owes_command=owes_command)
+            )
 
     async def GetMetrics(
         self, request: sandbox_pb2.GetMetricsRequest, context: Any
@@ -136,7 +148,7 @@ class NodeletService(NodeletServicer):
     async def _capture(self, request: pb.CaptureRequest) -> pb.CaptureResponse:
         deps = self._sandboxes.deps
         manifest, lease = await self._sandboxes.act(
-            request.target, Verb.CAPTURE, lambda sandbox: sandbox.capture(disk_only=request.disk_only)
+            request.target, Verb.CAPTURE, lambda sandbox: sandbox.snapshot(disk_only=request.disk_only)
         )
         with lease:
             try:
@@ -149,6 +161,16 @@ class NodeletService(NodeletServicer):
                 raise _failure(f"store a snapshot of {request.target.sandbox_id}", error) from None
             deps.cache.keep(lease.parts)
         return pb.CaptureResponse(manifest=digest)
+
+    async def _take_checkpoint(self, request: pb.TakeCheckpointRequest) -> sandbox_pb2.RuntimeInfo:
+        deps, target, disk_only = self._sandboxes.deps, request.capture.target, request.capture.disk_only
+        async with deps.repository.backlog.room(f"take a checkpoint of sandbox {target.sandbox_id}"):
+            manifest, lease = await self._sandboxes.act(
+                target, Verb.CAPTURE, lambda sandbox: sandbox.snapshot(disk_only=disk_only)
+            )
+        with lease:
+            deps.checkpoints.add(request, manifest)
+        return manifest.machine.runtime
 
     async def _fork(self, request: pb.NodeForkRequest) -> pb.NodeForkResponse:
         manifest, lease = await self._sandboxes.act(

@@ -127,7 +127,8 @@ async def renew_lease_forever(
 
     async def renew() -> None:
         waiting = [one.record for one in sandboxes.by_id.values() if one.state in (HIBERNATING, CAPTURED)]
-        digests = digests_in(b"\n".join(record.paused.SerializeToString() for record in waiting))
+        manifests = [*(record.paused for record in waiting), *sandboxes.deps.checkpoints.manifests]
+        digests = digests_in(b"\n".join(manifest.SerializeToString() for manifest in manifests))
         try:
             digests |= await asyncio.to_thread(_under_guests, guests)
             lease = NodeLease(node_id=settings.node.id, digests=digests)

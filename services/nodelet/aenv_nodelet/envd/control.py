@@ -91,6 +91,10 @@ class Memory(BaseModel):
         return self.total - self.free
 
 
+class _Timeless(BaseModel):
+    timeless: bool
+
+
 class _FreeSpace(BaseModel):
     extents: list[tuple[Count, Count]]
 
@@ -163,6 +167,9 @@ class Envd:
 
     async def activity(self) -> Activity:
         return await self._get("/activity", Activity)
+
+    async def is_timeless(self) -> bool:
+        return (await self._get("/timeless", _Timeless)).timeless
 
     async def memory(self) -> Memory:
         return await self._get("/memory", Memory)

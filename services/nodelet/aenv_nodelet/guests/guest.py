@@ -413,7 +413,7 @@ class Guest:
         if state_id:
             manifest.machine.id = state_id
             manifest.machine.captured_at_ms, manifest.machine.lag_ms = captured_at_ms, 0
-            manifest.machine.clocks_run_from_ms = 0
+            manifest.machine.clocks_run_from_ms, manifest.machine.timeless = 0, False
             manifest.machine.admissions[:] = self.cell.network.admissions
         else:
             manifest.ClearField("machine")

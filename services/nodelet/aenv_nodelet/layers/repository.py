@@ -10,7 +10,7 @@ import errno
 import functools
 import os
 import shutil
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 import structlog
@@ -87,9 +87,16 @@ class Repository:
         return await self.manifest(found.manifest)
 
     async def name(
-        self, ref: str, digest: str, *, if_absent: bool = False, sandbox: Sandbox | None = None
+        self,
+        ref: str,
+        digest: str,
+        *,
+        if_absent: bool = False,
+        sandbox: Sandbox | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> None:
-        request = PutRefRequest(ref=Ref(name=ref, manifest=digest, sandbox=sandbox), if_absent=if_absent)
+        named = Ref(name=ref, manifest=digest, sandbox=sandbox, labels=labels)
+        request = PutRefRequest(ref=named, if_absent=if_absent)
         try:
             await self._store.PutRef(request, timeout=self._timeout)
         except AlreadyExists:

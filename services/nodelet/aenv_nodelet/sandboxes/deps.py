@@ -10,6 +10,7 @@ from aenv_nodelet.guests.lifecycle import Guests
 from aenv_nodelet.guests.room import Room
 from aenv_nodelet.layers.cache import Cache
 from aenv_nodelet.layers.repository import Repository
+from aenv_nodelet.sandboxes.checkpoints import Checkpoints
 from aenv_nodelet.sandboxes.records import Records
 from aenv_nodelet.warm.pool import WarmPool
 from aenv_nodelet.warm.snapshots import WarmSnapshots
@@ -47,6 +48,7 @@ class SandboxDeps:
     cache: Cache
     repository: Repository
     records: Records
+    checkpoints: Checkpoints
     room: Admission
     # The folder of the marks that `OpenRequests` makes.
     request_marks: Path

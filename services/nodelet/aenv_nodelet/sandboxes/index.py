@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from aenv_core.errors import AenvError, InvalidArgument, NoCapacity, NotFound, StaleEpoch, Unsupported
+from aenv_core.manifests import CHECKPOINT_PREFIX
 from aenv_core.v1 import sandbox_pb2 as pb
 from aenv_core.v1.nodelet_pb2 import Capacity, StartRequest, Target
 from aenv_core.v1.record_pb2 import SandboxRecord
@@ -76,6 +77,17 @@ class Sandboxes:
             sandbox = self.by_id.get(request.sandbox.id) or self._add(records.first(request.sandbox))
             if status := await sandbox.owner.run(functools.partial(self._start, sandbox, request, source)):
                 return status
+
+    async def startable(self, digest: str, size: pb.Resources) -> Manifest:
+        """What to restore for a template, a snapshot or a checkpoint. The result is shared."""
+        if digest.startswith(CHECKPOINT_PREFIX):
+            return await self.deps.checkpoints.find(digest.removeprefix(CHECKPOINT_PREFIX))
+        return await self.deps.warm_snapshots.startable(digest, size)
+
+    async def owes_command(self, digest: str) -> bool:
+        return not digest.startswith(CHECKPOINT_PREFIX) and await self.deps.warm_snapshots.owes_command(
+            digest
+        )
 
     def note_move(self, sandbox: Sandbox, before: State) -> None:
         self.counts[before] -= 1
@@ -220,7 +232,7 @@ class Sandboxes:
                     disk=source.disk,
                     drives=source.drives,
                 )
-            owes_command = reusable and await self.deps.warm_snapshots.owes_command(request.manifest)
+            owes_command = reusable and await self.owes_command(request.manifest)
             await sandbox.start(source, request.timeout_seconds, reusable=reusable, owes_command=owes_command)
         except (AenvError, OSError) as error:
             # Only these kinds tell the caller something about its request.
@@ -241,7 +253,7 @@ class Sandboxes:
             raise AenvError("this node does not hold its paused state, and the store never had it")
         if request.paused_epoch:
             return await repository.manifest(request.manifest)
-        return await self.deps.warm_snapshots.startable(request.manifest, request.sandbox.spec.resources)
+        return await self.startable(request.manifest, request.sandbox.spec.resources)
 
     async def _forget(self, sandbox: Sandbox) -> None:
         if self.by_id.get(sandbox.id) is not sandbox:

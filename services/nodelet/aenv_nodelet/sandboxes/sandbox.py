@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, Protocol
 
+from aenv_core import metrics
 from aenv_core.errors import AenvError, NoCapacity, StaleEpoch, Uncapturable
 from aenv_core.v1 import sandbox_pb2 as pb
 from aenv_core.v1.record_pb2 import SandboxRecord
@@ -41,6 +42,9 @@ from aenv_nodelet.sandboxes.states import (
 )
 from aenv_nodelet.sandboxes.strain import StrainLog
 from aenv_nodelet.sandboxes.watch import watch
+
+# A snapshot waits this long for envd to say whether anything in the guest waits for a time.
+TIMELESS_SECONDS = 0.1
 
 
 class Index(Protocol):
@@ -194,6 +198,22 @@ class Sandbox:
         with self.naming_failure(Verb.CAPTURE):
             return await guest.capture(disk_only=disk_only)
 
+    async def snapshot(self, *, disk_only: bool) -> tuple[Manifest, Lease]:
+        """A capture that tells whether it may be restored ahead."""
+        guest = await self.sleep.awake()
+        last_traffic, timeless = guest.last_traffic, False
+        if not disk_only and not self.requests.count:
+            with metrics.stage("look"), contextlib.suppress(AenvError, TimeoutError):
+                async with (
+                    asyncio.timeout(TIMELESS_SECONDS * self._deps.deadline_scale),
+                    guest.asking() as envd,
+                ):
+                    timeless = await envd.is_timeless()
+        manifest, lease = await self.capture(disk_only=disk_only)
+        if timeless and guest.last_traffic == last_traffic and guest.machine.signal_timer == math.inf:
+            manifest.machine.timeless = True
+        return manifest, lease
+
     async def roll_back(self, source: Manifest, *, owes_command: bool) -> None:
         """The record names one guest or the other, and a crash clears the guest that it does not name."""
         old = self.guest
@@ -201,7 +221,9 @@ class Sandbox:
             guest = await self.start_guest(source, reusable=True, owes_command=owes_command)
             await self.move_into(guest, Verb.ROLL_BACK)
         if old:
-            await self._deps.guests.stop(old)
+            await old.disconnect()
+            # The kernel takes long to free a large guest's memory.
+            self._deps.operations.spawn(self._deps.guests.stop(old))
         self.journal.note("rolled back")
 
     async def end(self, reason: pb.EndReason.ValueType, detail: str) -> None:

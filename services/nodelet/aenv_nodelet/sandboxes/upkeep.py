@@ -30,7 +30,7 @@ async def end_those_whose_disk_fails(sandboxes: Sandboxes) -> None:
 
 
 async def pause_all(sandboxes: Sandboxes, *, force: bool) -> None:
-    """Takes no more sandboxes, pauses those that run, and waits for the store to have them."""
+    """Takes no more sandboxes, pauses those that run, and waits for the store to have all."""
     turns = asyncio.Semaphore(max(cores(), 4))
     problems: list[str] = []
 
@@ -54,8 +54,11 @@ async def pause_all(sandboxes: Sandboxes, *, force: bool) -> None:
         sandboxes.stopping = False
         raise WrongState(problems[0] + (f" (and {len(problems) - 1} more)" if problems[1:] else ""))
 
+    checkpoints = sandboxes.deps.checkpoints
+    checkpoints.hurry()
+
     def unsettled() -> int:
-        return len(sandboxes.unreported) + 2 * sandboxes.counts[CAPTURED]
+        return len(sandboxes.unreported) + 2 * sandboxes.counts[CAPTURED] + len(checkpoints.manifests)
 
     with contextlib.suppress(TimeoutError):
         while left := unsettled():

@@ -1,7 +1,7 @@
 """The warm pool: guests of the templates in demand, restored ahead and held before their first instruction.
 
-A user's snapshot is never held. Its guest's monotonic clock would run on meanwhile, and the timers of what
-the user left running would see a gap that differs from start to start.
+A held guest's monotonic clock runs on, so the timers of what a user left running would see a gap that differs
+from start to start. A user's snapshot is therefore held only if it is timeless, and only for rollbacks.
 """
 
 import asyncio
@@ -65,7 +65,7 @@ class WarmPool:
         return sum(len(template.ready) for template in self._templates.values())
 
     def expect(self, source: Manifest) -> None:
-        """Counts a start from this warm snapshot."""
+        """Counts a start from this warm or timeless snapshot."""
         if self._size:
             template = self._templates.pop(source.machine.id, _Template(source))
             template.demand.note()
@@ -93,6 +93,12 @@ class WarmPool:
             except AenvError as error:
                 log.warning("a guest from the warm pool did not start", error=str(error))
         return await self._guests.start(source, size, identity, egress, reusable=reusable, claimed=claimed)
+
+    def forget(self, source: Manifest) -> None:
+        """For a snapshot that has been deleted."""
+        if template := self._templates.get(source.machine.id):
+            template.demand = Demand()
+            self._changed.set()
 
     def distrust(self) -> None:
         """Drops every held guest, because a device that they may use has died."""

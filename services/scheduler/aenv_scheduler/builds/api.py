@@ -19,6 +19,7 @@ from aenv_scheduler.builds import catalog, inputs
 from aenv_scheduler.builds.runs import Runs
 from aenv_scheduler.db import builds
 from aenv_scheduler.dependencies import Dependencies
+from aenv_scheduler.operations.checkpoints import resolve_in_store
 
 
 class TemplatesService(TemplatesServicer):
@@ -62,7 +63,7 @@ class TemplatesService(TemplatesServicer):
         build = await deps.database.read(partial(builds.get, build_id=_checked(request.build_id)))
         for files_hash in inputs.upload_hashes(blueprint):
             await inputs.renew_upload(deps, files_hash)
-        base = await deps.templates.resolve(blueprint.template) if blueprint.template else None
+        base = await resolve_in_store(deps, blueprint.template) if blueprint.template else None
         usual = base.info if base else deps.templates.default
         order = BuildOrder(
             blueprint=blueprint,
@@ -93,7 +94,7 @@ class TemplatesService(TemplatesServicer):
 
     async def GetTemplateConfig(self, request: pb.TemplateName, context: object) -> pb.TemplateConfig:
         deps = self._deps
-        digest = Digest(digest=(await deps.templates.resolve(request.name)).manifest)
+        digest = Digest(digest=(await resolve_in_store(deps, request.name)).manifest)
         recipe = (await deps.store.GetManifest(digest, timeout=deps.timeouts.lookup)).recipe
         return pb.TemplateConfig(
             env=recipe.env, user=recipe.user or "root", workdir=recipe.workdir, image=recipe.config

@@ -17,8 +17,9 @@ from aenv_core.v1 import templates_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_core.v1.store_pb2 import PutRefRequest, Ref, RefName
 from aenv_scheduler import limits, names
-from aenv_scheduler.db import builds
+from aenv_scheduler.db import builds, checkpoints
 from aenv_scheduler.dependencies import Dependencies
+from aenv_scheduler.snapshot_refs import is_snapshot
 from aenv_scheduler.templates import ManifestInfo, Template, build_id
 
 _POLL_SECONDS = 0.2
@@ -37,14 +38,14 @@ def largest_size(build: pb.Build) -> Resources:
 async def check_size(deps: Dependencies, text: str, template: Template, asked: Resources) -> None:
     """A template's own size is within its largest, so only a larger sandbox costs a look-up."""
     grows = asked.cpu_count > template.info.cpu_count or asked.memory_mib > template.info.memory_mib
-    if grows and (ref := await deps.templates.ref(names.parse(text))):
+    if grows and not template.node_id and (ref := await deps.templates.ref(names.parse(text))):
         limits.check_within(asked, largest_size(await _build(deps, ref)), f"start {text}")
 
 
 async def check_free(deps: Dependencies, name: names.Name) -> None:
     if name.is_snapshot_id:
         raise InvalidArgument(f"cannot name a template {name.name}: that has the form of a snapshot's id")
-    if any(map(_is_snapshot, await deps.templates.tagged(name.name))):
+    if any(map(is_snapshot, await deps.templates.tagged(name.name))):
         raise AlreadyExists(f"cannot name a template {name.name}: a snapshot has that name")
 
 
@@ -59,6 +60,8 @@ async def publish(deps: Dependencies, build: pb.Build, manifest: str) -> None:
         holder = await deps.templates.find(place)
         if holder is None or int(holder.labels.get("asked", "0")) <= asked:
             await _put(deps, Ref(name=place, manifest=manifest, labels=labels))
+            # From a checkpoint that was lost.
+            await deps.database.write(partial(checkpoints.take_name, name=f"{build.template}:{tag}"))
 
 
 async def resolve_when_built(deps: Dependencies, text: str, hung_up: asyncio.Event) -> Template:
@@ -161,13 +164,13 @@ def _is_under_way(build: pb.Build, patience: float) -> bool:
 
 
 async def _target(deps: Dependencies, text: str) -> Ref:
-    if (ref := await deps.templates.ref(names.parse(text))) is None or _is_snapshot(ref):
+    if (ref := await deps.templates.ref(names.parse(text))) is None or is_snapshot(ref):
         raise _not_found(text)
     return ref
 
 
 async def _tags(deps: Dependencies, name: str) -> list[Ref]:
-    return [ref for ref in await deps.templates.tagged(name) if not _is_snapshot(ref)]
+    return [ref for ref in await deps.templates.tagged(name) if not is_snapshot(ref)]
 
 
 async def _by_template(deps: Dependencies, after: str) -> AsyncIterator[list[Ref]]:
@@ -176,7 +179,7 @@ async def _by_template(deps: Dependencies, after: str) -> AsyncIterator[list[Ref
         if group and _name(ref).name != _name(group[0]).name:
             yield group
             group = []
-        if not _is_snapshot(ref) and _name(ref).name != after:
+        if not is_snapshot(ref) and _name(ref).name != after:
             group.append(ref)
     if group:
         yield group
@@ -241,10 +244,6 @@ def _untagged(text: str) -> str:
 def _name(ref: Ref) -> names.Name:
     name, _, tag = ref.name.partition("/")[2].partition(":")
     return names.Name(name, tag)
-
-
-def _is_snapshot(ref: Ref) -> bool:
-    return names.is_snapshot_id(ref.labels.get("template_id", ""))
 
 
 def _not_found(text: str) -> NotFound:

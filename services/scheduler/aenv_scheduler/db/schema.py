@@ -117,6 +117,22 @@ idempotency_keys = Table(
     Index("receipts_by_age", "changed"),
 )
 
+# One `checkpoints.Checkpoint` a row.
+checkpoints = Table(
+    "checkpoints",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("node_id", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("ref", LargeBinary, nullable=False),
+    Column("runtime", LargeBinary, nullable=False),
+    Column("void", Boolean, nullable=False),
+    Column("lost", Boolean, nullable=False),
+    Column("due", Double, nullable=False),
+    Index("checkpoints_by_name", "name"),
+    Index("checkpoints_by_due", "due"),
+)
+
 # Each scheduler's list of the claims that it is still working under.
 replicas = Table(
     "replicas",

@@ -22,7 +22,7 @@ from aenv_scheduler.db.schema import sandboxes
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import PAUSED, RUNNING, Entry
 from aenv_scheduler.fleet import Node
-from aenv_scheduler.operations import resuming, running
+from aenv_scheduler.operations import checkpoints, resuming, running
 from aenv_scheduler.placement import Requirements
 
 log = structlog.get_logger()
@@ -64,6 +64,7 @@ async def drain(deps: Dependencies, node_id: str) -> pb.Node:
                 f"the first: {next(iter(failures.values()))}"
             )
         elif last:
+            await checkpoints.store_those_of(deps, node_id)
             await deps.fleet.refresh()
             return node.describe()
         await asyncio.sleep(_POLL_SECONDS)

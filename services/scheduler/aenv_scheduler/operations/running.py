@@ -24,6 +24,7 @@ from aenv_core.v1.sandbox_pb2 import END_REASON_KILLED, SandboxStatus
 from aenv_scheduler import limits
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, PAUSED, RUNNING, Entry, existing
+from aenv_scheduler.operations import checkpoints
 from aenv_scheduler.operations.asking import catch_up
 from aenv_scheduler.templates import ManifestInfo
 
@@ -146,8 +147,11 @@ async def roll_back(deps: Dependencies, request: pb.RollbackSandboxRequest) -> E
         node = await deps.fleet.find(entry.node_id)
         offered = runtime_of(node.info.runtime if node else entry.status.runtime)
         refusal = f"cannot roll back sandbox {entry.id} to {request.snapshot}"
-        _check_fit(entry, offered, await deps.templates.info(snapshot.manifest), refusal)
-        order = nodelet_pb2.NodeRollbackRequest(target=entry.target, manifest=snapshot.manifest)
+        info = snapshot.info if snapshot.node_id else await deps.templates.info(snapshot.manifest)
+        _check_fit(entry, offered, info, refusal)
+        at_hand = snapshot.node_id == entry.node_id and snapshot.info.runtime
+        manifest = (snapshot if at_hand else await checkpoints.in_store(deps, snapshot)).manifest
+        order = nodelet_pb2.NodeRollbackRequest(target=entry.target, manifest=manifest)
         async with deps.fleet.calling(entry.node_id) as nodelet:
             status = await nodelet.Rollback(order, timeout=deps.timeouts.transfer)
         return existing(await deps.directory.change(entry.id, note), entry.id)

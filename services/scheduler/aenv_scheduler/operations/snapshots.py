@@ -1,26 +1,23 @@
-"""Snapshots, which are refs in the store and nothing in the database.
-
-snapshots/<id>            makes it exist: written first and deleted last
-taken/<sandbox id>/<id>   the same, to list by sandbox
-templates/<name>:<tag>    its name, until a later snapshot takes that
-"""
+"""Taking, finding and deleting snapshots. Each is refs in the store, or for a while a checkpoint."""
 
 import asyncio
 import contextlib
 import re
+from collections.abc import Sequence
 
 from aenv_core.errors import AenvError, AlreadyExists, InvalidArgument, NotFound, TimedOut, Unavailable
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.nodelet_pb2 import CaptureRequest
-from aenv_core.v1.sandbox_pb2 import Resources
-from aenv_core.v1.store_pb2 import ListRefsRequest, PutRefRequest, Ref, RefName
-from aenv_scheduler import limits, names
+from aenv_core.v1.store_pb2 import ListRefsRequest, Ref
+from aenv_scheduler import limits, names, snapshot_refs
+from aenv_scheduler.db import checkpoints as checkpoint_rows
+from aenv_scheduler.db.checkpoints import Checkpoint
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import Entry
 from aenv_scheduler.idempotency import IdempotentCall
+from aenv_scheduler.operations import checkpoints
 from aenv_scheduler.operations.running import while_running
-
-_SIZES = ("cpu_count", "memory_mib", "disk_mib")
+from aenv_scheduler.snapshot_refs import id_of, is_snapshot
 
 
 async def create(
@@ -30,6 +27,8 @@ async def create(
     if name and name.is_snapshot_id:
         raise InvalidArgument(f"cannot name a snapshot {name.name}: that has the form of a snapshot's id")
 
+    tagged = name.tagged if name else ""
+
     async def capture(entry: Entry, snapshot_id: str) -> Ref:
         if name:
             await _check_not_a_template(deps, name)
@@ -38,10 +37,17 @@ async def create(
             captured = await nodelet.Capture(order, timeout=deps.timeouts.transfer)
         if hung_up.is_set() and not request.idempotency_key:
             raise Unavailable(f"did not keep the snapshot of sandbox {entry.id}: the caller has hung up")
-        labels = {size: str(getattr(entry.sandbox.spec.resources, size)) for size in _SIZES}
-        labels |= {"template_id": snapshot_id, "sandbox_id": entry.id, "name": name.tagged if name else ""}
-        labels["kind"] = "disk" if request.disk_only else "memory"
-        return Ref(name=f"snapshots/{snapshot_id}", manifest=captured.manifest, labels=labels)
+        return snapshot_refs.new(
+            snapshot_id, entry.sandbox, tagged, captured.manifest, disk_only=request.disk_only
+        )
+
+    async def checkpoint(call: IdempotentCall) -> pb.Snapshot:
+        async def take(entry: Entry) -> pb.Snapshot:
+            if name:
+                await _check_not_a_template(deps, name)
+            return await checkpoints.take(deps, entry, tagged, request.disk_only, call, hung_up)
+
+        return await while_running(deps, request.sandbox_id, "snapshot", take)
 
     async def work(call: IdempotentCall) -> pb.Snapshot:
         # An attempt that lost its scheduler or the store may have got this far.
@@ -50,29 +56,36 @@ async def create(
             deps, request.sandbox_id, "snapshot", lambda entry: capture(entry, call.subject)
         )
         try:
-            stored = [await _put(deps, ref, place) for place in _places(ref)]
+            for place in snapshot_refs.places(ref) + [f"templates/{tagged}"] * bool(name):
+                await deps.snapshot_refs.put(ref, place)
+            if name:
+                await deps.database.write(lambda connection: checkpoint_rows.take_name(connection, tagged))
         except AenvError as error:
             # A removal that a slow store carried out late would undo what the retry has finished.
             if not (call.key and isinstance(error, Unavailable | TimedOut)):
                 with contextlib.suppress(AenvError):
                     await _remove(deps, ref)
             raise
-        snapshot = _describe(stored[0], named=bool(name))
+        snapshot = snapshot_refs.describe(ref, named=bool(name))
         if call.key:
             await deps.database.write(lambda connection: call.record(connection, snapshot))
         return snapshot
 
-    key = request.idempotency_key
-    return await deps.idempotency_keys.once(key, request, pb.Snapshot, work, hung_up, names.new_snapshot_id())
+    key, take = request.idempotency_key, checkpoint if request.checkpoint else work
+    return await deps.idempotency_keys.once(key, request, pb.Snapshot, take, hung_up, names.new_snapshot_id())
 
 
 async def get(deps: Dependencies, text: str) -> pb.Snapshot:
     ref = await _resolve(deps, text)
-    return _describe(ref, await _has_its_name(deps, ref))
+    return snapshot_refs.describe(ref, await _has_its_name(deps, ref))
 
 
 async def delete(deps: Dependencies, text: str) -> None:
-    if not await _remove(deps, await _resolve(deps, text)):
+    name = names.parse(text)
+    if name.is_snapshot_id and await checkpoints.delete(deps, name.name):  # a lost one too
+        return
+    ref = await _resolve(deps, text)
+    if not (await checkpoints.delete(deps, id_of(ref)) or await _remove(deps, ref)):
         raise NotFound(f"the snapshot {text} was not found")
 
 
@@ -85,87 +98,58 @@ async def page(deps: Dependencies, request: pb.ListSnapshotsRequest) -> pb.ListS
     if request.name:
         refs = await _named(deps, names.parse(request.name))
         refs = [ref for ref in refs if request.sandbox_id in ("", ref.labels["sandbox_id"])]
-        refs = sorted((ref for ref in refs if _id(ref) > request.page_token), key=_id)
-        refs, more = refs[:size], len(refs) > size
+        refs = sorted((ref for ref in refs if id_of(ref) > request.page_token), key=id_of)
+        refs, last = refs[:size], id_of(refs[size - 1]) if len(refs) > size else ""
     else:
         prefix = f"taken/{request.sandbox_id}/" if request.sandbox_id else "snapshots/"
         after = request.page_token and prefix + request.page_token
+        held = await deps.database.read(lambda c: checkpoint_rows.after(c, request.page_token))
         listed = await deps.store.ListRefs(
             ListRefsRequest(prefix=prefix, after=after, limit=size), timeout=deps.timeouts.call
         )
-        refs, more = list(listed.refs), listed.more
+        last = id_of(listed.refs[-1]) if listed.more else ""
+        refs = _with_checkpoints(listed.refs, held, request.sandbox_id, last)
+        refs, last = refs[:size], id_of(refs[size - 1]) if len(refs) > size else last
     named = await asyncio.gather(*(_has_its_name(deps, ref) for ref in refs))
-    return pb.ListSnapshotsResponse(
-        snapshots=map(_describe, refs, named), next_page_token=_id(refs[-1]) if more else ""
-    )
+    return pb.ListSnapshotsResponse(snapshots=map(snapshot_refs.describe, refs, named), next_page_token=last)
+
+
+def _with_checkpoints(stored: Sequence[Ref], held: list[Checkpoint], sandbox_id: str, last: str) -> list[Ref]:
+    """In order, and up to the id `last` if there is one."""
+    refs = {id_of(ref): ref for ref in stored}
+    for one in held:
+        refs.pop(one.id, None)
+        if one.is_there and sandbox_id in ("", one.ref.labels["sandbox_id"]) and one.id <= (last or one.id):
+            refs[one.id] = one.ref
+    return sorted(refs.values(), key=id_of)
 
 
 async def _named(deps: Dependencies, name: names.Name) -> list[Ref]:
     if name.tag or name.is_snapshot_id:
-        found = [ref] if (ref := await deps.templates.find(name.ref)) else []
-        return [ref for ref in found if _is_snapshot(ref)]
-    return list(filter(_is_snapshot, await deps.templates.tagged(name.name)))
+        return [ref] if (ref := await deps.templates.ref(name)) and is_snapshot(ref) else []
+    return list(filter(is_snapshot, await deps.templates.tagged(name.name)))
 
 
 async def _check_not_a_template(deps: Dependencies, name: names.Name) -> None:
-    if not all(map(_is_snapshot, await deps.templates.tagged(name.name))):
+    if not all(map(is_snapshot, await deps.templates.tagged(name.name))):
         raise AlreadyExists(f"cannot name a snapshot {name.name}: a template has that name")
 
 
 async def _resolve(deps: Dependencies, text: str) -> Ref:
-    ref = await deps.templates.find(names.parse(text).ref)
-    if ref and _is_snapshot(ref) and not ref.name.startswith("snapshots/"):
-        ref = await deps.templates.find(f"snapshots/{_id(ref)}")
-    if ref is None or not _is_snapshot(ref):
+    ref = await deps.templates.ref(names.parse(text))
+    if ref and is_snapshot(ref) and not ref.name.startswith("snapshots/"):
+        ref = await deps.templates.ref(names.Name(id_of(ref), ""))
+    if ref is None or not is_snapshot(ref):
         raise NotFound(f"the snapshot {text} was not found")
     return ref
 
 
 async def _remove(deps: Dependencies, ref: Ref) -> bool:
-    """False if another caller was first."""
-    places = _places(ref)[: 3 if await _has_its_name(deps, ref) else 2]
-    removed = False
-    for place in reversed(places):
-        try:
-            await deps.store.DeleteRef(RefName(name=place), timeout=deps.timeouts.call)
-            removed = True
-        except NotFound:
-            removed = False
-    return removed
+    return await deps.snapshot_refs.remove(ref, with_name=await _has_its_name(deps, ref))
 
 
 async def _has_its_name(deps: Dependencies, ref: Ref) -> bool:
     if not ref.labels["name"]:
         return False
-    holder = await deps.templates.find(f"templates/{ref.labels['name']}")
-    return holder is not None and _id(holder) == _id(ref)
-
-
-async def _put(deps: Dependencies, ref: Ref, place: str) -> Ref:
-    request = PutRefRequest(ref=Ref(name=place, manifest=ref.manifest, labels=ref.labels))
-    return await deps.store.PutRef(request, timeout=deps.timeouts.call)
-
-
-def _places(ref: Ref) -> list[str]:
-    places = [f"snapshots/{_id(ref)}", f"taken/{ref.labels['sandbox_id']}/{_id(ref)}"]
-    return [*places, f"templates/{ref.labels['name']}"] if ref.labels["name"] else places
-
-
-def _id(ref: Ref) -> str:
-    return ref.labels.get("template_id", "")
-
-
-def _is_snapshot(ref: Ref) -> bool:
-    return names.is_snapshot_id(_id(ref))
-
-
-def _describe(ref: Ref, named: bool) -> pb.Snapshot:
-    cpu_count, memory_mib, disk_mib = (int(ref.labels[size]) for size in _SIZES)
-    return pb.Snapshot(
-        id=_id(ref),
-        names=[ref.labels["name"]] if named else [],
-        sandbox_id=ref.labels["sandbox_id"],
-        resources=Resources(cpu_count=cpu_count, memory_mib=memory_mib, disk_mib=disk_mib),
-        disk_only=ref.labels["kind"] == "disk",
-        created_at=ref.created_at,
-    )
+    holder = await deps.templates.ref(names.parse(ref.labels["name"]))
+    return holder is not None and id_of(holder) == id_of(ref)

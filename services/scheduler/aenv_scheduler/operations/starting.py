@@ -40,6 +40,7 @@ from aenv_scheduler.db.transaction import Transaction
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, PLATFORM_FAULTS, STARTING, Copy, Entry, Notice
 from aenv_scheduler.idempotency import IdempotentCall
+from aenv_scheduler.operations import checkpoints
 from aenv_scheduler.operations.running import while_running
 from aenv_scheduler.placement import Requirements
 from aenv_scheduler.templates import Template
@@ -53,6 +54,8 @@ async def create(deps: Dependencies, request: pb.CreateSandboxRequest, hung_up: 
 
     async def work(call: IdempotentCall) -> Sandbox:
         template = await _resolve(deps, request.spec, hung_up)
+        if template.node_id and not _can_start_at_home(deps, template):
+            template = await checkpoints.in_store(deps, template)
         if request.spec.drives:
             template = await _attach_drives(deps, template, request.spec)
         sandbox = _new_sandbox(request.spec, template.id)
@@ -67,7 +70,7 @@ async def create(deps: Dependencies, request: pb.CreateSandboxRequest, hung_up: 
         spec.retention_seconds = spec.retention_seconds or deps.default_retention
         need = Requirements(
             spec.resources.cpu_count, spec.resources.memory_mib, template.info.runtime, template.manifest
-        )
+        )._replace(home=template.node_id, pinned=bool(template.node_id))
         start = nodelet_pb2.StartRequest(sandbox=sandbox, manifest=template.manifest, timeout_seconds=seconds)
         try:
             status = await _start_somewhere(deps, start, need, call.claim, hung_up)
@@ -101,6 +104,14 @@ async def _resolve(deps: Dependencies, spec: SandboxSpec, hung_up: asyncio.Event
     image = Reference.parse(text.removeprefix(IMAGE_PREFIX))
     digest = await deps.images.manifest(image, spec.resources.disk_mib)
     return Template(str(image), digest, await deps.templates.info(digest), is_image=True)
+
+
+def _can_start_at_home(deps: Dependencies, checkpoint: Template) -> bool:
+    """One with no memory is booted once for all nodes, which takes the store."""
+    info, node = checkpoint.info, deps.fleet.nodes.get(checkpoint.node_id)
+    need = Requirements(info.cpu_count, info.memory_mib, info.runtime, home=checkpoint.node_id, pinned=True)
+    willing = node and not (node.row.draining or node.info.shortage)
+    return bool(info.runtime and willing) and deps.admission.has_room(need)
 
 
 async def _attach_drives(deps: Dependencies, template: Template, spec: SandboxSpec) -> Template:
