@@ -24,7 +24,7 @@ from benchmarks import table
 from benchmarks.targets import running
 from tests.framework import leaks
 from tests.framework.isolation import isolate
-from tests.framework.sandboxes import create, sh
+from tests.framework.sandboxes import create, sh, store
 from tests.framework.waiting import until
 
 LIFE = {"timeout": 7200}
@@ -58,8 +58,7 @@ def lifecycle(cluster, rounds):
 
 def add_paused(cluster, count):
     """Returns the id of the oldest copy."""
-    (sandbox := create()).pause()
-    until(lambda: cluster.detail(sandbox.sandbox_id)["durable"], "the store has it")
+    store(sandbox := create())
     cluster.down()
     records = Records(cluster.host.node_folder(cluster) / "sandboxes")
     record = SandboxRecord.FromString((records.folder / sandbox.sandbox_id).read_bytes())

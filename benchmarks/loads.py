@@ -14,7 +14,7 @@ from aenv_core.guest import ENVD_PORT
 from benchmarks import table
 from benchmarks.table import median_of, milliseconds
 from tests.framework import leaks
-from tests.framework.sandboxes import create, sh
+from tests.framework.sandboxes import create, sh, store
 from tests.framework.waiting import until
 
 MIB = 1 << 20
@@ -64,7 +64,10 @@ def transfers(cluster, folder):
     headers += [f"E2b-Sandbox-Port: {ENVD_PORT}", "Content-Type: application/octet-stream"]
     curl = ["curl", "-sfo", "/dev/null", *(word for header in headers for word in ("-H", header))]
     ways = [([], cluster.url), (["nsenter", f"--net=/proc/{pid}/ns/net"], f"http://127.0.0.1:{ENVD_PORT}")]
-    for name, options in (("upload", ["-X", "POST", "-T", folder / "file"]), ("download", [])):
+    for name, options, least in (
+        ("upload", ["-X", "POST", "-T", folder / "file"], 0.5),
+        ("download", [], 0.7),
+    ):
 
         def speed(prefix, url, options=options):
             if options:
@@ -74,7 +77,7 @@ def transfers(cluster, folder):
 
         ours, direct = (median_of(5, lambda way=way: speed(*way)) for way in ways)
         figures = (f"{ours:,.0f} MiB/s", f"Direct to envd: {direct:,.0f} MiB/s", f"{ours / direct:.2f}")
-        table.row(f"File {name} through the gateway", *figures, "0.5 or more", 2 * ours >= direct)
+        table.row(f"File {name} through the gateway", *figures, f"{least} or more", ours >= least * direct)
     sandbox.kill()
 
 
@@ -113,8 +116,7 @@ def density(cluster):
 
     def pause(sandboxes):
         with ThreadPoolExecutor(2) as pool:
-            for sandbox in list(pool.map(lambda sandbox: sandbox.pause() and sandbox, sandboxes)):
-                until(lambda it=sandbox: cluster.detail(it.sandbox_id)["durable"], "it is durable", 600)
+            list(pool.map(store, sandboxes))
 
     empty, background = host_memory(), cores_in_use(30)
     cluster.up()

@@ -1,7 +1,8 @@
 """What `make bench` runs: `aenv bench` on the container runtime, and each target beside its baseline.
 
     life      `aenv bench`, beside bare CRIU
-    docker    The same, and work inside a sandbox, beside Docker
+    size      Turns, checkpoints and forks of a large sandbox, beside an empty one's; the CPU of a start
+    docker    `aenv bench`, and work inside a sandbox, beside Docker
     loads     Captures under writes, and file transfers
     density   300 idle sandboxes, and paused ones
 
@@ -17,15 +18,15 @@ from pathlib import Path
 
 import uvloop
 
-from aenv_cli.bench.report import STALL, Report, Step
+from aenv_cli.bench.report import RESTORED, STALL, Report, Step
 from aenv_cli.setup.host import install_packages, missing
 from aenv_core import logs
-from benchmarks import beside_docker, criu_floor, loads, table
+from benchmarks import beside_docker, criu_floor, loads, sizes, table
 from tests.framework.cluster import Cluster
 from tests.framework.docker import docker_engine
 from tests.framework.isolation import isolate
 
-PARTS = ("life", "docker", "loads", "density")
+PARTS = ("life", "size", "docker", "loads", "density")
 
 
 @contextlib.contextmanager
@@ -43,19 +44,22 @@ def life(cluster, rounds, chart):
     options = ["--chart", chart] if chart else []
     found = json.loads(cluster.aenv("bench", "--rounds", str(rounds), "--output", "json", *options).stdout)
     sections = ({name: Step(**step) for name, step in found[key].items()} for key in ("alone", "crowded"))
-    print(*Report(found["runtime"], *sections).table(), sep="\n")
+    print(*Report(found["runtime"], *sections, found["starts_per_second"]).table(), sep="\n")
     return found["alone"]
 
 
 def beside_the_floor(ours, floor):
     for work, step, bare, ratio in (
-        ("Resume", "resume", "restore", 1.5),
-        ("Create with no pool", "create from a snapshot", "restore", 1.5),
-        ("Pause", "pause", "dump and stop", 1.5),
+        ("Resume from a capture", RESTORED, "restore", 1.3),
+        ("Create with no pool", "create from a snapshot", "restore", 1.3),
         ("Stall of a snapshot", STALL, "dump", 1.5),
         ("Fork of 16", "fork of 16", "fork of 16", 1.3),
     ):
         table.at_most(work, ours[step]["p50"], "Bare CRIU", floor[bare], ratio)
+    table.at_most("A turn", ours["turn"]["p50"], "A command", ours["later command"]["p50"], 5)
+    table.at_most(
+        "Repeated rollback", ours["repeated rollback"]["p50"], "The first", ours["rollback"]["p50"], 0.33
+    )
 
 
 def main(parts, rounds, chart, folder):
@@ -66,6 +70,11 @@ def main(parts, rounds, chart, folder):
     if "life" in parts:
         (folder / "floor").mkdir()
         beside_the_floor(ours, uvloop.run(criu_floor.measure(folder / "floor", rounds)))
+    if "size" in parts:
+        with running() as cluster:
+            sizes.compare(cluster, folder)
+        with running(AENV_NODE_WARM_POOL_SIZE="0") as cluster:
+            sizes.cpu_of_a_start(cluster)
     if "docker" in parts:
         with running() as cluster, docker_engine(folder / "docker") as docker:
             beside_docker.compare(cluster, docker, folder, ours)

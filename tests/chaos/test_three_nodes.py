@@ -80,7 +80,8 @@ class Trial:
         held = sorted((key, node.id, state) for node in self.nodes for key, state in node.records().items())
         guests = sum(len(leaks.guests(node)) for node in self.nodes)
         running = [one[2] for one in held].count(SANDBOX_STATE_RUNNING)
-        return (listed, [one[0] for one in listed], guests) == (held, sorted(ids), running)
+        # A paused one may have its frozen guest.
+        return (listed, [one[0] for one in listed]) == (held, sorted(ids)) and running <= guests <= len(held)
 
     def measure(self, when):
         pids = {name: one["pid"] for name, one in self.cluster.services().items()}

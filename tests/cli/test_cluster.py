@@ -166,6 +166,8 @@ def test_bench_times_each_step_and_cleans_up(cluster, tmp_path):
 
     alone, crowded = (json.loads(done.stdout)[section] for section in ("alone", "crowded"))
     assert alone.keys() > {"first command", "pause", "resume", "snapshot", "rollback", "fork of 16"}
+    assert alone.keys() > {"turn", "resume by thawing", "durable pause", "checkpoint", "repeated rollback"}
+    assert json.loads(done.stdout)["starts_per_second"] > 0
     assert all(step["p99"] >= step["p50"] > 0 for step in (*alone.values(), *crowded.values()))
     assert alone["resume"]["p50"] > alone["resume"]["stages"]["restore"] > 0
     assert sum(step["samples"] for name, step in crowded.items() if name.startswith("create, pool")) == 16

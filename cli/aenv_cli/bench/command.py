@@ -11,6 +11,8 @@ from aenv_core.errors import AenvError
 
 # One crowded round gives as many samples as sixteen others.
 ROUNDS_PER_CROWD = 5
+# Starts are sustained for a second a round, up to this.
+MOST_SUSTAINED_SECONDS = 20
 
 
 def bench(
@@ -22,7 +24,7 @@ def bench(
         bool, typer.Option("--check", help="Fail unless resume is under 50 ms, and pause and capture 100.")
     ] = False,
 ) -> None:
-    """Time create, commands, pause, resume, snapshot and fork, alone and 16 at once."""
+    """Time each step of a sandbox's life, alone and 16 at once, and count sustained starts."""
     import asyncio
     import dataclasses
 
@@ -40,7 +42,8 @@ def bench(
                 await benchmark.round()
             for _ in range(0, rounds, ROUNDS_PER_CROWD):
                 await benchmark.crowded_round()
-            return Report(benchmark.runtime, benchmark.alone.summary(), benchmark.crowded.summary())
+            starts = await benchmark.starts_per_second(min(rounds, MOST_SUSTAINED_SECONDS))
+            return Report(benchmark.runtime, benchmark.alone.summary(), benchmark.crowded.summary(), starts)
         finally:
             client.close()
 

@@ -10,8 +10,9 @@ FORMAT_VERSION = 1
 CROWD = 16
 RANKS = (50, 95, 99)
 STALL = "stall of a snapshot"
+RESTORED, THAWED = "resume", "resume by thawing"
 # The medians that `--check` asks for, in milliseconds.
-FIGURES = {"resume": 50, "pause": 100, STALL: 100}
+FIGURES = {RESTORED: 50, "pause": 100, STALL: 100}
 
 
 def percentile(samples: list[float], rank: int) -> float:
@@ -53,6 +54,7 @@ class Report:
     runtime: str
     alone: dict[str, Step]
     crowded: dict[str, Step]
+    starts_per_second: float
     format_version: int = FORMAT_VERSION
 
     def misses(self) -> list[str]:
@@ -68,6 +70,7 @@ class Report:
             yield f"\n{title:32}{'n':>5}" + "".join(f"{f'p{rank}':>9}" for rank in RANKS)
             for name, step in steps.items():
                 yield f"{name:32}{step.samples:5}{step.p50:9.1f}{step.p95:9.1f}{step.p99:9.1f}"
+        yield f"\nSustained starts, each with its kill: {self.starts_per_second:g} a second"
         yield "\nStages, alone. A service's time includes the next one's, and a fork sums its children's"
         for name, step in self.alone.items():
             if step.stages:

@@ -8,11 +8,15 @@ from typing import Any
 from urllib.parse import quote
 
 from aenv_cli.bench.client import Client, Sandbox
-from aenv_cli.bench.report import CROWD, STALL, Samples
+from aenv_cli.bench.report import CROWD, RESTORED, STALL, THAWED, Samples
 from aenv_core.errors import AenvError, first_error
 
 # Lets the node finish what the last step left in the background, so that each step is timed alone.
 SETTLE_SECONDS = 0.25
+# For which the model thinks, in a turn.
+THOUGHT_SECONDS = 2
+# The node restores a guest ahead from the second rollback to a snapshot on.
+EARLIER_ROLLBACKS = 2
 LIFE = {"autoPause": False, "timeout": 3600}
 # While these run, the guest does not.
 STALLING_STAGES = ("freeze", "seal", "thaw")
@@ -31,15 +35,18 @@ class Benchmark:
             await asyncio.sleep(SETTLE_SECONDS)
             await life.command("later command", sandbox)
             self.runtime = (await self._client.call("GET", sandbox.path))["runtime"]
-            for step in (life.pause, life.resume):
+            await asyncio.sleep(SETTLE_SECONDS)
+            await life.turn(sandbox)
+            for step in (life.store, life.restore, life.checkpoint):
                 await asyncio.sleep(SETTLE_SECONDS)
                 await step(sandbox)
             await asyncio.sleep(SETTLE_SECONDS)
             snapshot = await life.snapshot(sandbox)
             await asyncio.sleep(SETTLE_SECONDS)
             life.own(await life.post("create from a snapshot", "/v2/sandboxes", templateID=snapshot, **LIFE))
-            await asyncio.sleep(SETTLE_SECONDS)
-            await life.post("rollback", f"{sandbox.path}/rollback", snapshotID=snapshot)
+            for name in ["rollback"] * EARLIER_ROLLBACKS + ["repeated rollback"]:
+                await asyncio.sleep(SETTLE_SECONDS)
+                await life.post(name, f"{sandbox.path}/rollback", snapshotID=snapshot)
             await asyncio.sleep(SETTLE_SECONDS)
             await life.fork(sandbox)
 
@@ -47,11 +54,28 @@ class Benchmark:
         async with self._round(self.crowded) as life:
             async with asyncio.TaskGroup() as group:
                 starts = [group.create_task(life.create_and_command(self._template)) for _ in range(CROWD)]
-            for step in (life.pause, life.resume, life.snapshot):
+            for step in (life.turn, life.store, life.restore, life.snapshot):
                 await asyncio.sleep(4 * SETTLE_SECONDS)
                 async with asyncio.TaskGroup() as group:
                     for start in starts:
                         group.create_task(step(start.result()))
+
+    async def starts_per_second(self, seconds: float) -> float:
+        """A crowd of clients each creates a sandbox and kills it, over and over."""
+        began, starts = time.perf_counter(), 0
+
+        async def churn() -> None:
+            nonlocal starts
+            while time.perf_counter() < began + seconds:
+                reply = await self._client.timed("/v2/sandboxes", {"templateID": self._template, **LIFE})
+                await self._client.call("DELETE", Sandbox.of(reply.body).path)
+                starts += 1
+
+        # Each runs to its end, so that an error leaves no sandbox behind.
+        for outcome in await asyncio.gather(*(churn() for _ in range(CROWD)), return_exceptions=True):
+            if outcome:
+                raise outcome
+        return round(starts / (time.perf_counter() - began), 1)
 
     @contextlib.asynccontextmanager
     async def _round(self, samples: Samples) -> AsyncIterator["_Life"]:
@@ -93,11 +117,29 @@ class _Life:
         self._samples.add(step, milliseconds := (time.perf_counter() - began) * 1000)
         return milliseconds
 
-    async def pause(self, sandbox: Sandbox) -> None:
-        await self.post("pause", f"{sandbox.path}/pause")
+    async def turn(self, sandbox: Sandbox) -> None:
+        """Counts what the caller waits for, and so not the thought."""
+        paused = await self._client.timed(f"{sandbox.path}/pause", {})
+        self._samples.add("pause", paused.milliseconds, paused.stages)
+        await asyncio.sleep(THOUGHT_SECONDS)
+        resumed = await self._resume(sandbox)
+        command = await self.command("command after a pause", sandbox)
+        self._samples.add("turn", paused.milliseconds + resumed + command)
 
-    async def resume(self, sandbox: Sandbox) -> None:
-        await self.post("resume", f"/v2{sandbox.path}/connect", timeout=LIFE["timeout"])
+    async def store(self, sandbox: Sandbox) -> None:
+        await self.post("durable pause", f"{sandbox.path}/pause", durable=True)
+
+    async def restore(self, sandbox: Sandbox) -> None:
+        await self._resume(sandbox)
+
+    async def _resume(self, sandbox: Sandbox) -> float:
+        reply = await self._client.timed(f"/v2{sandbox.path}/connect", {"timeout": LIFE["timeout"]})
+        self._samples.add(RESTORED if "restore" in reply.stages else THAWED, reply.milliseconds, reply.stages)
+        return reply.milliseconds
+
+    async def checkpoint(self, sandbox: Sandbox) -> None:
+        made = await self.post("checkpoint", f"{sandbox.path}/snapshots", wait=False)
+        await self._client.call("DELETE", f"/templates/{made['snapshotID']}")
 
     async def snapshot(self, sandbox: Sandbox) -> str:
         reply = await self._client.timed(f"{sandbox.path}/snapshots", {})

@@ -79,9 +79,8 @@ class Control:
         }
 
     def _is_timeless(self) -> bool:
-        """Whether nothing would happen in the sandbox, for any length of time, until a request came."""
-        moving = activity.processes()[1] or activity.has_connections()
-        return not moving and self._timers.look() == (None, False)
+        """Whether nothing would happen in a restored copy, for any length of time, until a request came."""
+        return not activity.processes()[1] and self._timers.look() == (None, False)
 
     def _init(self, message: Message, connection: Connection) -> None:
         # Read everything first, so that a bad message changes nothing.

@@ -49,7 +49,7 @@ class Directory:
             await asyncio.sleep(_LAST_POLL_SECONDS)
 
     async def find(self, sandbox_id: str) -> Entry | None:
-        return await self._database.read(lambda connection: find(connection, sandbox_id))
+        return await self._database.look_up(lambda connection: find(connection, sandbox_id))
 
     async def peek(self, sandbox_id: str) -> Entry:
         """A running or paused sandbox's entry."""

@@ -152,7 +152,7 @@ class Templates:
     async def _checkpoint(self, name: names.Name) -> checkpoints.Checkpoint | None:
         """To be asked before the store, as a row goes only once the refs are right."""
         key = name.name if name.is_snapshot_id else name.tagged
-        return await self._database.read(lambda connection: checkpoints.find(connection, key))
+        return await self._database.look_up(lambda connection: checkpoints.find(connection, key))
 
     async def _stored(self, name: names.Name) -> Ref | None:
         """A build's id works as a tag."""

@@ -56,7 +56,8 @@ class Guest:
         self.last_traffic = time.monotonic()
         # Set at the same time, for whoever waits for traffic to clear.
         self.used = asyncio.Event()
-        self._dialling = Tasks()
+        self._dialling, self._chores = Tasks(), Tasks()
+        self._cutting_off: asyncio.Task[None] | None = None
         self._asking = asyncio.Lock()
         self._to_boot: Hardware | None = None
         self.stopped = False
@@ -199,18 +200,26 @@ class Guest:
             with contextlib.suppress(OSError):
                 self.cell.network.hold()
         await self.disconnect()
+        self._cut_off()
 
-    async def run_on(self, identity: Identity) -> None:
-        """To the guest it is as a restore. One that is too busy to answer is no less whole."""
+    async def run_on(self) -> None:
+        """Thaws it. `greet_again` must follow, before it gets any request."""
         with metrics.stage("thaw"):
-            await self.cell.network.forget_connections()
-            self.cell.network.let_through()
+            try:
+                await (self._cutting_off or self._cut_off())
+            except OSError as error:
+                await self.machine.stop()
+                raise AenvError(f"cannot reset the guest's connections: {error.strerror}") from None
             await self._thaw(greets=True)
-        with metrics.stage("greet"), contextlib.suppress(AenvError):
+        self.stopped, self.away_ms, self.started_at = False, 0, time.monotonic()
+        self._cutting_off = None
+        self.note_traffic()
+
+    async def greet_again(self, identity: Identity) -> None:
+        """To envd a thaw is then as a restore. One that is too busy to answer is no less whole."""
+        with contextlib.suppress(AenvError):
             async with self._starting():
                 await self._greet(identity, restored=True)
-        self.stopped, self.away_ms, self.started_at = False, 0, time.monotonic()
-        self.note_traffic()
 
     async def connect(self, port: int) -> socket.socket:
         """Raises OSError if nothing listens on the port, and NotFound if the guest is stopped meanwhile."""
@@ -331,6 +340,10 @@ class Guest:
         lease = cache.lease()
         frozen, held = self.machine.frozen, False
         go_on = self.machine.freeze if frozen else self._thaw
+        if self._cutting_off:
+            # It must not let packets into a dump, and is done again in case the guest has to run meanwhile.
+            await asyncio.wait([self._cutting_off])
+            self._cutting_off = None
         try:
             await self.stacks.shorten_chains()
             state = lease.add(cache.state(state_id)) if state_id else None
@@ -382,6 +395,16 @@ class Guest:
             if isinstance(error, OSError):
                 raise AenvError(error.strerror or str(error)) from None
             raise
+
+    def _cut_off(self) -> asyncio.Task[None]:
+        """Ends a frozen guest's connections to the outside, and then lets new packets reach it."""
+
+        async def cut() -> None:
+            await self.cell.network.forget_connections()
+            self.cell.network.let_through()
+
+        self._cutting_off = self._chores.start(cut())
+        return self._cutting_off
 
     async def _greet(self, identity: Identity, *, restored: bool) -> None:
         below = self.record.below

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import structlog
@@ -27,6 +27,7 @@ class Owner:
         self._sandbox_id = sandbox_id
         self._tasks = tasks
         self._last: asyncio.Task[Any] | None = None
+        self._rest: asyncio.Task[None] | None = None
 
     def run(self, operation: Callable[[], Awaitable[T]]) -> Awaitable[T]:
         """The turn's place in line is fixed by this call, not by awaiting its result."""
@@ -37,11 +38,18 @@ class Owner:
         """Takes a turn that nobody waits for."""
         self._last = self._tasks.spawn(self._take_turn(self._last, operation))
 
+    def go_on_with(self, rest: Coroutine[Any, Any, None]) -> None:
+        """For the operation that has its turn: work that the next one waits for, but not its caller."""
+        self._rest = self._tasks.spawn(rest)
+
     async def _take_turn(self, before: asyncio.Task[Any] | None, operation: Callable[[], Awaitable[T]]) -> T:
         structlog.contextvars.bind_contextvars(sandbox_id=self._sandbox_id)
         try:
             if before is not None and not before.done():
                 await asyncio.wait([before])
+            if rest := self._rest:
+                self._rest = None
+                await asyncio.wait([rest])
             return await operation()
         finally:
             if self._last is asyncio.current_task():

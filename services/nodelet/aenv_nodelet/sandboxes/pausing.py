@@ -184,7 +184,8 @@ class Pausing:
             guest = await sandbox.sleep.awake()
             async with contextlib.AsyncExitStack() as undo:
                 if frozen:  # it has to run for a moment, to flush its disk
-                    await guest.run_on(sandbox.identity())
+                    await guest.run_on()
+                    await guest.greet_again(sandbox.identity())
                     undo.push_async_callback(guest.freeze, lambda: None)
                 await sandbox.journal.catch_up(guest)
                 with sandbox.naming_failure(Verb.PAUSE):

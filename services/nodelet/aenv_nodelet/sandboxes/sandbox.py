@@ -190,7 +190,8 @@ class Sandbox:
         self.journal.strain.restart()
         self.carry_on(running)
         if frozen:
-            await frozen.run_on(identity)
+            await frozen.run_on()
+            self.owner.go_on_with(frozen.greet_again(identity))
         self.journal.note("thawed" if frozen else "resumed" if resumed else "started")
 
     async def capture(self, *, disk_only: bool) -> tuple[Manifest, Lease]:

@@ -43,6 +43,10 @@ class Database:
     async def read(self, work: Callable[[Connection], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._readers, self._run, work, False)
 
+    async def look_up(self, work: Callable[[Connection], T]) -> T:
+        """Reads one row by an index. On SQLite that waits for no lock, and is quicker than the hop."""
+        return self._run(work, False) if self._sqlite else await self.read(work)
+
     async def write(self, work: Callable[[Connection], T]) -> T:
         """`work` may be run again after a rollback, so it must change nothing but the database."""
         return await asyncio.get_running_loop().run_in_executor(self._writers, self._run, work, True)
@@ -121,7 +125,7 @@ def _sqlite(url: URL) -> Engine:
             os.close(os.open(path, os.O_CREAT, 0o600))
     except OSError as error:
         raise Unavailable(f"cannot create the database {path}: {error.strerror}") from None
-    engine = create_engine(url, pool_size=_READERS + 1, connect_args={"timeout": 30})
+    engine = create_engine(url, pool_size=_READERS + 2, connect_args={"timeout": 30})
 
     @event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: object) -> None:
