@@ -12,7 +12,7 @@ from aenv_core.errors import AenvError, Corrupt, Uncapturable
 from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT
 from aenv_nodelet.children.process import run
 from aenv_nodelet.linux import mounts
-from aenv_nodelet.runtimes.container import machine
+from aenv_nodelet.runtimes.container import dump
 from aenv_nodelet.runtimes.interface import GuestFailed
 from tests.container.node import BOOT_ID, tracer_of
 from tests.framework.waiting import eventually
@@ -213,7 +213,7 @@ async def test_a_guest_that_would_not_restore_is_refused_a_capture_or_else_is_to
     with pytest.raises(Uncapturable, match=r"\(s\w+\) cannot be saved: a subreaper has adopted it"):
         await guest.pause()
 
-    monkeypatch.setattr(machine, "stray_process", lambda *_: 0)
+    monkeypatch.setattr(dump, "stray_process", lambda *_: 0)
     capture = await guest.pause()
 
     with pytest.raises(GuestFailed, match="cannot restore the container"):

@@ -71,12 +71,13 @@ async def test_nothing_is_left_of_guests_however_they_end(node):
     await (await node.start(capture)).remove()
     before = holdings()
     for delay in (0, 0.002, 0.006, 0.012, 0.025, 0.05, None):
-        for work in ("boot", "restore", "freeze"):
-            guest = await (node.start if work == "freeze" else node.prepare)(capture)
+        for work in ("boot", "restore", "save", "freeze"):
+            guest = await (node.start if work in ("save", "freeze") else node.prepare)(capture)
             arguments = {
                 "boot": [guest.hardware],
                 "restore": [guest.hardware, capture.state, None],
-                "freeze": [node.new_folder()],
+                "save": [node.new_folder()],
+                "freeze": [],
             }
             task = asyncio.create_task(getattr(guest.machine, work)(*arguments[work]))
             await asyncio.wait([task], timeout=delay)

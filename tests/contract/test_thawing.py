@@ -18,7 +18,7 @@ from tests.twins.twin import install_waits
 
 def lines_of_log(cluster, sandbox):
     entries = cluster.api.get(f"/sandboxes/{sandbox.sandbox_id}/logs").json()["logEntries"]
-    steps = ("paused", "captured", "thawed", "resumed")
+    steps = ("paused", "captured", "captured ahead", "thawed", "resumed")
     return [entry["message"] for entry in entries if entry["message"] in steps]
 
 

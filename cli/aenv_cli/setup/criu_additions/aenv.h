@@ -59,6 +59,13 @@ bool aenv_continue_transfer(pid_t tid, struct user_regs_struct *regs);
 int aenv_save_terminal(int images, pid_t holder, int number, int master, bool slave_is_open);
 int aenv_restore_terminals(int images, pid_t (*host_id)(pid_t));
 
+/* changes.c: the pages of a large process that need not be saved again. */
+struct parasite_ctl;
+int aenv_track_dumped(struct parasite_ctl *process, pid_t pid, pid_t id);
+int aenv_load_large(int images);
+void aenv_offer_tracker(pid_t id);
+void aenv_track_restored(pid_t (*host_id)(pid_t));
+
 /* deleted.c: where a deleted file or folder is put while it is opened again. */
 char *aenv_place_deleted(const char *mount, const char *path, unsigned id);
 void aenv_note_folder_times(int root, const char *path);

@@ -116,6 +116,7 @@ class Guest:
                 with metrics.stage("restore"):
                     state = deps.cache.state(state_id)
                     await self.machine.restore(hardware, state, memory, _lag_ms(below.machine))
+                self.stacks.keep_while_there_is_room(self.machine.builds_on)
             else:
                 self._to_boot = hardware
 
@@ -167,6 +168,12 @@ class Guest:
         claim = Claim(Purpose.CAPTURE, 0) if disk_only else self.capture_claim()
         async with self._deps.room.claim(claim, patience):
             return await self._capture(disk_only, commit, trim)
+
+    async def capture_ahead(self) -> None:
+        """Saves what has changed, only so that the next capture is short. It never waits for room."""
+        async with self._deps.room.claim(self.capture_claim(), 0):
+            _, lease = await self._capture(False, None, trim=False, ahead=True)
+        lease.release()
 
     def capture_claim(self) -> Claim:
         size, cgroup = self.record.below.resources.memory_mib, self.cell.cgroup
@@ -333,7 +340,7 @@ class Guest:
         )
 
     async def _capture(
-        self, disk_only: bool, commit: Callable[[Manifest], None] | None, trim: bool
+        self, disk_only: bool, commit: Callable[[Manifest], None] | None, trim: bool, ahead: bool = False
     ) -> tuple[Manifest, Lease]:
         cache = self._deps.cache
         state_id = "" if disk_only else new_part_id()
@@ -363,8 +370,9 @@ class Guest:
                 self._deps.throttling.exempt(self)
                 held = True
                 with metrics.stage("freeze"):
-                    await self.machine.save(state)
+                    await (self.machine.save_ahead(state) if ahead and state else self.machine.save(state))
             captured_at_ms = now_ms()
+            self.stacks.keep_while_there_is_room(self.machine.builds_on)
             with metrics.stage("seal"):
                 await self.stacks.seal_disks()
             self.check()

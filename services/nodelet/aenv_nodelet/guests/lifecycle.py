@@ -315,4 +315,4 @@ class Guests:
         if (record := self._deps.records / cell_id).exists():
             record.unlink()
         if guest:
-            guest.stacks.lease.release()
+            guest.stacks.release()

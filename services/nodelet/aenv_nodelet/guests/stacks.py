@@ -32,10 +32,19 @@ class Stacks:
         self._cell_id = cell_id
         self.record = record
         self.lease = deps.cache.lease(record.below)
+        self._last_state = deps.cache.lease()
+        self._last_state.spare()
 
     @property
     def disks(self) -> dict[str, LayerStack]:
         return disks_by_device(self._cell_id, self.record.below)
+
+    def keep_while_there_is_room(self, state: Path | None) -> None:
+        self._last_state.replace([state] if state else [])
+
+    def release(self) -> None:
+        self.lease.release()
+        self._last_state.release()
 
     async def trim_disks(self, machine: Machine) -> None:
         """Drops what the guest has freed, while it runs. A failure only leaves the next layer larger."""

@@ -90,8 +90,9 @@ def unpack(blobs: Sequence[Source], folder: Path) -> None:
         raise Corrupt("a runtime's state does not fit the blobs that its manifest names")
     folder.mkdir()
     for name, size, mode in listing:
-        if "/" in name or name in ("", ".", ".."):
+        if name.count("/") > 1 or {"", ".", ".."} & set(name.split("/")):
             raise Corrupt(f"a runtime's state holds {name[:80]!r}, which is no plain file")
+        (folder / name).parent.mkdir(exist_ok=True)
         with (folder / name).open("xb", buffering=0) as file:
             _fill(file.fileno(), places[: _pages(size)], contents)
             file.truncate(size)
@@ -103,8 +104,9 @@ class _Files:
     """A folder's files as one row of pages. Each is padded with zeros."""
 
     def __init__(self, folder: Path) -> None:
-        self._paths = sorted(folder.iterdir())
-        self.listing = [(path.name, path.stat().st_size, path.stat().st_mode & 0o777) for path in self._paths]
+        self._paths = sorted(path for path in folder.rglob("*") if not path.is_dir())
+        found = {str(path.relative_to(folder)): path.stat() for path in self._paths}
+        self.listing = [(name, status.st_size, status.st_mode & 0o777) for name, status in found.items()]
         self._starts = np.cumsum([0, *(_pages(size) for _, size, _ in self.listing)])
 
     def hashes(self) -> NDArray[np.bytes_]:

@@ -1,7 +1,7 @@
 """The checksum of a runtime's state: one CRC32C over the names, sizes and bytes of the folder's files.
 
 It is kept as the name of an empty file among them. That appears whole or not at all, needs no block of a full
-disk, and travels with the state to other nodes.
+disk, and travels with the state to other nodes. A folder within the state has a checksum of its own.
 """
 
 import contextlib
@@ -22,7 +22,10 @@ def verify(folder: Path) -> None:
     names, checksum, buffer = sorted(os.listdir(folder)), 0, memoryview(bytearray(BUFFER_BYTES))
     marks = [name for name in names if name.startswith(PREFIX)]
     for name in names:
-        if name not in marks:
+        if os.path.isdir(f"{folder}/{name}"):
+            if marks:  # otherwise the state is new, and its maker has just checked that folder
+                verify(folder / name)
+        elif name not in marks:
             with open(f"{folder}/{name}", "rb", buffering=0) as file:
                 while count := file.readinto(buffer):
                     checksum = crc32c(buffer[:count], checksum)

@@ -4,6 +4,10 @@ import contextlib
 import os
 from pathlib import Path
 
+from aenv_nodelet.linux.libc import checked, syscall
+
+SYS_PIDFD_GETFD = 438
+
 
 def cores() -> int:
     """How many CPUs this process may run on."""
@@ -21,3 +25,12 @@ def status_of(tid: int) -> dict[str, str]:
 def inner_id(tid: int) -> int:
     """A thread's id in its own PID namespace; 0 if it is gone."""
     return int(status_of(tid).get("NSpid", "0").split()[-1])
+
+
+def take_descriptor(pid: int, descriptor: int) -> int:
+    """Our own copy of another process's descriptor."""
+    process = os.pidfd_open(pid)
+    try:
+        return checked(syscall(SYS_PIDFD_GETFD, process, descriptor, 0), "copy a descriptor")
+    finally:
+        os.close(process)

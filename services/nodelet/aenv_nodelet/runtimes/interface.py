@@ -83,6 +83,10 @@ class Machine(Protocol):
     def memory_diff(self) -> Path | None: ...
 
     @property
+    def builds_on(self) -> Path | None:
+        """The folder of its last `save` or `restore`, if the next `save` is quicker while that is there."""
+
+    @property
     def signal_timer(self) -> float:
         """When, by `time.monotonic`, the last `save` found a timer due that envd cannot see, if any."""
 
@@ -107,6 +111,9 @@ class Machine(Protocol):
 
     def strain(self) -> Strain | None:
         """None if only the guest's own kernel can tell."""
+
+    def unsaved_mib(self) -> int:
+        """Roughly how much memory a `save_ahead` would keep the next `save` from having to copy."""
 
     def continue_if_stopped(self) -> None:
         """Undoes a SIGSTOP from the host."""
@@ -148,6 +155,9 @@ class Machine(Protocol):
         With None, nothing is saved and any guest will do. Otherwise this raises Uncapturable if the guest
         itself stands in the way. After an error it is running or frozen, as it was before.
         """
+
+    async def save_ahead(self, state: Path) -> None:
+        """A `save` whose only purpose is to leave little for the next."""
 
     async def thaw(self) -> None:
         """Lets the guest run again. Harmless if it runs, and right after a cancelled `freeze` or `save`."""

@@ -20,7 +20,7 @@ from aenv_nodelet.envd.control import Identity
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.guests.startup import run_command, start_up
 from aenv_nodelet.layers.cache import Damaged, Lease
-from aenv_nodelet.sandboxes import records
+from aenv_nodelet.sandboxes import ahead, records
 from aenv_nodelet.sandboxes.delays import DelayAccount
 from aenv_nodelet.sandboxes.deps import SandboxDeps, Tunnel
 from aenv_nodelet.sandboxes.journal import Journal
@@ -74,6 +74,9 @@ class Sandbox:
         self._lease: Lease | None = None
         # The background work that belongs to the present state.
         self._watchers: list[asyncio.Task[None]] = []
+        # When it was last forked or snapshotted, by `time.monotonic`.
+        self.copied_at = -math.inf
+        self._ahead: asyncio.Task[None] | None = None
         self._expiry = Timer(self.owner)
         self.pausing = Pausing(self, deps)
         self.sleep = Sleep(self, deps)
@@ -131,6 +134,7 @@ class Sandbox:
             self.watch(self._await_ending(guest))
             if self.state is RUNNING:
                 self.watch(self._await_fault(guest))
+                self._keep_ahead(guest)
         if self.record.HasField("paused"):
             self._lease = self._deps.cache.lease(self.record.paused)
             if self.state is STORED or (
@@ -150,7 +154,7 @@ class Sandbox:
             watcher.cancel()
         if self._lease:
             self._lease.release()
-        self._watchers, self._lease = [], None
+        self._watchers, self._lease, self._ahead = [], None, None
 
     def enter_epoch(self, sandbox: pb.Sandbox) -> None:
         """Takes the scheduler's newer description."""
@@ -197,7 +201,11 @@ class Sandbox:
     async def capture(self, *, disk_only: bool) -> tuple[Manifest, Lease]:
         guest = await self.sleep.awake()
         with self.naming_failure(Verb.CAPTURE):
-            return await guest.capture(disk_only=disk_only)
+            captured = await guest.capture(disk_only=disk_only)
+        if not disk_only:
+            self.copied_at = time.monotonic()
+            self._keep_ahead(guest)
+        return captured
 
     async def snapshot(self, *, disk_only: bool) -> tuple[Manifest, Lease]:
         """A capture that tells whether it may be restored ahead."""
@@ -371,6 +379,12 @@ class Sandbox:
             await run_command(guest, token)
         except AenvError as error:
             self.journal.note(str(error), "error")
+
+    def _keep_ahead(self, guest: Guest) -> None:
+        deps, lately = self._deps, time.monotonic() < self.copied_at + ahead.LATELY_SECONDS
+        if lately and (not self._ahead or self._ahead.done()):
+            self.watch(ahead.keep_ahead(self, guest, lambda: deps.warm_pool.has_room, deps.deadline_scale))
+            self._ahead = self._watchers[-1]
 
     async def _await_ending(self, guest: Guest) -> None:
         ending = await guest.machine.wait()

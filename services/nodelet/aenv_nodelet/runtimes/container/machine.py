@@ -26,6 +26,7 @@ from aenv_nodelet.linux.threads import Threads
 from aenv_nodelet.runtimes.container import blame, guest_network, handles, layout, meminfo
 from aenv_nodelet.runtimes.container import state as capture
 from aenv_nodelet.runtimes.container.boot import Launcher
+from aenv_nodelet.runtimes.container.changes import Changes
 from aenv_nodelet.runtimes.container.cpus import Pinning
 from aenv_nodelet.runtimes.container.criu import Criu, CriuDied, CriuFailed, tracing
 from aenv_nodelet.runtimes.container.deps import ContainerDeps
@@ -76,6 +77,7 @@ class Container:
         self._record = Record()
         self._pinning = Pinning(cell.cgroup, [])
         self._freezer = Freezer(cell, deps.hold)
+        self._changes = Changes(cell.folder)
         self.signal_timer = math.inf
         self._init: Process | None = None
         self._restorer: Criu | None = None
@@ -89,6 +91,10 @@ class Container:
     def pid(self) -> int:
         assert self._init
         return self._init.pid
+
+    @property
+    def builds_on(self) -> Path | None:
+        return self._changes.last
 
     @property
     def frozen(self) -> bool:
@@ -179,6 +185,7 @@ class Container:
         def confine(pid: int) -> None:
             guest_network.hold_loopback(pid, False)
             traces.remove()
+            self._changes.note(state, criu.process.pid)
             self._pinning.restore(description.chosen_cpus, description.cpus, but=criu.process.pid)
             # It may need more than the original did, as some pages that were shared come back as copies.
             cgroup.tighten(*self._limits)
@@ -231,6 +238,14 @@ class Container:
         await self._end_dump()
         with _cannot("freeze the container"):
             await self._freezer.freeze()
+
+    def unsaved_mib(self) -> int:
+        """Without the kernel's tracking, no capture makes the next one shorter."""
+        return self._changes.estimate(self._cell.cgroup.processes()) >> 20 if self._changes.works else 0
+
+    async def save_ahead(self, state: Path) -> None:
+        await self._threads.run(self._changes.stop)
+        await self.save(state)
 
     async def save(self, state: Path | None) -> None:
         await self._end_dump()
@@ -365,6 +380,9 @@ class Container:
         self._pinning.on_move = None
         points = {name: bind.point for name, bind in self._binds.items()}
         points |= {f"drive-{n}": at for n, at in enumerate(mount_points(init.pid, self._record.drives))}
+        if self._changes.last:
+            await self._threads.run(self._changes.link_base, state, self._cell.cgroup.memory_held())
+        self._changes.expect_dump()
         self._dump = dump = Dump(self._deps, self._cell, init, self._handles, self._threads)
         try:
             await dump.write(state, points, describe, frozen=self._freezer.frozen)
@@ -372,6 +390,7 @@ class Container:
             self._kill_because(dump.criu, error)
             raise
         self.signal_timer = dump.signal_timer
+        self._changes.note(state, dump.criu.process.pid)
 
     async def _end_dump(self) -> None:
         if dump := self._dump:
@@ -430,6 +449,7 @@ class Container:
             await asyncio.sleep(0.001)
 
     def _let_go(self) -> None:
+        self._changes.stop()
         self._stage.close()
         self._handles.close()
 

@@ -1,6 +1,7 @@
 """A capture's folder: CRIU's images, a description, and archives of what the guest has put in /dev."""
 
 import os
+import shutil
 import stat
 import subprocess
 import zlib
@@ -15,6 +16,8 @@ from aenv_nodelet.linux.cgroups import Cgroup
 from aenv_nodelet.runtimes.container import layout
 
 DESCRIPTION = "container.json"
+# The folder of the earlier capture that holds its unchanged pages, if there is one. CRIU knows this name.
+BASE = "parent"
 SHM_ARCHIVE, DEV_ARCHIVE = "shm.tar", "dev.tar"
 TAR = ("tar", "--numeric-owner", "--xattrs", "--xattrs-include=*")
 
@@ -41,12 +44,13 @@ def save(state: Path, description: Description, dev: int, shm: int) -> None:
             with (state / name).open("wb") as archive:
                 command += [*(f"--exclude=./{entry}" for entry in provided), "."]
                 _tar("save", command, folder, stdout=archive)
-    description.sizes = {file.name: file.stat().st_size for file in os.scandir(state)}
+    description.sizes = {name: found.st_size for name, found in _files(state).items()}
     description.checksum = _checksum(state, description)
     (state / DESCRIPTION).write_text(description.model_dump_json())
 
 
 def discard(state: Path) -> None:
+    shutil.rmtree(state / BASE, ignore_errors=True)
     for file in state.iterdir():
         file.unlink()
 
@@ -56,7 +60,7 @@ def load(state: Path) -> Description:
         description = Description.model_validate_json((state / DESCRIPTION).read_bytes())
     except (OSError, ValidationError):
         raise Corrupt(f"{state} holds no capture of a container that this version can restore") from None
-    found = {file.name: file.stat() for file in os.scandir(state)}
+    found = _files(state)
     for name, size in description.sizes.items():
         if name not in found or found[name].st_size != size:
             raise Corrupt(f"cannot restore the container: {state / name} is missing or has the wrong size")
@@ -65,6 +69,8 @@ def load(state: Path) -> Description:
             (state / name).chmod(0o644)
     if not state.stat().st_mode & stat.S_IXOTH:
         state.chmod(0o711)
+    if (state / BASE).exists():
+        (state / BASE).chmod(0o755)
     return description
 
 
@@ -98,10 +104,17 @@ def open_below(root: int, names: list[bytes], flags: int) -> int:
     return fd
 
 
+def _files(state: Path) -> dict[str, os.stat_result]:
+    found = {file.name: file.stat() for file in os.scandir(state)}
+    if found.pop(BASE, None):
+        found |= {f"{BASE}/{file.name}": file.stat() for file in os.scandir(state / BASE)}
+    return found
+
+
 def _checksum(state: Path, description: Description) -> int:
     checksum = 0
     for name in sorted(description.sizes):
-        if name.endswith(".img") and not name.startswith(("pages-", "ghost-")):
+        if name.endswith(".img") and not name.startswith(("pages-", "ghost-", BASE)):
             checksum = zlib.crc32((state / name).read_bytes(), checksum)
     return checksum
 

@@ -89,7 +89,7 @@ class Balloon:
 
     async def check(self) -> None:
         """To be called once an interval. If it is cancelled, `settle` must follow."""
-        before, self._before, private = self._before, None, self._private_bytes()
+        before, self._before, private = self._before, None, self.private_bytes()
         self._private_after_squeeze = min(self._private_after_squeeze, private)
         if private < WORTHWHILE:
             self._swept = None
@@ -103,7 +103,7 @@ class Balloon:
         squeeze = cache >= WORTHWHILE and is_idle(now, before) and self._host_is_short()
         if mib := inflation(guest, now.private, self._swept, squeeze=squeeze):
             await self._sweep(mib)
-            self._swept = Swept(self._private_bytes(), guest.used - squeeze * cache)
+            self._swept = Swept(self.private_bytes(), guest.used - squeeze * cache)
             if squeeze:
                 self._private_after_squeeze = self._swept.private
 
@@ -124,7 +124,7 @@ class Balloon:
                     reached, since = actual, time.monotonic()
         await self.settle()
 
-    def _private_bytes(self) -> int:
+    def private_bytes(self) -> int:
         """All that a check of an idle guest reads, so it is the shortest file that tells."""
         resident, shared = self._proc("statm").split()[1:3]
         return (int(resident) - int(shared)) * mmap.PAGESIZE
@@ -132,7 +132,7 @@ class Balloon:
     def _usage(self) -> Usage:
         user, system = self._proc("stat").rpartition(b")")[2].split()[11:13]
         cpu_seconds = (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-        return Usage(self._private_bytes(), cpu_seconds, time.monotonic())
+        return Usage(self.private_bytes(), cpu_seconds, time.monotonic())
 
     def _proc(self, name: str) -> bytes:
         with open(f"/proc/{self._api.pid}/{name}", "rb", buffering=0) as file:

@@ -79,6 +79,7 @@ class MicroVmDeps:
 class MicroVm:
     drive_devices = devices.DRIVE_DEVICES
     signal_timer = math.inf
+    builds_on = None
 
     def __init__(self, deps: MicroVmDeps, cell: Cell, jail: Jail) -> None:
         self._deps = deps
@@ -193,6 +194,13 @@ class MicroVm:
                 with contextlib.suppress(AenvError):
                     await self.thaw()
             raise
+
+    async def save_ahead(self, state: Path) -> None:
+        await self.save(state)
+
+    def unsaved_mib(self) -> int:
+        """At most: Firecracker does not tell how many pages are dirty."""
+        return self._balloon.private_bytes() >> 20
 
     async def thaw(self) -> None:
         if self.frozen:
