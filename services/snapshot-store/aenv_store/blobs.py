@@ -82,13 +82,17 @@ class Blobs:
         hasher = Hasher()
 
         async def checked() -> AsyncIterator[bytes]:
+            size, hashing = 0, asyncio.ensure_future(asyncio.sleep(0))
             async for data in pieces:
                 if len(data) > MAX_PIECE_BYTES:
                     raise InvalidArgument(f"cannot store blob {blob.digest}: a piece is larger than 2 MiB")
-                await asyncio.to_thread(hasher.update, data)
-                if hasher.size > blob.size:
+                # A piece is hashed while it is written and the next one arrives.
+                await hashing
+                hashing = asyncio.ensure_future(asyncio.to_thread(hasher.update, data))
+                if (size := size + len(data)) > blob.size:
                     break
                 yield data
+            await hashing
             if hasher.blob() != blob:
                 raise Corrupt(f"cannot store blob {blob.digest}: what arrived has another digest or size")
             # Only now, as an upload may last longer than the grace.

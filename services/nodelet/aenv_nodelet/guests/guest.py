@@ -356,6 +356,8 @@ class Guest:
             state = lease.add(cache.state(state_id)) if state_id else None
             if state:
                 state.mkdir()
+                with metrics.stage("plan"):
+                    await self.machine.plan_save(state, ahead=ahead)
             else:
                 self._deps.throttling.exempt(self)
                 async with self._within(SYNC_SECONDS, "the guest did not flush its disk"):
@@ -370,7 +372,7 @@ class Guest:
                 self._deps.throttling.exempt(self)
                 held = True
                 with metrics.stage("freeze"):
-                    await (self.machine.save_ahead(state) if ahead and state else self.machine.save(state))
+                    await self.machine.save(state)
             captured_at_ms = now_ms()
             self.stacks.keep_while_there_is_room(self.machine.builds_on)
             with metrics.stage("seal"):

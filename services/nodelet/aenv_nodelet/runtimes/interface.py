@@ -113,7 +113,7 @@ class Machine(Protocol):
         """None if only the guest's own kernel can tell."""
 
     def unsaved_mib(self) -> int:
-        """Roughly how much memory a `save_ahead` would keep the next `save` from having to copy."""
+        """Roughly how much memory the next `save` would not have to copy, after one that is made ahead."""
 
     def continue_if_stopped(self) -> None:
         """Undoes a SIGSTOP from the host."""
@@ -149,15 +149,15 @@ class Machine(Protocol):
         It stays so for any length of time, and outlasts the nodelet. This also ends a frozen guest's `save`.
         """
 
+    async def plan_save(self, state: Path, *, ahead: bool) -> None:
+        """Does what it can of a `save` while the guest runs. `ahead`: it is only to shorten the next."""
+
     async def save(self, state: Path | None) -> None:
-        """Stops the guest with all its writes on the disk, and saves it into the empty folder `state`.
+        """Stops the guest with all its writes on the disk, and saves it into the new folder `state`.
 
         With None, nothing is saved and any guest will do. Otherwise this raises Uncapturable if the guest
         itself stands in the way. After an error it is running or frozen, as it was before.
         """
-
-    async def save_ahead(self, state: Path) -> None:
-        """A `save` whose only purpose is to leave little for the next."""
 
     async def thaw(self) -> None:
         """Lets the guest run again. Harmless if it runs, and right after a cancelled `freeze` or `save`."""

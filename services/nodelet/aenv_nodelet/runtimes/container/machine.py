@@ -243,9 +243,11 @@ class Container:
         """Without the kernel's tracking, no capture makes the next one shorter."""
         return self._changes.estimate(self._cell.cgroup.processes()) >> 20 if self._changes.works else 0
 
-    async def save_ahead(self, state: Path) -> None:
-        await self._threads.run(self._changes.stop)
-        await self.save(state)
+    async def plan_save(self, state: Path, *, ahead: bool) -> None:
+        if self._changes.last and ahead:
+            await self._threads.run(self._changes.stop)
+        elif self._changes.last:
+            await self._threads.run(self._changes.link_base, state, self._cell.cgroup.memory_held())
 
     async def save(self, state: Path | None) -> None:
         await self._end_dump()
@@ -380,8 +382,6 @@ class Container:
         self._pinning.on_move = None
         points = {name: bind.point for name, bind in self._binds.items()}
         points |= {f"drive-{n}": at for n, at in enumerate(mount_points(init.pid, self._record.drives))}
-        if self._changes.last:
-            await self._threads.run(self._changes.link_base, state, self._cell.cgroup.memory_held())
         self._changes.expect_dump()
         self._dump = dump = Dump(self._deps, self._cell, init, self._handles, self._threads)
         try:

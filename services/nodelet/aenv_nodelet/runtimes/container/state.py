@@ -1,7 +1,6 @@
 """A capture's folder: CRIU's images, a description, and archives of what the guest has put in /dev."""
 
 import os
-import shutil
 import stat
 import subprocess
 import zlib
@@ -50,9 +49,10 @@ def save(state: Path, description: Description, dev: int, shm: int) -> None:
 
 
 def discard(state: Path) -> None:
-    shutil.rmtree(state / BASE, ignore_errors=True)
+    """All that a dump has written."""
     for file in state.iterdir():
-        file.unlink()
+        if file.name != BASE:
+            file.unlink()
 
 
 def load(state: Path) -> Description:

@@ -195,8 +195,8 @@ class MicroVm:
                     await self.thaw()
             raise
 
-    async def save_ahead(self, state: Path) -> None:
-        await self.save(state)
+    async def plan_save(self, state: Path, *, ahead: bool) -> None:
+        """Every save holds only what has changed since the last."""
 
     def unsaved_mib(self) -> int:
         """At most: Firecracker does not tell how many pages are dirty."""
