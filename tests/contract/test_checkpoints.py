@@ -126,7 +126,8 @@ def was_restored_ahead(cluster, sandbox, snapshot):
 
 
 @pytest.mark.core
-def test_a_search_that_keeps_returning_to_a_snapshot_finds_a_guest_waiting(cluster):
+def test_a_search_that_keeps_returning_to_a_snapshot_finds_a_guest_waiting(own_cluster):
+    cluster = own_cluster(AENV_NODE_WARM_POOL_SIZE="2")
     sandbox = busy_sandbox()
 
     def step():
@@ -140,17 +141,18 @@ def test_a_search_that_keeps_returning_to_a_snapshot_finds_a_guest_waiting(clust
         Sandbox.delete_snapshot(snapshot)
         return ahead
 
-    until(step, "a rollback finds its guest", seconds=90)
+    until(step, "a rollback finds its guest")
     until(lambda: len(leaks.guests(cluster)) == 1, "the old guests are cleared")
 
 
-@pytest.mark.parametrize(
-    "timer", ["sleep 999", "python3 -c 'import signal; signal.alarm(999); signal.pause()'"]
-)
-def test_a_snapshot_with_a_timer_is_never_held(cluster, sandbox, timer):
-    sh(sandbox, f"{timer} &>/dev/null & sleep {0.3 * SCALE}")
-    snapshot = checkpoint(cluster, sandbox)
-    for _ in range(4):
-        assert not was_restored_ahead(cluster, sandbox, snapshot)
-        sh(sandbox, f"sleep {0.2 * SCALE}")
-    Sandbox.delete_snapshot(snapshot)
+TIMERS = ["sleep 999", "python3 -c 'import signal; signal.alarm(999); signal.pause()'"]
+
+
+def test_a_snapshot_with_a_timer_is_never_held(own_cluster):
+    cluster = own_cluster(AENV_NODE_WARM_POOL_SIZE="4")
+    for timer in TIMERS:
+        sh(sandbox := create(), f"{timer} &>/dev/null & sleep {0.3 * SCALE}")
+        snapshot = checkpoint(cluster, sandbox)
+        for _ in range(4):
+            assert not was_restored_ahead(cluster, sandbox, snapshot)
+            sh(sandbox, f"sleep {0.2 * SCALE}")

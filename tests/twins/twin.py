@@ -134,7 +134,10 @@ class Disturbed:
 
     def _with_snapshot(self, use):
         with self._unless_refused():
-            use(snapshot := self.sandbox.create_snapshot().snapshot_id)
+            path, wait = f"/sandboxes/{self.sandbox.sandbox_id}/snapshots", self._chance.random() < 0.5
+            reply = self._cluster.api.post(path, json={"wait": wait})
+            assert reply.is_success, reply.text
+            use(snapshot := reply.json()["snapshotID"])
             Sandbox.delete_snapshot(snapshot)
 
     def _fork(self):

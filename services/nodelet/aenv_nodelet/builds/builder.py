@@ -21,6 +21,7 @@ from aenv_nodelet.builds import dockerfile, steps
 from aenv_nodelet.builds.deps import BuildDeps, is_for_want_of_room
 from aenv_nodelet.builds.log import BuildLog
 from aenv_nodelet.envd.control import Identity
+from aenv_nodelet.guests import capturing
 from aenv_nodelet.guests.guest import ENVD_SECONDS
 from aenv_nodelet.layers.repository import FORMAT_VERSION
 from aenv_nodelet.linux.processes import cores
@@ -130,7 +131,7 @@ class _Build:
                 self._begin(index)
                 workshop = await self._open(disk, size, stack)
                 await workshop.guest.unless_it_ends(workshop.perform(self._steps[index]))
-            result, lease = await workshop.guest.capture(disk_only=True)
+            result, lease = await capturing.capture(workshop.guest, disk_only=True)
             stack.enter_context(lease)
             self._deps.cache.keep(lease.parts)
         # After a hit too, which keeps it from being collected.

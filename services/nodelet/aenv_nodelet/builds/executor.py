@@ -26,6 +26,7 @@ from aenv_nodelet.envd import commands
 from aenv_nodelet.envd.commands import TOOLS_PYTHON, Command
 from aenv_nodelet.envd.control import Identity
 from aenv_nodelet.envd.transcript import Transcript
+from aenv_nodelet.guests import capturing
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.layers.repository import FORMAT_VERSION
 
@@ -71,7 +72,7 @@ class Executor:
             result = Manifest(format_version=FORMAT_VERSION, disk=found.disk if found else None)
             if not found:
                 guest = await self._act(disk, action, origins, secrets)
-                captured, lease = await guest.capture(disk_only=True)
+                captured, lease = await capturing.capture(guest, disk_only=True)
                 leases.enter_context(lease)
                 result.disk.CopyFrom(captured.disk)
                 self._deps.cache.keep(self._deps.cache.parts(result))

@@ -1,4 +1,4 @@
-"""One running guest: starting it, capturing it, and reaching its ports."""
+"""One running guest: starting it, freezing it, and reaching its ports."""
 
 import asyncio
 import contextlib
@@ -12,16 +12,13 @@ from aenv_core.errors import AenvError, InvalidArgument, NotFound, TimedOut, Una
 from aenv_core.tasks import Tasks
 from aenv_core.v1.record_pb2 import GuestRecord
 from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT, EgressPolicy
-from aenv_core.v1.store_pb2 import MachineState, Manifest
+from aenv_core.v1.store_pb2 import MachineState
 from aenv_nodelet.devices.memory import memory_name
 from aenv_nodelet.envd.control import Envd, Identity
 from aenv_nodelet.guests.delays import Delay
 from aenv_nodelet.guests.deps import GuestDeps
 from aenv_nodelet.guests.health import Health
-from aenv_nodelet.guests.room import CLAIM_SECONDS, Claim, Purpose
 from aenv_nodelet.guests.stacks import Stacks
-from aenv_nodelet.layers.cache import Lease, new_part_id
-from aenv_nodelet.layers.states import descend
 from aenv_nodelet.runtimes.interface import Cell, Drive, Ending, GuestFailed, Hardware, Machine
 
 T = TypeVar("T")
@@ -30,7 +27,6 @@ RECORD_VERSION = 1
 START_SECONDS = 45
 CAPTURE_SECONDS = 120
 ENVD_SECONDS = 5
-SYNC_SECONDS = 45
 
 
 def now_ms() -> int:
@@ -42,10 +38,10 @@ def _lag_ms(saved: MachineState) -> int:
 
 
 class Guest:
-    """One task calls `load`, `start` and `capture`. `Guests` makes a guest, and stops it."""
+    """One task loads, starts, freezes and captures it. `Guests` makes a guest, and stops it."""
 
     def __init__(self, deps: GuestDeps, cell: Cell, machine: Machine, record: GuestRecord) -> None:
-        self._deps = deps
+        self.deps = deps
         self.cell = cell
         self.machine = machine
         self.stacks = Stacks(deps, cell.id, record)
@@ -87,12 +83,12 @@ class Guest:
 
     def renew(self, machine: Machine, record: GuestRecord) -> None:
         """Takes a new machine in the same cell, to be loaded with the capture of the last."""
-        self.machine, self.stacks, self._to_boot = machine, Stacks(self._deps, self.cell.id, record), None
+        self.machine, self.stacks, self._to_boot = machine, Stacks(self.deps, self.cell.id, record), None
         self.health = self._new_health()
 
     async def load(self, state_id: str, *, reusable: bool) -> None:
         """Opens its disks, and restores the saved state if there is one. Nothing of the guest runs yet."""
-        deps, below = self._deps, self.record.below
+        deps, below = self.deps, self.record.below
         async with self._starting():
             with metrics.stage("open_disks"):
                 root, *others = [
@@ -134,7 +130,7 @@ class Guest:
                     lambda: self._greet(identity, restored=not self._to_boot), START_SECONDS
                 )
         self.started_at = time.monotonic()
-        self._deps.throttling.watch(self)
+        self.deps.throttling.watch(self)
         self.note_traffic()
 
     async def proceed(self, egress: EgressPolicy) -> None:
@@ -149,75 +145,47 @@ class Guest:
         network.keeps_connections, self.started_at = False, time.monotonic()
         await self._catch_up()
 
-    async def capture(
-        self,
-        *,
-        disk_only: bool,
-        commit: Callable[[Manifest], None] | None = None,
-        patience: float | None = CLAIM_SECONDS,
-        trim: bool = True,
-    ) -> tuple[Manifest, Lease]:
-        """Returns what the guest is now, and a lease on it. It goes on as it was, after any error too.
-
-        With `commit`, which is the last step that may fail, a running guest is left still for the caller to
-        stop. It waits `patience` seconds for the memory and disk that it needs; with None, the caller has
-        claimed those. With `trim`, deleted data leaves its disks, which a reader of a raw disk can tell.
-        """
-        if patience is None:
-            return await self._capture(disk_only, commit, trim)
-        claim = Claim(Purpose.CAPTURE, 0) if disk_only else self.capture_claim()
-        async with self._deps.room.claim(claim, patience):
-            return await self._capture(disk_only, commit, trim)
-
-    async def capture_ahead(self) -> None:
-        """Saves what has changed, only so that the next capture is short. It never waits for room."""
-        async with self._deps.room.claim(self.capture_claim(), 0):
-            _, lease = await self._capture(False, None, trim=False, ahead=True)
-        lease.release()
-
-    def capture_claim(self) -> Claim:
-        size, cgroup = self.record.below.resources.memory_mib, self.cell.cgroup
-        with contextlib.suppress(OSError):  # it has gone, as the capture will say
-            if self.machine.memory_diff is None:
-                return Claim(Purpose.CAPTURE, 0, cgroup.memory_held() >> 20)
-            # The diff is written to memory, and has the pages that the guest has freed again too.
-            use = cgroup.memory_use()
-            size = min(cgroup.memory_peak() - (use.charged - use.held) >> 20, size)
-        return Claim(Purpose.CAPTURE, size, size)
-
     async def evict(self, cause: str) -> None:
         """Kills a guest that is no sandbox's. Whoever uses it gets the cause as an error."""
         self.health.condemn(Ending(END_REASON_NODE_FAULT, cause))
-        self._deps.throttling.exempt(self)
+        self.deps.throttling.exempt(self)
         await self.machine.kill()
 
     async def freeze(self, commit: Callable[[], None]) -> None:
         """Stops it until `run_on`, and cuts its connections. After any error it runs on."""
-        self._deps.throttling.exempt(self)
+        self.deps.throttling.exempt(self)
         try:
             with metrics.stage("freeze"):
-                async with self._within(CAPTURE_SECONDS, "the guest did not stop"):
+                async with self.within(CAPTURE_SECONDS, "the guest did not stop"):
                     await self.machine.freeze()
             commit()
         except BaseException:
-            await self._thaw()
+            await self.thaw()
             raise
         if self.connections:
             # It must not see them close, as it would not after a restore.
             with contextlib.suppress(OSError):
                 self.cell.network.hold()
         await self.disconnect()
-        self._cut_off()
+        self._start_cutting_off()
+
+    async def cut_off(self, *, for_now: bool = False) -> None:
+        """Returns once a frozen guest has lost its connections to the outside, and new packets reach it.
+
+        `for_now`: it may have to run for its capture, so the next call does the work again.
+        """
+        try:
+            await (self._cutting_off or self._start_cutting_off())
+        except OSError as error:
+            self._cutting_off = None
+            raise AenvError(f"cannot reset the guest's connections: {error.strerror}") from None
+        if for_now:
+            self._cutting_off = None
 
     async def run_on(self) -> None:
-        """Thaws it. `greet_again` must follow, before it gets any request."""
+        """Thaws it, after `cut_off`. `greet_again` must follow, before it gets any request."""
         with metrics.stage("thaw"):
-            try:
-                await (self._cutting_off or self._cut_off())
-            except OSError as error:
-                await self.machine.stop()
-                raise AenvError(f"cannot reset the guest's connections: {error.strerror}") from None
-            await self._thaw(greets=True)
+            await self.thaw(greets=True)
         self.stopped, self.away_ms, self.started_at = False, 0, time.monotonic()
         self._cutting_off = None
         self.note_traffic()
@@ -285,14 +253,14 @@ class Guest:
                 yield
 
     @contextlib.asynccontextmanager
-    async def _within(self, seconds: float, problem: str) -> AsyncIterator[asyncio.Timeout]:
+    async def within(self, seconds: float, problem: str) -> AsyncIterator[asyncio.Timeout]:
         with self._naming_timeout(seconds, problem) as scaled:
             async with asyncio.timeout(scaled) as timeout:
                 yield timeout
 
     @contextlib.contextmanager
     def _naming_timeout(self, seconds: float, problem: str) -> Iterator[float]:
-        seconds *= self._deps.deadline_scale
+        seconds *= self.deps.deadline_scale
         try:
             yield seconds
         except TimeoutError:
@@ -309,7 +277,7 @@ class Guest:
             if not timeout.expired():
                 timeout.reschedule(0)
 
-        async with self._within(ENVD_SECONDS, "envd did not answer") as timeout:
+        async with self.within(ENVD_SECONDS, "envd did not answer") as timeout:
             self.connections.add(cut)
             if self.stopped:
                 cut()
@@ -322,7 +290,7 @@ class Guest:
     @contextlib.asynccontextmanager
     async def _starting(self, seconds: float = START_SECONDS) -> AsyncIterator[None]:
         try:
-            async with self._within(seconds, "the guest did not answer"):
+            async with self.within(seconds, "the guest did not answer"):
                 yield
         except InvalidArgument:
             raise
@@ -334,81 +302,12 @@ class Guest:
             raise kind(f"{error}; it last logged: {lines}" if lines else str(error)) from None
 
     def _new_health(self) -> Health:
-        deps, devices = self._deps, (list(self.stacks.disks), self.record.memory_device)
+        deps, devices = self.deps, (list(self.stacks.disks), self.record.memory_device)
         return Health(
             self.cell, self.machine, deps.blocks, *devices, lambda: self.held_back, deps.deadline_scale
         )
 
-    async def _capture(
-        self, disk_only: bool, commit: Callable[[Manifest], None] | None, trim: bool, ahead: bool = False
-    ) -> tuple[Manifest, Lease]:
-        cache = self._deps.cache
-        state_id = "" if disk_only else new_part_id()
-        lease = cache.lease()
-        frozen, held = self.machine.frozen, False
-        go_on = self.machine.freeze if frozen else self._thaw
-        if self._cutting_off:
-            # It must not let packets into a dump, and is done again in case the guest has to run meanwhile.
-            await asyncio.wait([self._cutting_off])
-            self._cutting_off = None
-        try:
-            await self.stacks.shorten_chains()
-            state = lease.add(cache.state(state_id)) if state_id else None
-            if state:
-                state.mkdir()
-                with metrics.stage("plan"):
-                    await self.machine.plan_save(state, ahead=ahead)
-            else:
-                self._deps.throttling.exempt(self)
-                async with self._within(SYNC_SECONDS, "the guest did not flush its disk"):
-                    await self.envd.sync()
-            async with self._within(CAPTURE_SECONDS, "the guest was not saved"):
-                with metrics.stage("flush"):
-                    await self.machine.flush()
-                # Only a microVM itself can tell which of its blocks are free.
-                if trim and not (frozen and self.machine.memory_diff):
-                    with metrics.stage("trim"):
-                        await self.stacks.trim_disks(self.machine)
-                self._deps.throttling.exempt(self)
-                held = True
-                with metrics.stage("freeze"):
-                    await self.machine.save(state)
-            captured_at_ms = now_ms()
-            self.stacks.keep_while_there_is_room(self.machine.builds_on)
-            with metrics.stage("seal"):
-                await self.stacks.seal_disks()
-            self.check()
-            if commit is None or frozen:
-                held = False
-                with metrics.stage("thaw"):
-                    await go_on()
-            if state and (diff := self.machine.memory_diff):
-                with metrics.stage("pack_memory"):
-                    await self.stacks.pack_memory(diff)
-            if trim:
-                with metrics.stage("drop_garbage"):
-                    await self.stacks.drop_garbage()
-            manifest = self._manifest(state_id, captured_at_ms)
-            lease.update(cache.parts(manifest))
-            if commit:
-                commit(manifest)
-            descend(self.record.below.machine, state_id)
-            if state:
-                cache.verify_state(state)  # which gives it its checksum, behind the capture
-            return manifest, lease
-        except BaseException as error:
-            lease.release()
-            if held:
-                await go_on()
-            elif disk_only:
-                self._deps.throttling.watch(self)
-            if isinstance(error, OSError):
-                raise AenvError(error.strerror or str(error)) from None
-            raise
-
-    def _cut_off(self) -> asyncio.Task[None]:
-        """Ends a frozen guest's connections to the outside, and then lets new packets reach it."""
-
+    def _start_cutting_off(self) -> asyncio.Task[None]:
         async def cut() -> None:
             await self.cell.network.forget_connections()
             self.cell.network.let_through()
@@ -422,9 +321,10 @@ class Guest:
         greeting = self.envd.init(identity, below.recipe, restored=restored, drives=drives)
         await self.unless_it_ends(greeting, "the guest ended as it started")
 
-    async def _thaw(self, *, greets: bool = False) -> None:
+    async def thaw(self, *, greets: bool = False) -> None:
+        """Unless the caller `greets` it, which does the same, this sets its clock."""
         try:
-            async with self._within(START_SECONDS, "the guest did not run on"):
+            async with self.within(START_SECONDS, "the guest did not run on"):
                 await self.machine.thaw()
         except Exception:
             # Neither running nor paused. Once stopped, it is reported ended.
@@ -433,21 +333,9 @@ class Guest:
         await self._catch_up(greets=greets)
 
     async def _catch_up(self, *, greets: bool = False) -> None:
-        self._deps.throttling.watch(self)
+        self.deps.throttling.watch(self)
         if self.machine.memory_diff is not None and not greets:
             # A microVM's clock may have stood still. One that is too busy to answer is no less whole.
             with contextlib.suppress(AenvError):
-                async with self._within(ENVD_SECONDS, "envd did not answer"):
+                async with self.within(ENVD_SECONDS, "envd did not answer"):
                     await self.envd.set_clock()
-
-    def _manifest(self, state_id: str, captured_at_ms: int) -> Manifest:
-        manifest = Manifest()
-        manifest.CopyFrom(self.record.below)
-        if state_id:
-            manifest.machine.id = state_id
-            manifest.machine.captured_at_ms, manifest.machine.lag_ms = captured_at_ms, 0
-            manifest.machine.clocks_run_from_ms, manifest.machine.timeless = 0, False
-            manifest.machine.admissions[:] = self.cell.network.admissions
-        else:
-            manifest.ClearField("machine")
-        return manifest

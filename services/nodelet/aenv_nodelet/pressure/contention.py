@@ -8,6 +8,7 @@ from aenv_core.config import Settings
 from aenv_core.errors import AenvError, NoCapacity
 from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT
 from aenv_core.v1.store_pb2 import Manifest
+from aenv_nodelet.guests import capturing
 from aenv_nodelet.guests.throttler import DISK, MEMORY
 from aenv_nodelet.layers.cache import size_of
 from aenv_nodelet.pressure.decide import Load, shortfall
@@ -48,7 +49,7 @@ class Contention:
         if not size or node._replace(capture_mib=size).memory_budget.spare_mib > size:
             return size
         if now > self._largest_until:
-            claims = (guest.capture_claim().memory_mib for guest in self._guests.running.values())
+            claims = (capturing.claim_of(guest).memory_mib for guest in self._guests.running.values())
             self._largest_mib = int(max(claims) * CAPTURE_MARGIN)
             self._largest_until = now + SURVEY_SECONDS * self._scale
         return min(self._largest_mib, size)
@@ -110,7 +111,7 @@ class Contention:
                     0 if tops is None else self._footprint_mib(guest.record.below, tops.get(cell_id, 0)),
                     now - guest.started_at,
                     self._is_preemptible(sandbox, cell_id)
-                    and not shortfall(node, Load(), guest.capture_claim()),
+                    and not shortfall(node, Load(), capturing.claim_of(guest)),
                     throttled.resource if throttled else "",
                     now - throttled.since if throttled else 0,
                 )

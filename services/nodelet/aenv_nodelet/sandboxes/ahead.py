@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from aenv_core import metrics
 from aenv_core.errors import AenvError, NoCapacity
 from aenv_nodelet.children.effort import Effort
+from aenv_nodelet.guests import capturing
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.guests.health import BUSY_SHARE
 from aenv_nodelet.sandboxes.states import RUNNING
@@ -39,12 +40,12 @@ async def keep_ahead(sandbox: "Sandbox", guest: Guest, has_room: Callable[[], bo
     async def capture() -> None:
         if sandbox.state is RUNNING and sandbox.guest is guest and is_due():
             with metrics.stage("ahead"):
-                await guest.capture_ahead()
+                await capturing.capture_ahead(guest)
             sandbox.journal.note("captured ahead")
 
     with contextlib.suppress(AenvError, OSError):
         while time.monotonic() < sandbox.copied_at + LATELY_SECONDS:
-            await asyncio.sleep(IDLE_SECONDS * scale / 2)
+            await asyncio.sleep(IDLE_SECONDS * scale)
             if not is_due():
                 continue
             if guest.machine.unsaved_mib() >= WORTHWHILE_MIB:

@@ -18,6 +18,7 @@ from aenv_core.errors import AenvError, NoCapacity, Uncapturable
 from aenv_core.tasks import set_or_timeout
 from aenv_core.v1.record_pb2 import SandboxRecord
 from aenv_core.v1.store_pb2 import Manifest
+from aenv_nodelet.guests import capturing
 from aenv_nodelet.guests.guest import Guest, now_ms
 from aenv_nodelet.guests.room import CLAIM_SECONDS
 from aenv_nodelet.layers.cache import Damaged
@@ -120,6 +121,8 @@ class Pausing:
             await self._capture(disk_only=True, patience=0)
         if sandbox.guest and (reboot or sandbox.guest.fault()):
             await self.drop_guest()
+        if sandbox.guest:
+            await sandbox.guest.cut_off()
 
     async def drop_guest(self) -> None:
         """Stops a frozen guest that has been captured."""
@@ -151,7 +154,9 @@ class Pausing:
         sandbox.journal.note(*(f"frozen in place: {problem}", "warn") if problem else ("paused",))
 
     async def _capture_in_turn(self, *, disk_only: bool, cause: str = "") -> None:
-        async with self._deps.repository.backlog.room(f"pause sandbox {self._sandbox.id}"):
+        sandbox, backlog = self._sandbox, self._deps.repository.backlog
+        is_captured = sandbox.state is HIBERNATING and not disk_only
+        async with contextlib.nullcontext() if is_captured else backlog.room(f"pause sandbox {sandbox.id}"):
             await self._capture(disk_only=disk_only, cause=cause)
 
     async def _capture(
@@ -177,13 +182,16 @@ class Pausing:
         elif frozen and not disk_only:
             assert sandbox.guest
             with sandbox.naming_failure(Verb.PAUSE):
-                _, lease = await sandbox.guest.capture(disk_only=False, commit=commit, patience=patience)
+                _, lease = await capturing.capture(
+                    sandbox.guest, disk_only=False, commit=commit, patience=patience
+                )
             with lease:
                 sandbox.carry_on(sandbox.guest)
         else:
             guest = await sandbox.sleep.awake()
             async with contextlib.AsyncExitStack() as undo:
                 if frozen:  # it has to run for a moment, to flush its disk
+                    await guest.cut_off()
                     await guest.run_on()
                     await guest.greet_again(sandbox.identity())
                     undo.push_async_callback(guest.freeze, lambda: None)
@@ -213,7 +221,7 @@ class Pausing:
             try:
                 async with (
                     deps.repository.backlog.room(f"capture sandbox {sandbox.id}"),
-                    deps.room.claim(guest.capture_claim()),
+                    deps.room.claim(capturing.claim_of(guest)),
                 ):
                     await sandbox.owner.run(capture)
                 return

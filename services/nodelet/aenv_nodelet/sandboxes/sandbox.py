@@ -17,6 +17,7 @@ from aenv_core.v1 import sandbox_pb2 as pb
 from aenv_core.v1.record_pb2 import SandboxRecord
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.envd.control import Identity
+from aenv_nodelet.guests import capturing
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.guests.startup import run_command, start_up
 from aenv_nodelet.layers.cache import Damaged, Lease
@@ -201,7 +202,7 @@ class Sandbox:
     async def capture(self, *, disk_only: bool) -> tuple[Manifest, Lease]:
         guest = await self.sleep.awake()
         with self.naming_failure(Verb.CAPTURE):
-            captured = await guest.capture(disk_only=disk_only)
+            captured = await capturing.capture(guest, disk_only=disk_only)
         if not disk_only:
             self.copied_at = time.monotonic()
             self._keep_ahead(guest)
@@ -340,7 +341,9 @@ class Sandbox:
         patience: float | None,
         trim: bool = True,
     ) -> None:
-        _, lease = await guest.capture(disk_only=disk_only, commit=commit, patience=patience, trim=trim)
+        _, lease = await capturing.capture(
+            guest, disk_only=disk_only, commit=commit, patience=patience, trim=trim
+        )
         with lease:
             self.carry_on(None)
         await self._deps.guests.stop(guest)

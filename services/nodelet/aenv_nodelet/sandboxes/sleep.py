@@ -17,6 +17,7 @@ from aenv_core.errors import AenvError, InvalidArgument, NoCapacity, NotFound, U
 from aenv_core.guest import HIBERNATE_KEY
 from aenv_core.v1 import sandbox_pb2 as pb
 from aenv_core.v1.store_pb2 import Manifest
+from aenv_nodelet.guests import capturing
 from aenv_nodelet.guests.guest import Guest, now_ms
 from aenv_nodelet.guests.room import CLAIM_SECONDS, Claim, Purpose
 from aenv_nodelet.runtimes.interface import GuestFailed
@@ -136,7 +137,9 @@ class Sleep:
             stack.enter_context(sandbox.delay.waiting(clocks_run=not guests.applies_lag))
             guest.cell.network.keeps_connections = True
             try:
-                _, lease = await guest.capture(disk_only=False, commit=commit, patience=patience, trim=False)
+                _, lease = await capturing.capture(
+                    guest, disk_only=False, commit=commit, patience=patience, trim=False
+                )
             except BaseException:
                 guest.cell.network.keeps_connections = False
                 raise

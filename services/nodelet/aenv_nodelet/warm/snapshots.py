@@ -19,6 +19,7 @@ from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.devices.growth import GrownDisks
 from aenv_nodelet.envd import commands
 from aenv_nodelet.envd.control import Identity
+from aenv_nodelet.guests import capturing
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.guests.lifecycle import Guests
 from aenv_nodelet.guests.startup import start_up
@@ -121,7 +122,7 @@ class WarmSnapshots:
             await start_up(guest, nobody.access_token, say)
             if lazy:
                 await _rehearse(guest, nobody.access_token, WITHOUT_EFFECTS)
-            warm, lease = await guest.capture(disk_only=False, commit=lambda _: None)
+            warm, lease = await capturing.capture(guest, disk_only=False, commit=lambda _: None)
         finally:
             await self._guests.stop(guest)
         try:

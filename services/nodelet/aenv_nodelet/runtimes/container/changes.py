@@ -30,7 +30,7 @@ class Changes:
         self.last: Path | None = None
         self._base, self._base_bytes = work, 0
         # Whether the kernel has tracked this guest at all.
-        self.works = False
+        self._works = False
 
     def link_base(self, state: Path, held_bytes: int) -> None:
         """Before a dump into that empty folder. The last capture may have been dropped or damaged."""
@@ -58,15 +58,18 @@ class Changes:
         if not self._trackers:
             return
         own, base = _page_bytes(state), _page_bytes(state / BASE)
-        self.last, self.works = state, True
+        self.last, self._works = state, True
         self._base, self._base_bytes = (state / BASE, base) if base else (state, own)
         if base and 2 * own > base:
             self.stop()
 
     def estimate(self, processes: set[int]) -> int:
-        """Roughly how many bytes a dump would copy. Each first write to a page is a fault."""
+        """Roughly how many bytes a dump would copy. Each first write to a page is a fault.
+
+        It is 0 for a guest that the kernel does not track, as no capture would make its next one shorter.
+        """
         total = 0
-        for pid in processes:
+        for pid in processes if self._works else ():
             faults, pages = _faults_and_pages(pid)
             total += min(faults - self._faults[pid], pages) if pid in self._faults else pages
         return total * mmap.PAGESIZE

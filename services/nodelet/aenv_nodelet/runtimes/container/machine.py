@@ -2,21 +2,17 @@
 
 import asyncio
 import contextlib
-import itertools
-import math
 import os
 import signal
-import time
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-import structlog
 from google.protobuf.message import DecodeError
 from pydantic import BaseModel, ValidationError
 
-from aenv_core.errors import AenvError, Uncapturable, WrongState
+from aenv_core.errors import AenvError, WrongState
 from aenv_core.files import write_atomically
 from aenv_envd.system.free_space import free_extents
 from aenv_nodelet.children.process import Process
@@ -26,21 +22,17 @@ from aenv_nodelet.linux.threads import Threads
 from aenv_nodelet.runtimes.container import blame, guest_network, handles, layout, meminfo
 from aenv_nodelet.runtimes.container import state as capture
 from aenv_nodelet.runtimes.container.boot import Launcher
-from aenv_nodelet.runtimes.container.changes import Changes
 from aenv_nodelet.runtimes.container.cpus import Pinning
-from aenv_nodelet.runtimes.container.criu import Criu, CriuDied, CriuFailed, tracing
+from aenv_nodelet.runtimes.container.criu import Criu, CriuDied, CriuFailed
 from aenv_nodelet.runtimes.container.deps import ContainerDeps
-from aenv_nodelet.runtimes.container.dump import Dump, let_packets_through
-from aenv_nodelet.runtimes.container.freezer import Freezer
+from aenv_nodelet.runtimes.container.dump import let_packets_through
 from aenv_nodelet.runtimes.container.handles import Handles, mount_points
+from aenv_nodelet.runtimes.container.saver import Saver
 from aenv_nodelet.runtimes.container.stage import CellStage
 from aenv_nodelet.runtimes.container.traces import Traces
 from aenv_nodelet.runtimes.interface import STOPPED, Cell, Ending, Hardware, Strain
 
-log = structlog.get_logger()
-
 RECORD = "container.json"
-RETRY_STEP_SECONDS = 0.003
 # What CRIU itself needs while it restores, beyond the guest's own.
 CRIU_BYTES = 64 << 20
 CRIU_PROCESSES = 64
@@ -76,12 +68,9 @@ class Container:
         self._handles = Handles()
         self._record = Record()
         self._pinning = Pinning(cell.cgroup, [])
-        self._freezer = Freezer(cell, deps.hold)
-        self._changes = Changes(cell.folder)
-        self.signal_timer = math.inf
+        self._saver = Saver(deps, cell, self._handles, self._threads, self._kill_because)
         self._init: Process | None = None
         self._restorer: Criu | None = None
-        self._dump: Dump | None = None
         self._killing: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._oom = OomKills(cell.cgroup, cell.folder / "oom-kills")
@@ -94,11 +83,15 @@ class Container:
 
     @property
     def builds_on(self) -> Path | None:
-        return self._changes.last
+        return self._saver.changes.last
+
+    @property
+    def signal_timer(self) -> float:
+        return self._saver.signal_timer
 
     @property
     def frozen(self) -> bool:
-        return bool(self._dump or self._freezer.frozen)
+        return self._saver.holds_guest
 
     @property
     def stopped(self) -> bool:
@@ -128,7 +121,7 @@ class Container:
         self._deps.cpus.take(self._pinning)
         self._watch_meminfo()
         let_packets_through(self._cell, self._init)
-        self._freezer.adopt()
+        self._saver.freezer.adopt()
         await (self.freeze() if frozen else self.thaw())
         return True
 
@@ -185,7 +178,7 @@ class Container:
         def confine(pid: int) -> None:
             guest_network.hold_loopback(pid, False)
             traces.remove()
-            self._changes.note(state, criu.process.pid)
+            self._saver.changes.note(state, criu.process.pid)
             self._pinning.restore(description.chosen_cpus, description.cpus, but=criu.process.pid)
             # It may need more than the original did, as some pages that were shared come back as copies.
             cgroup.tighten(*self._limits)
@@ -235,52 +228,41 @@ class Container:
 
     async def freeze(self) -> None:
         self._pinning.on_move = None
-        await self._end_dump()
         with _cannot("freeze the container"):
-            await self._freezer.freeze()
+            await self._saver.freeze()
 
     def unsaved_mib(self) -> int:
-        """Without the kernel's tracking, no capture makes the next one shorter."""
-        return self._changes.estimate(self._cell.cgroup.processes()) >> 20 if self._changes.works else 0
+        return self._saver.changes.estimate(self._cell.cgroup.processes()) >> 20
 
     async def plan_save(self, state: Path, *, ahead: bool) -> None:
-        if self._changes.last and ahead:
-            await self._threads.run(self._changes.stop)
-        elif self._changes.last:
-            await self._threads.run(self._changes.link_base, state, self._cell.cgroup.memory_held())
+        changes = self._saver.changes
+        if changes.last and ahead:
+            await self._threads.run(changes.stop)
+        elif changes.last:
+            await self._threads.run(changes.link_base, state, self._cell.cgroup.memory_held())
 
     async def save(self, state: Path | None) -> None:
-        await self._end_dump()
-        if not self._init or self._init.ended:
+        def describe() -> capture.Description:
+            kept = self._record.model_dump(include={"boot_id", "first_open_port", "cpus"})
+            return capture.Description(**kept, chosen_cpus=self._pinning.choices())
+
+        if not (init := self._init) or init.ended:
             raise WrongState("cannot capture the container: its guest has ended")
-        frozen = self._freezer.frozen
-        if state and frozen and (cause := tracing(self._cell.cgroup)):
-            raise Uncapturable(cause)
-        with _cannot("capture the container"):
-            give_up = time.monotonic() + self._deps.retry_seconds
-            for attempt in itertools.count(1):
-                try:
-                    await self._save_once(self._init, state)
-                    return
-                except Exception as error:
-                    await (self.freeze() if frozen else self.thaw())
-                    if not isinstance(error, CriuFailed) or error.is_the_hosts_fault or self._init.ended:
-                        raise
-                    if not error.worth_retrying(attempt) or time.monotonic() > give_up:
-                        raise Uncapturable(error.explain(self._cell.cgroup)) from None
-                    log.info("a capture is tried again", cell=self._cell.id, cause=str(error))
-                if state:
-                    await self._threads.run(capture.discard, state)
-                # Only by running can it leave the state that CRIU has refused.
-                await self.thaw()
-                await asyncio.sleep(min(attempt, 10) * RETRY_STEP_SECONDS)
-                if frozen:
-                    await self.freeze()
+        self._pinning.on_move = None
+        try:
+            with _cannot("capture the container"):
+                mounts = {name: bind.point for name, bind in self._binds.items()}
+                mounts |= {
+                    f"drive-{n}": at for n, at in enumerate(mount_points(init.pid, self._record.drives))
+                }
+                await self._saver.save(init, state, mounts, describe)
+        finally:
+            if not self.frozen:
+                self._pinning.on_move = self._moved
 
     async def thaw(self) -> None:
-        await self._end_dump()
         with _cannot("thaw the container"):
-            await self._freezer.thaw()
+            await self._saver.thaw()
         self._pinning.on_move = self._moved
 
     async def kill(self) -> None:
@@ -370,37 +352,6 @@ class Container:
             self._restorer = None
         await self._threads.run(self._stage.close)
 
-    async def _save_once(self, init: Process, state: Path | None) -> None:
-        def describe() -> capture.Description:
-            kept = self._record.model_dump(include={"boot_id", "first_open_port", "cpus"})
-            return capture.Description(**kept, chosen_cpus=self._pinning.choices())
-
-        if not state:
-            await self.freeze()
-            await self._threads.run(self._handles.sync)
-            return
-        self._pinning.on_move = None
-        points = {name: bind.point for name, bind in self._binds.items()}
-        points |= {f"drive-{n}": at for n, at in enumerate(mount_points(init.pid, self._record.drives))}
-        self._changes.expect_dump()
-        self._dump = dump = Dump(self._deps, self._cell, init, self._handles, self._threads)
-        try:
-            await dump.write(state, points, describe, frozen=self._freezer.frozen)
-        except CriuDied as error:
-            self._kill_because(dump.criu, error)
-            raise
-        self.signal_timer = dump.signal_timer
-        self._changes.note(state, dump.criu.process.pid)
-
-    async def _end_dump(self) -> None:
-        if dump := self._dump:
-            try:
-                await dump.end()
-            except CriuDied as error:
-                self._kill_because(dump.criu, error)
-            self._dump = None
-            self._deps.tasks.spawn(dump.criu.close())
-
     def _held_by_criu(self, pid: int) -> bool:
         tracer = int(status_of(pid).get("TracerPid", 0))
         return tracer != 0 and tracer not in self._cell.cgroup.processes()
@@ -412,10 +363,10 @@ class Container:
         self._cell.cgroup.kill()
 
     async def _close_criu(self) -> None:
-        for criu in (self._dump.criu if self._dump else None, self._restorer):
-            if criu:
-                await criu.close()
-        self._dump = self._restorer = None
+        await self._saver.close()
+        if criu := self._restorer:
+            await criu.close()
+        self._restorer = None
 
     async def _stop(self) -> None:
         await self.kill()
@@ -449,7 +400,7 @@ class Container:
             await asyncio.sleep(0.001)
 
     def _let_go(self) -> None:
-        self._changes.stop()
+        self._saver.changes.stop()
         self._stage.close()
         self._handles.close()
 
