@@ -97,6 +97,8 @@ def main():
     bare, ours = Samples(), Samples()
     # The floor too has its VMMs started beforehand.
     variables = {"AENV_NODE_POOL_SIZE": str(CROWD)}
+    # So a pause ends in a capture, and a resume is a restore, as the floor's are.
+    variables["AENV_NODE_KEEP_FROZEN_SECONDS"] = "0"
     # The emulated host sees this folder.
     with tempfile.TemporaryDirectory(dir=load_settings().cache) as scratch, running(**variables) as cluster:
         script = floor_script(cluster, Path(scratch))

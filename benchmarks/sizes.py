@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import statistics
 import subprocess
 import time
 from pathlib import Path
@@ -67,7 +68,9 @@ def compare(cluster, folder):
     empty, large = create(cluster), create(cluster)
     large.files.write("hold.py", HOLDER)
     sh(large, "python3 hold.py &>/dev/null & until [ -p change ]; do sleep 0.1; done")
-    small, big = (median_of(ROUNDS, lambda it=it: turn(cluster, it)) for it in (empty, large))
+    # In turn, as the machine's speed drifts.
+    pairs = [(turn(cluster, empty), turn(cluster, large)) for _ in range(ROUNDS)]
+    small, big = map(statistics.median, zip(*pairs, strict=True))
     table.at_most("A turn with 1 GiB in use", big, "Empty", small, 1.5)
 
     def after_a_change():
@@ -76,7 +79,7 @@ def compare(cluster, folder):
 
     small = median_of(ROUNDS, lambda: stall(cluster, empty))
     table.at_most(
-        "Fork's stall with 1 GiB in use, 1 MiB changed", median_of(3, after_a_change), "Empty", small, 2
+        "Fork's stall with 1 GiB in use, 1 MiB changed", median_of(ROUNDS, after_a_change), "Empty", small, 2
     )
     cluster.kill_all()
 

@@ -4,8 +4,8 @@ import pytest
 
 from aenv_core.errors import AenvError, AlreadyExists, NotFound, Unavailable
 from aenv_core.v1 import scheduler_pb2 as pb
+from aenv_scheduler import checkpoints
 from aenv_scheduler.db import checkpoints as rows
-from aenv_scheduler.operations import checkpoints
 from tests.framework.waiting import eventually
 from tests.scheduler.plane import on_both
 from tests.scheduler.test_recovery import SHORT

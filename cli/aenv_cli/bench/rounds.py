@@ -15,8 +15,6 @@ from aenv_core.errors import AenvError, first_error
 SETTLE_SECONDS = 0.25
 # For which the model thinks, in a turn.
 THOUGHT_SECONDS = 2
-# The node restores a guest ahead from the second rollback to a snapshot on.
-EARLIER_ROLLBACKS = 2
 LIFE = {"autoPause": False, "timeout": 3600}
 # While these run, the guest does not.
 STALLING_STAGES = ("freeze", "seal", "thaw")
@@ -44,9 +42,7 @@ class Benchmark:
             snapshot = await life.snapshot(sandbox)
             await asyncio.sleep(SETTLE_SECONDS)
             life.own(await life.post("create from a snapshot", "/v2/sandboxes", templateID=snapshot, **LIFE))
-            for name in ["rollback"] * EARLIER_ROLLBACKS + ["repeated rollback"]:
-                await asyncio.sleep(SETTLE_SECONDS)
-                await life.post(name, f"{sandbox.path}/rollback", snapshotID=snapshot)
+            await life.roll_back(sandbox, snapshot)
             await asyncio.sleep(SETTLE_SECONDS)
             await life.fork(sandbox)
 
@@ -148,6 +144,14 @@ class _Life:
         self._samples.add("snapshot", reply.milliseconds, reply.stages)
         self._samples.add(STALL, sum(reply.stages.get(stage, 0) for stage in STALLING_STAGES))
         return snapshot
+
+    async def roll_back(self, sandbox: Sandbox, snapshot: str) -> None:
+        """The second tells the node that more are likely, and is not counted."""
+        for step in ("rollback", "", "repeated rollback"):
+            await asyncio.sleep(SETTLE_SECONDS)
+            reply = await self._client.timed(f"{sandbox.path}/rollback", {"snapshotID": snapshot})
+            if step:
+                self._samples.add(step, reply.milliseconds, reply.stages)
 
     async def fork(self, sandbox: Sandbox) -> None:
         path = f"{sandbox.path}/fork"

@@ -13,14 +13,13 @@ from sqlalchemy import Select, delete, select
 from aenv_core.errors import AenvError
 from aenv_core.tasks import SingleFlight, Tasks, set_or_timeout
 from aenv_core.v1.sandbox_pb2 import END_REASON_EXPIRED
-from aenv_scheduler import idempotency
+from aenv_scheduler import checkpoints, idempotency
 from aenv_scheduler.db import events, nodes
 from aenv_scheduler.db.schema import nodes as node_rows
 from aenv_scheduler.db.schema import prunings, sandboxes
 from aenv_scheduler.db.transaction import Transaction
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, EVERY_EPOCH, Pruning
-from aenv_scheduler.operations import checkpoints
 from aenv_scheduler.operations.draining import finish_abandoned
 
 log = structlog.get_logger()

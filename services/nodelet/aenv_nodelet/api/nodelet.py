@@ -96,12 +96,13 @@ class NodeletService(NodeletServicer):
             owes_command = await self._sandboxes.owes_command(request.manifest)
         except AenvError as error:
             raise _failure(f"roll back sandbox {request.target.sandbox_id}", error) from None
-        if source.machine.timeless:
-            self._sandboxes.deps.warm_pool.expect(source)
         with self._sandboxes.deps.cache.lease(source):
-            return await self._move(
+            status = await self._move(
                 request.target, Verb.ROLL_BACK, lambda it: it.roll_back(source, owes_command=owes_command)
             )
+        if source.machine.timeless:
+            self._sandboxes.deps.warm_pool.expect(source)
+        return status
 
     async def GetMetrics(
         self, request: sandbox_pb2.GetMetricsRequest, context: Any

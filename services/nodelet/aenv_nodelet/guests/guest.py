@@ -27,6 +27,8 @@ RECORD_VERSION = 1
 START_SECONDS = 45
 CAPTURE_SECONDS = 120
 ENVD_SECONDS = 5
+# The reply to a resume leaves first. Its caller's next request takes longer than this to come.
+REPLY_SECONDS = 0.001
 
 
 def now_ms() -> int:
@@ -192,6 +194,7 @@ class Guest:
 
     async def greet_again(self, identity: Identity) -> None:
         """To envd a thaw is then as a restore. One that is too busy to answer is no less whole."""
+        await asyncio.sleep(REPLY_SECONDS)
         with contextlib.suppress(AenvError):
             async with self._starting():
                 await self._greet(identity, restored=True)

@@ -22,6 +22,8 @@ from aenv_nodelet.pressure.forecast import DiskForecast
 from aenv_nodelet.pressure.measurement import Measurement, Supply
 
 CAPTURES_PER_CORE = 4
+# The node is measured again this long after an admission, by when a thaw or a warm start has answered.
+REMEASURE_SECONDS = 0.005
 
 
 @dataclass(eq=False)
@@ -95,7 +97,7 @@ class Admission:
 
     def admit(self, holder: str, wanted: Resources, *, is_new: bool = True) -> None:
         """One that is not new may hold the very disk that is short, so it goes on while there is any."""
-        self.changed.set()
+        asyncio.get_running_loop().call_later(REMEASURE_SECONDS, self.changed.set)
         node, forecast = self.measured, self.forecast
         limit = refusal(node, self.capacity, self.reserved, wanted)
         if limit := limit or disk_refusal(node, forecast.coming_mib if is_new else None):

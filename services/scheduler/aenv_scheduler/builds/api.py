@@ -17,9 +17,9 @@ from aenv_core.v1.templates_pb2_grpc import TemplatesServicer
 from aenv_scheduler import limits, names
 from aenv_scheduler.builds import catalog, inputs
 from aenv_scheduler.builds.runs import Runs
+from aenv_scheduler.checkpoints import resolve_in_store
 from aenv_scheduler.db import builds
 from aenv_scheduler.dependencies import Dependencies
-from aenv_scheduler.operations.checkpoints import resolve_in_store
 
 
 class TemplatesService(TemplatesServicer):

@@ -16,13 +16,14 @@ from aenv_core.errors import AenvError, NoCapacity, NotFound, TimedOut, Unavaila
 from aenv_core.runtimes import runtime_of
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.nodelet_pb2 import CaptureRequest, NodePauseRequest
+from aenv_scheduler import checkpoints
 from aenv_scheduler.admission import QueueTimeout, Reservation
 from aenv_scheduler.db import nodes
 from aenv_scheduler.db.schema import sandboxes
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import PAUSED, RUNNING, Entry
 from aenv_scheduler.fleet import Node
-from aenv_scheduler.operations import checkpoints, resuming, running
+from aenv_scheduler.operations import resuming, running
 from aenv_scheduler.placement import Requirements
 
 log = structlog.get_logger()

@@ -21,10 +21,9 @@ from aenv_core.runtimes import Runtime, runtime_of
 from aenv_core.v1 import nodelet_pb2
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import END_REASON_KILLED, SandboxStatus
-from aenv_scheduler import limits
+from aenv_scheduler import checkpoints, limits
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, PAUSED, RUNNING, Entry, existing
-from aenv_scheduler.operations import checkpoints
 from aenv_scheduler.operations.asking import catch_up
 from aenv_scheduler.templates import ManifestInfo
 

@@ -9,13 +9,12 @@ from aenv_core.errors import AenvError, AlreadyExists, InvalidArgument, NotFound
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.nodelet_pb2 import CaptureRequest
 from aenv_core.v1.store_pb2 import ListRefsRequest, Ref
-from aenv_scheduler import limits, names, snapshot_refs
+from aenv_scheduler import checkpoints, limits, names, snapshot_refs
 from aenv_scheduler.db import checkpoints as checkpoint_rows
 from aenv_scheduler.db.checkpoints import Checkpoint
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import Entry
 from aenv_scheduler.idempotency import IdempotentCall
-from aenv_scheduler.operations import checkpoints
 from aenv_scheduler.operations.running import while_running
 from aenv_scheduler.snapshot_refs import id_of, is_snapshot
 

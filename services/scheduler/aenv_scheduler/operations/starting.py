@@ -33,14 +33,13 @@ from aenv_core.v1.sandbox_pb2 import (
     SandboxSpec,
     SandboxStatus,
 )
-from aenv_scheduler import limits, names
+from aenv_scheduler import checkpoints, limits, names
 from aenv_scheduler.admission import QueueTimeout, full
 from aenv_scheduler.builds import catalog
 from aenv_scheduler.db.transaction import Transaction
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, PLATFORM_FAULTS, STARTING, Copy, Entry, Notice
 from aenv_scheduler.idempotency import IdempotentCall
-from aenv_scheduler.operations import checkpoints
 from aenv_scheduler.operations.running import while_running
 from aenv_scheduler.placement import Requirements
 from aenv_scheduler.templates import Template
