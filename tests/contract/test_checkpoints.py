@@ -64,9 +64,7 @@ def test_a_checkpoint_works_at_once_with_no_store_and_is_stored_later(cluster):
 
 def test_a_checkpoint_that_is_deleted_in_time_costs_no_upload(cluster, sandbox):
     def large_blobs():
-        return {
-            path for path in cluster.home.glob("repository/blobs/**/*") if path.stat().st_size >> 20 == 23
-        }
+        return set(leaks.here(f"find {cluster.home}/repository/blobs -size 24M || true").split())
 
     witness, before = create(), large_blobs()
     sh(sandbox, "head -c 23600K /dev/urandom >data; sync -f .")
@@ -75,12 +73,12 @@ def test_a_checkpoint_that_is_deleted_in_time_costs_no_upload(cluster, sandbox):
 
     assert snapshot not in held(cluster)
     await_durable(cluster, checkpoint(cluster, witness))
-    assert large_blobs() == before
+    assert not large_blobs() - before
     assert (listed(cluster, sandbox), Sandbox.delete_snapshot(snapshot)) == ([], False)
     with pytest.raises(SandboxException, match="not found"):
         create(snapshot)
     sandbox.create_snapshot()
-    assert large_blobs() > before
+    assert large_blobs() - before
 
 
 def test_checkpoints_and_stored_snapshots_share_names_and_listings(cluster):

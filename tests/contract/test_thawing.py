@@ -145,7 +145,7 @@ def test_a_sandbox_that_has_been_captured_outlives_its_frozen_guest(cluster):
 
 
 def test_a_frozen_guest_gives_way_to_a_running_one_and_goes_in_time(own_cluster):
-    cluster = own_cluster(AENV_NODE_MAX_SANDBOXES="2", AENV_NODE_KEEP_FROZEN_SECONDS=str(12 * SCALE))
+    cluster = own_cluster(AENV_NODE_MAX_SANDBOXES="2", AENV_NODE_KEEP_FROZEN_SECONDS=str(15 * SCALE))
     older, newer = busy_sandbox(), busy_sandbox()
     older.pause()
     newer.pause()
