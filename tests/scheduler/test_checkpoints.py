@@ -125,6 +125,16 @@ async def test_a_checkpoint_that_is_deleted_while_it_is_stored_leaves_no_ref(pla
         await get(scheduler, snapshot.id)
 
 
+async def test_a_start_from_a_checkpoint_is_not_sent_twice_to_a_node_that_did_not_answer(scheduler, node):
+    _, snapshot = await take(scheduler, node)
+    node.after["Start"].append(Unavailable("the reply is lost"))
+    node.reporting = False
+
+    with pytest.raises(Unavailable):
+        await scheduler.create(snapshot.id)
+    assert [call.manifest for call in node.calls["Start"]].count(f"checkpoint:{snapshot.id}") == 1
+
+
 async def test_a_checkpoint_cannot_take_a_templates_name(scheduler, node):
     with pytest.raises(AlreadyExists, match="a template has that name"):
         await take(scheduler, node, name="base:other")

@@ -172,7 +172,7 @@ async def _start_somewhere(
                     await deps.sandbox_refs.mark_stale(Copy(sandbox.id, sandbox.node_id, 1))
                 # Never that node again: the notice to drop the first try would hit the second.
                 unreachable, need = error, need._replace(avoid=need.avoid | {sandbox.node_id})
-                if len(need.avoid) == _UNREACHABLE_NODES:
+                if need.pinned or len(need.avoid) == _UNREACHABLE_NODES:
                     raise
 
 
