@@ -29,7 +29,9 @@ bench: setup
 
 bench-firecracker: setup
 	$(ROOT) $(PYTHON) -m tests.rig.prepare
+	$(ROOT) $(PYTHON) -c 'from benchmarks import beside_docker; beside_docker.fetch()'
 	$(ROOT) $(PYTHON) -m tests.rig.suite --run benchmarks.microvm
+	$(ROOT) $(PYTHON) -m tests.rig.suite --run benchmarks.microvm_memory
 
 # TESTS narrows a run, as in: make test TESTS="tests/contract -k fork"
 test: setup

@@ -233,6 +233,8 @@ class FirecrackerSettings(Table):
     network_mib_per_second: int = Field(0, ge=0, le=1 << 20)
     # How often each guest is checked for memory to give back to the host.
     reclaim_seconds: int = Field(5, ge=1, le=3600)
+    # A guest that has filled much page cache drops what it has not used for this long. 0: it does not.
+    cold_cache_seconds: int = Field(60, ge=0, le=86400)
     # While the host has less than this share of its memory available, idle guests give up their page cache.
     reclaim_cache_below_percent: int = Field(15, ge=0, le=100)
 

@@ -100,6 +100,24 @@ def test_the_balloon_takes_what_was_freed_and_leaves_what_is_in_use():
     assert balloon.inflation(freed, 134 * MIB, balloon.Swept(134 * MIB, 60 * MIB), squeeze=False) == 0
 
 
+@pytest.mark.parametrize(
+    ("cache", "new", "reclaiming", "wanted"),
+    [
+        (60, 60, False, False),
+        (100, 70, False, True),
+        (900, 200, False, False),
+        (900, 40, True, True),
+        (900, 20, True, False),
+    ],
+)
+def test_cold_cache_is_dropped_only_while_much_of_it_is_the_guests_own(cache, new, reclaiming, wanted):
+    guest = Memory(
+        total=0, free=0, available=0, cache=cache * MIB, new_cache=new * MIB, reclaiming=reclaiming
+    )
+
+    assert balloon.should_reclaim(guest) == wanted
+
+
 def test_whatever_a_guest_claims_the_balloon_leaves_it_a_reserve():
     rng = random.Random(1)
     for _ in range(2000):

@@ -7,8 +7,9 @@ from aenv_envd import journal
 from aenv_envd.errors import INVALID, NOT_FOUND, Refusal, attempt
 from aenv_envd.sandbox import Sandbox
 from aenv_envd.system import activity, free_space, image, kernel
+from aenv_envd.system.page_cache import PageCache
 from aenv_envd.system.timers import Timers
-from aenv_envd.system.usage import Usage, kernel_memory
+from aenv_envd.system.usage import Usage
 from aenv_envd.web.connection import Connection, Request
 from aenv_envd.web.message import Message
 from aenv_envd.web.replies import reply, to_json
@@ -17,6 +18,7 @@ from aenv_envd.web.tunnel import tunnel
 
 _LATEST_TIME = 2**63 - 1
 _LARGEST_DISK = 2**62
+_LONGEST_AGE = 86400
 
 
 class Control:
@@ -33,6 +35,7 @@ class Control:
         self._is_at_work = is_at_work
         self._randomness = kernel.Randomness()
         self._timers = Timers()
+        self._page_cache = PageCache()
         # How far behind the last /init found the clock.
         self._behind_ms = 0
 
@@ -53,7 +56,10 @@ class Control:
             case "GET", "/metrics":
                 await reply(request, 200, to_json(self._usage.metrics() | self._usage.strain()))
             case "GET", "/memory":
-                await reply(request, 200, to_json(kernel_memory()))
+                await reply(request, 200, to_json(self._page_cache.report()))
+            case "POST", "/reclaim":
+                self._page_cache.reclaim((await _message(request)).number("seconds", _LONGEST_AGE))
+                await reply(request, 204)
             case "GET", "/activity":
                 await reply(request, 200, to_json(self._activity(request.connection)))
             case "GET", "/timeless":
@@ -88,7 +94,7 @@ class Control:
         user = message.text("user") or "root"
         workdir = message.text("workdir")
         now = message.number("timeNs", _LATEST_TIME)
-        restored, bare = message.flag("restored"), message.flag("bare")
+        restored, thawed, bare = map(message.flag, ("restored", "thawed", "bare"))
         mounts = [
             (drive.text("device"), drive.text("mountPath"), drive.text("subPath"), drive.flag("writable"))
             for drive in message.children("drives")
@@ -111,6 +117,8 @@ class Control:
         if restored:
             self._drop_all_but(connection)
             self._usage.after_restore()
+            if self._usage.own_kernel and not thawed:
+                self._page_cache.after_restore()
         sandbox = self._sandbox
         first = sandbox.token is None
         if first:

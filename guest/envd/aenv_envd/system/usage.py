@@ -25,28 +25,23 @@ def _ticks_of_processes() -> int:
     return sum(sum(map(int, read(f"/proc/{pid}/stat").rpartition(")")[2].split()[11:15])) for pid in pids)
 
 
-def kernel_memory() -> dict[str, int]:
-    info = read("/proc/meminfo")
-    return {name: _field(info, f"Mem{name.title()}") * 1024 for name in ("total", "free", "available")}
-
-
 class Usage:
     def __init__(self) -> None:
-        self._own_kernel = read("/proc/self/uid_map").split() in ([], ["0", "0", "4294967295"])
+        self.own_kernel = read("/proc/self/uid_map").split() in ([], ["0", "0", "4294967295"])
         self._kills = self._kills_before_restore = 0
         self._kills_counter = self._read_kills()
         self._cpu_sample = time.monotonic(), self._cpu_seconds()
 
     def after_restore(self) -> None:
         """A restored container is in a new cgroup, whose counters start again."""
-        if not self._own_kernel:
+        if not self.own_kernel:
             self._kills_counter = self._read_kills()
             self._cpu_sample = time.monotonic(), 0.0
         self._kills_before_restore = self.memory_kills()
 
     def strain(self) -> dict[str, int]:
         """What the host cannot see of a virtual machine: kills since the restore, and bytes read again."""
-        if not self._own_kernel:
+        if not self.own_kernel:
             return {}
         pages = _field(read("/proc/vmstat"), "workingset_refault_file")
         kills = self.memory_kills() - self._kills_before_restore
@@ -60,7 +55,7 @@ class Usage:
         return self._kills
 
     def _read_kills(self) -> int:
-        if self._own_kernel:
+        if self.own_kernel:
             return _field(read("/proc/vmstat"), "oom_kill")
         events = read(f"{_CGROUP}/memory.events") or read(f"{_CGROUP}/memory/memory.oom_control")
         return _field(events, "oom_kill")
@@ -86,7 +81,7 @@ class Usage:
         }
 
     def _cpus(self) -> int:
-        if self._own_kernel:
+        if self.own_kernel:
             return len(os.sched_getaffinity(0))
         quota, period = read(f"{_CGROUP}/cpu.max").split() or (
             read(f"{_CGROUP}/cpu/cpu.cfs_quota_us"),
@@ -95,7 +90,7 @@ class Usage:
         return -(-_number(quota) // _number(period)) if _number(quota) else len(os.sched_getaffinity(0))
 
     def _cpu_seconds(self) -> float:
-        if not self._own_kernel:
+        if not self.own_kernel:
             microseconds = _field(read(f"{_CGROUP}/cpu.stat"), "usage_usec")
             nanoseconds = microseconds * 1000 or _number(read(f"{_CGROUP}/cpu/cpuacct.usage"))
             return nanoseconds / 1e9 or _ticks_of_processes() / os.sysconf("SC_CLK_TCK")
@@ -110,7 +105,7 @@ class Usage:
             ("memory.max", "memory.current", "memory.stat", ""),
             ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_"),
         )
-        for limit, current, statistics, prefix in () if self._own_kernel else layouts:
+        for limit, current, statistics, prefix in () if self.own_kernel else layouts:
             if charged := _number(read(f"{_CGROUP}/{current}")):
                 text = read(f"{_CGROUP}/{statistics}")
                 cache = _field(text, f"{prefix}active_file") + _field(text, f"{prefix}inactive_file")

@@ -85,6 +85,11 @@ class Memory(BaseModel):
     total: Count
     free: Count
     available: Count
+    # The page cache, how much it has grown since the guest's restore, and whether its cold pages are being
+    # dropped. The envd in an older snapshot gives none of these.
+    cache: Count = 0
+    new_cache: Count = 0
+    reclaiming: bool = False
 
     @property
     def used(self) -> int:
@@ -120,6 +125,7 @@ class Envd:
         recipe: Recipe,
         *,
         restored: bool,
+        thawed: bool = False,
         drives: Iterable[tuple[str, AttachedDrive]] = (),
     ) -> None:
         """Waits for envd to listen, which it does at once after a restore. `drives` names their devices."""
@@ -140,6 +146,7 @@ class Envd:
             "timeNs": time.time_ns(),
             "entropy": secrets.token_hex(64),
             "restored": restored,
+            "thawed": thawed,
             "bare": identity.bare,
             "drives": [
                 {"device": name, "mountPath": it.mount_path, "subPath": it.sub_path, "writable": it.writable}
@@ -173,6 +180,10 @@ class Envd:
 
     async def memory(self) -> Memory:
         return await self._get("/memory", Memory)
+
+    async def reclaim(self, seconds: int) -> None:
+        """Has the guest drop the page cache that it has not used for that long, until it is told 0."""
+        await _exchange(await self._connect(), "POST /reclaim", {"seconds": seconds})
 
     async def logs(self, since_ns: int) -> list[LogEntry]:
         try:

@@ -197,7 +197,7 @@ class Guest:
         await asyncio.sleep(REPLY_SECONDS)
         with contextlib.suppress(AenvError):
             async with self._starting():
-                await self._greet(identity, restored=True)
+                await self._greet(identity, restored=True, thawed=True)
 
     async def connect(self, port: int) -> socket.socket:
         """Raises OSError if nothing listens on the port, and NotFound if the guest is stopped meanwhile."""
@@ -318,10 +318,10 @@ class Guest:
         self._cutting_off = self._chores.start(cut())
         return self._cutting_off
 
-    async def _greet(self, identity: Identity, *, restored: bool) -> None:
+    async def _greet(self, identity: Identity, *, restored: bool, thawed: bool = False) -> None:
         below = self.record.below
         drives = zip(self.machine.drive_devices, below.drives, strict=False)
-        greeting = self.envd.init(identity, below.recipe, restored=restored, drives=drives)
+        greeting = self.envd.init(identity, below.recipe, restored=restored, thawed=thawed, drives=drives)
         await self.unless_it_ends(greeting, "the guest ended as it started")
 
     async def thaw(self, *, greets: bool = False) -> None:

@@ -5,7 +5,8 @@ themselves by what is free. So this one only sweeps: it inflates over free pages
 and deflates at once. The guest keeps all of its memory, and the host backs a page again when it is touched.
 
 Where Firecracker has free page reporting the guest gives back large free blocks by itself, and sweeps are
-left with small ones and with the page cache.
+left with small ones. Page cache becomes free in two ways: a guest that has filled much of it is told to drop
+what has gone cold, and on a host that is short a sweep squeezes all of it out of an idle guest.
 
 The guest's statistics come from envd, when they are needed. The device's own are of no use: before 1.14,
 Firecracker gives up on them at the first counter that it does not know, and Linux 6.12 sends several.
@@ -60,6 +61,13 @@ def is_idle(now: Usage, before: Usage) -> bool:
     return now.cpu_seconds - before.cpu_seconds <= IDLE_CPU_SHARE * (now.taken - before.taken)
 
 
+def should_reclaim(guest: Memory) -> bool:
+    """Cold cache that came with the snapshot goes too, though it is shared. So it must be the lesser part."""
+    if guest.reclaiming:
+        return guest.new_cache >= WORTHWHILE
+    return guest.new_cache >= max(2 * WORTHWHILE, guest.cache // 2)
+
+
 def inflation(guest: Memory, private: int, swept: Swept | None, *, squeeze: bool) -> int:
     """How many MiB to sweep. With `squeeze`, so many that the guest has to drop its page cache."""
     reserve = max(guest.total // 20, 16 * MIB)
@@ -82,6 +90,7 @@ class Balloon:
         self._scale = deadline_scale
         self._swept: Swept | None = None
         self._private_after_squeeze = 0
+        self._reclaiming = False
         # At the last check, if there was enough to gain then.
         self._before: Usage | None = None
         # Whether Firecracker may have a target above 0.
@@ -91,7 +100,7 @@ class Balloon:
         """To be called once an interval. If it is cancelled, `settle` must follow."""
         before, self._before, private = self._before, None, self.private_bytes()
         self._private_after_squeeze = min(self._private_after_squeeze, private)
-        if private < WORTHWHILE:
+        if private < WORTHWHILE and not self._reclaiming:
             self._swept = None
             return
         now = self._before = self._usage()
@@ -99,6 +108,10 @@ class Balloon:
             return
         async with asyncio.timeout(ANSWER_SECONDS * self._scale):
             guest = await self._envd.memory()
+            seconds = self._settings.cold_cache_seconds if should_reclaim(guest) else 0
+            if guest.reclaiming != bool(seconds):
+                await self._envd.reclaim(seconds)
+            self._reclaiming = bool(seconds)
         cache = min(guest.available - guest.free, now.private - self._private_after_squeeze)
         squeeze = cache >= WORTHWHILE and is_idle(now, before) and self._host_is_short()
         if mib := inflation(guest, now.private, self._swept, squeeze=squeeze):
