@@ -1,9 +1,11 @@
 """A cluster under load: captures during writes, large files, and hundreds of sandboxes."""
 
+import contextlib
 import json
 import os
 import re
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -53,6 +55,16 @@ def stalls(cluster):
         print(f"| Stall with {mib} MiB of heap | {took:.1f} ms | Idle: {idle:.1f} ms | | | |", flush=True)
 
 
+@contextlib.contextmanager
+def bare_relay(prefix, port):
+    command = [*prefix, sys.executable, Path(__file__).with_name("relay.py"), str(port)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as relay:
+        try:
+            yield int(relay.stdout.readline())
+        finally:
+            relay.kill()
+
+
 def transfers(cluster, folder):
     """Through a file in the guest's memory, so that its disk sets no pace."""
     sandbox, size = create(), 200 * MIB
@@ -63,7 +75,8 @@ def transfers(cluster, folder):
     headers = [f"X-Access-Token: {token}", f"E2b-Sandbox-Id: {sandbox.sandbox_id}", "Expect:"]
     headers += [f"E2b-Sandbox-Port: {ENVD_PORT}", "Content-Type: application/octet-stream"]
     curl = ["curl", "-sfo", "/dev/null", *(word for header in headers for word in ("-H", header))]
-    ways = [([], cluster.url), (["nsenter", f"--net=/proc/{pid}/ns/net"], f"http://127.0.0.1:{ENVD_PORT}")]
+    inside = ["nsenter", f"--net=/proc/{pid}/ns/net"]
+    ways = [([], cluster.url), (inside, f"http://127.0.0.1:{ENVD_PORT}")]
     for name, options, least in (
         ("upload", ["-X", "POST", "-T", folder / "file"], 0.5),
         ("download", [], 0.7),
@@ -78,6 +91,11 @@ def transfers(cluster, folder):
         ours, direct = (median_of(5, lambda way=way: speed(*way)) for way in ways)
         figures = (f"{ours:,.0f} MiB/s", f"Direct to envd: {direct:,.0f} MiB/s", f"{ours / direct:.2f}")
         table.row(f"File {name} through the gateway", *figures, f"{least} or more", ours >= least * direct)
+    # In the places of the nodelet and the gateway.
+    with bare_relay(inside, ENVD_PORT) as first, bare_relay(inside, first) as second:
+        floor = median_of(5, lambda: speed(inside, f"http://127.0.0.1:{second}"))
+    figures = (f"{ours:,.0f} MiB/s", f"Through two bare relays: {floor:,.0f} MiB/s", f"{ours / floor:.2f}")
+    print("| The same download |", *(f"{figure} |" for figure in figures), "| |")
     sandbox.kill()
 
 

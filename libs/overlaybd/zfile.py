@@ -32,6 +32,7 @@ WRITABLE_BLOCK_SIZES = (4096, 8192, 16384, 32768)
 READABLE_BLOCK_SIZES = (*WRITABLE_BLOCK_SIZES, 65536)
 MAX_BLOCKS = 1 << 26
 CHUNK = 1 << 20
+SAMPLES = 256
 
 
 class Header(NamedTuple):
@@ -157,6 +158,14 @@ def compress(
         write_fully(
             fd, 0, trailer._replace(flags=IS_HEADER | IS_DATA | HEADER_IS_FINAL | HAS_CHECKSUMS).encode()
         )
+
+
+def estimate_ratio(source: Source, block_size: int) -> float:
+    """What share of its size LZ4 would leave, judged by blocks from all over it."""
+    step = max(source.size // SAMPLES // block_size, 1) * block_size
+    blocks = [source.pread(at, min(block_size, source.size - at)) for at in range(0, source.size, step)]
+    packed = sum(len(lz4.block.compress(block, store_size=False)) for block in blocks)
+    return packed / max(sum(map(len, blocks)), 1)
 
 
 def is_zfile(source: Source) -> bool:

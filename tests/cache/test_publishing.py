@@ -11,7 +11,7 @@ from aenv_nodelet.layers import backlog, pages, state_checksum
 from aenv_nodelet.layers.cache import Cache, new_part_id
 from aenv_nodelet.layers.merging import MERGE_ABOVE
 from aenv_nodelet.layers.states import descend
-from overlaybd import FileSource
+from overlaybd import FileSource, zfile
 from tests.cache.nodes import KIB, MIB, content
 from tests.framework.waiting import eventually
 
@@ -96,6 +96,18 @@ async def test_what_the_repository_has_lost_is_sent_again_or_named(site):
     assert load(node.cache.state(second.machine.id)) == files | {"n": b"\1"}
     with pytest.raises(Corrupt, match="this node has no whole copy"):
         await node.repository.publish(template)
+
+
+@pytest.mark.parametrize("compressible", [True, False])
+async def test_a_large_layer_is_compressed_only_if_that_makes_it_smaller(site, compressible):
+    data = content(16 * MIB) + (b"text " * MIB if compressible else content(5 * MIB, 1))
+    template = await site.template(data)
+    blob = site.blob_file(template.disk.layers[0].blob)
+
+    assert zfile.is_zfile(FileSource(blob)) == compressible
+    assert (blob.stat().st_size < 17 * MIB) == compressible
+    disk = await (await site.node()).open(template)
+    assert await asyncio.to_thread(disk.read_bytes) == data
 
 
 async def test_after_an_outage_only_what_did_not_arrive_is_sent(site):

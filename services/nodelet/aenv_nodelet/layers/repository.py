@@ -45,6 +45,9 @@ END_BYTES = 128 << 10
 # The kernel reads a tools drive past aenv, so its digest is checked at a start, this often.
 TOOLS_CHECK_SECONDS = 300
 MAX_TOOLS_DRIVES = 64
+# A layer of at least this size is sent as it is, unless compression would leave less than this share of it.
+LARGE_LAYER_BYTES = 16 << 20
+WORTHWHILE_RATIO = 0.9
 
 
 class Repository:
@@ -338,8 +341,11 @@ def _compress(layer: Path, draft: Path) -> bool:
     if file.pread(0, len(lsmt.MAGIC)) != lsmt.MAGIC:
         Layer.read(file)
         return False
+    source = Layer.read(file).source
+    if source.size >= LARGE_LAYER_BYTES and zfile.estimate_ratio(source, BLOCK_BYTES) > WORTHWHILE_RATIO:
+        return False
     try:
-        zfile.compress(Layer.read(file).source, draft, "lz4", BLOCK_BYTES)
+        zfile.compress(source, draft, "lz4", BLOCK_BYTES)
     except OSError as error:
         # Publishing is how a full disk gets emptied.
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

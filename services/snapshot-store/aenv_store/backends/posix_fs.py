@@ -26,6 +26,7 @@ _PLACING_ATTEMPTS = 100
 # the reserve, since collection must write some before it frees anything.
 _RESERVE_SHARE = 0.05
 _RESERVE_BYTES = 1 << 30
+_WRITE_BEHIND_BYTES = 16 << 20
 
 
 class PosixFs:
@@ -66,6 +67,10 @@ class PosixFs:
             # At each piece, as others write to the disk meanwhile.
             self._check_room(size - file.tell())
             file.write(data)
+            if file.tell() % _WRITE_BEHIND_BYTES < len(data):
+                # Starts writing what is new, and drops what has been written. So the flush at the end is
+                # short, and a large blob does not push the guests' files out of the page cache.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
         file = await self._run(self._begin)
         try:
