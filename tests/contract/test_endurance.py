@@ -17,7 +17,7 @@ from tests.framework.memory import remember, start_rememberer
 from tests.framework.sandboxes import create, resume, sh, store
 from tests.framework.waiting import until
 
-CYCLES = int(os.environ.get("AENV_TEST_CYCLES", "20"))
+CYCLES = int(os.environ.get("AENV_TEST_CYCLES", "40"))
 # Above the 12 layers at which a merge begins, by those that come while it runs.
 SHORT_CHAIN = 24
 
@@ -54,9 +54,9 @@ def holdings(cluster):
     assert {f"parts {layer}" for layer in layers} <= set(lines)
     held = Counter(mounts=len(leaks.mount_points(cluster)))
     for kind, _, value in (line.partition(" ") for line in lines):
-        if value.rpartition("/")[2] not in layers:
-            held[kind] += int(value) if kind == "memory_kib" else 1
-    return held
+        held[kind] += int(value) if kind == "memory_kib" else 1
+    # Each is open once, as its own file or, if the cache has dropped that, as a file of blocks.
+    return held - Counter(descriptors=len(layers), parts=len(layers))
 
 
 def test_cycles_of_pause_and_resume_hold_flat_memory_descriptors_mounts_and_disk(cluster):
@@ -68,14 +68,15 @@ def test_cycles_of_pause_and_resume_hold_flat_memory_descriptors_mounts_and_disk
             store(sandbox) if number % 2 else sandbox.pause()
             resume(sandbox)
 
-    cycle(5)
+    cycle(30)  # past the first merge
     before = holdings(cluster)
     assert before.keys() >= {"descriptors", "memory_kib", "children", "files", "mounts"}
     cycle(CYCLES)
 
-    # Each is far below one a cycle. The node keeps each merge's result for a while, and its merger.
-    merges = min(CYCLES // 3, 400)
-    slack = Counter(descriptors=6, memory_kib=8 << 10, children=1, parts=merges)
+    # Each is far below one a capture. The node keeps each merge's result for a while, starts its loader when
+    # it first needs it, and remembers hashes in caches that take thousands of cycles to fill.
+    merges = min(CYCLES // 6, 400)
+    slack = Counter(descriptors=6, memory_kib=(16 << 10) + 16 * CYCLES, children=1, parts=merges)
     with contextlib.suppress(AssertionError):
         until(lambda: not holdings(cluster) - before - slack, "it settles")
     assert holdings(cluster) - before - slack == {}
