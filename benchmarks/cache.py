@@ -27,6 +27,7 @@ from aenv_core.settings_types import Address
 from aenv_nodelet.layers.loader.fetching import CHUNK, CHUNKS_PER_FETCH
 from aenv_nodelet.layers.loader.peers import ALPN, Peer, Peers
 from aenv_nodelet.layers.remote import Remote
+from benchmarks.table import cpu_seconds
 from tests.cache.nodes import MIB, TOKEN, Site, content, join
 from tests.framework.isolation import isolate
 from tests.store.storages import Bucket, Folder, Minio
@@ -73,11 +74,6 @@ def drain(stream):
     with contextlib.closing(stream):
         while stream.read(MIB):
             pass
-
-
-def cpu_seconds(pid):
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def peak_mib(pid):

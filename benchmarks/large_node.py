@@ -11,7 +11,6 @@ import statistics
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import sqlalchemy
 
@@ -80,13 +79,9 @@ def add_paused(cluster, count):
 
 
 def cpu_percent(pid, seconds):
-    def used():
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-    before = used()
+    before = table.cpu_seconds(pid)
     time.sleep(seconds)
-    return 100 * (used() - before) / seconds
+    return 100 * (table.cpu_seconds(pid) - before) / seconds
 
 
 def restart_seconds(cluster):

@@ -2,11 +2,9 @@
 
 import asyncio
 import contextlib
-import os
 import statistics
 import subprocess
 import time
-from pathlib import Path
 
 import e2b
 
@@ -15,7 +13,7 @@ from aenv_cli.bench.rounds import LIFE, THOUGHT_SECONDS
 from aenv_cli.client.login import Login
 from benchmarks import table
 from benchmarks.loads import stall
-from benchmarks.table import median_of, milliseconds
+from benchmarks.table import cpu_seconds, median_of, milliseconds
 from tests.framework.sandboxes import sh
 
 ROUNDS = 7
@@ -95,21 +93,15 @@ def compare(cluster, folder):
 
 
 def cpu_of_a_start(cluster):
-    """Of each process with all its threads, and without its children."""
-
     def churn(count):
         for _ in range(count):
             made = cluster.api.post("/v2/sandboxes", json={"templateID": "base"}).raise_for_status().json()
             cluster.api.delete(f"/sandboxes/{made['sandboxID']}").raise_for_status()
 
-    def used_ms(pid):
-        user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-        return (int(user) + int(system)) * 1000 / os.sysconf("SC_CLK_TCK")
-
     pids = {name: service["pid"] for name, service in cluster.services().items()}
     churn(10)
-    before = {name: used_ms(pid) for name, pid in pids.items()}
+    before = {name: cpu_seconds(pid) for name, pid in pids.items()}
     churn(STARTS)
     for name, label, most in (("node-1", "nodelet", 22.6 / 5), ("scheduler", "scheduler", 8.6 / 3)):
-        each = (used_ms(pids[name]) - before[name]) / STARTS
+        each = (cpu_seconds(pids[name]) - before[name]) * 1000 / STARTS
         table.under(f"CPU of a create and kill, in the {label}", each, "ms", round(most, 1))

@@ -1,7 +1,9 @@
 """Rows that set a measurement beside its baseline and its target."""
 
+import os
 import statistics
 import time
+from pathlib import Path
 
 
 def milliseconds(work, *arguments, **options):
@@ -42,3 +44,9 @@ def faster(work, ours, name, baseline, times):
 
 def under(work, ours, unit, limit):
     row(work, f"{ours:,.1f} {unit}", "", "", f"under {limit:g} {unit}", ours < limit)
+
+
+def cpu_seconds(pid):
+    """Of a process with all its threads, and without its children."""
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")

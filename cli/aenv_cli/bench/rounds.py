@@ -35,7 +35,7 @@ class Benchmark:
             self.runtime = (await self._client.call("GET", sandbox.path))["runtime"]
             await asyncio.sleep(SETTLE_SECONDS)
             await life.turn(sandbox)
-            for step in (life.store, life.restore, life.checkpoint):
+            for step in (life.store, life.resume, life.checkpoint):
                 await asyncio.sleep(SETTLE_SECONDS)
                 await step(sandbox)
             await asyncio.sleep(SETTLE_SECONDS)
@@ -50,7 +50,7 @@ class Benchmark:
         async with self._round(self.crowded) as life:
             async with asyncio.TaskGroup() as group:
                 starts = [group.create_task(life.create_and_command(self._template)) for _ in range(CROWD)]
-            for step in (life.turn, life.store, life.restore, life.snapshot):
+            for step in (life.turn, life.store, life.resume, life.snapshot):
                 await asyncio.sleep(4 * SETTLE_SECONDS)
                 async with asyncio.TaskGroup() as group:
                     for start in starts:
@@ -118,17 +118,14 @@ class _Life:
         paused = await self._client.timed(f"{sandbox.path}/pause", {})
         self._samples.add("pause", paused.milliseconds, paused.stages)
         await asyncio.sleep(THOUGHT_SECONDS)
-        resumed = await self._resume(sandbox)
+        resumed = await self.resume(sandbox)
         command = await self.command("command after a pause", sandbox)
         self._samples.add("turn", paused.milliseconds + resumed + command)
 
     async def store(self, sandbox: Sandbox) -> None:
         await self.post("durable pause", f"{sandbox.path}/pause", durable=True)
 
-    async def restore(self, sandbox: Sandbox) -> None:
-        await self._resume(sandbox)
-
-    async def _resume(self, sandbox: Sandbox) -> float:
+    async def resume(self, sandbox: Sandbox) -> float:
         reply = await self._client.timed(f"/v2{sandbox.path}/connect", {"timeout": LIFE["timeout"]})
         self._samples.add(RESTORED if "restore" in reply.stages else THAWED, reply.milliseconds, reply.stages)
         return reply.milliseconds

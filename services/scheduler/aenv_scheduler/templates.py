@@ -82,18 +82,17 @@ class Templates:
     async def resolve(self, text: str) -> Template:
         """Names move, so the store is asked each time. Manifests never change, so they are remembered."""
         name = names.parse(text)
-        if not (held := await self._checkpoint(name)):
-            ref = await self._stored(name)
-        elif held.lost and not held.void:
-            raise AenvError(f"the snapshot {text} was lost on node {held.node_id} before the store had it")
-        elif not held.void:
+        held = await self._checkpoint(name)
+        if held and not held.void:
+            if held.lost:
+                raise AenvError(
+                    f"the snapshot {text} was lost on node {held.node_id} before the store had it"
+                )
             size, runtime = snapshot_refs.size_of(held.ref), held.runtime
             saved = runtime_of(runtime) if runtime.name else None
             info = ManifestInfo(size.cpu_count, size.memory_mib, size.disk_mib, saved)
             return Template(held.id, held.ref.manifest, info, node_id=held.node_id)
-        else:
-            ref = None
-        if ref is None:
+        if held or (ref := await self._stored(name)) is None:
             raise NotFound(f"the template or snapshot {text} was not found")
         return Template(ref.labels.get("template_id", name.name), ref.manifest, await self.info_of(ref))
 

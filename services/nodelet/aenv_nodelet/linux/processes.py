@@ -1,6 +1,7 @@
 """What the kernel tells of processes and threads."""
 
 import contextlib
+import mmap
 import os
 from pathlib import Path
 
@@ -25,6 +26,13 @@ def status_of(tid: int) -> dict[str, str]:
 def inner_id(tid: int) -> int:
     """A thread's id in its own PID namespace; 0 if it is gone."""
     return int(status_of(tid).get("NSpid", "0").split()[-1])
+
+
+def private_bytes(pid: int) -> int:
+    """From the shortest file that tells, as idle guests are checked often."""
+    with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+        resident, shared = file.read(4096).split()[1:3]
+    return (int(resident) - int(shared)) * mmap.PAGESIZE
 
 
 def take_descriptor(pid: int, descriptor: int) -> int:

@@ -12,7 +12,7 @@ import shutil
 from pathlib import Path
 
 from aenv_nodelet.layers import state_checksum
-from aenv_nodelet.linux.processes import take_descriptor
+from aenv_nodelet.linux.processes import private_bytes, take_descriptor
 from aenv_nodelet.runtimes.container.state import BASE
 from overlaybd import CorruptLayer
 
@@ -90,6 +90,5 @@ def _faults_and_pages(pid: int) -> tuple[int, int]:
     """Of its private memory. Both are 0 if it is gone."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         faults = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[7])
-        resident, shared = Path(f"/proc/{pid}/statm").read_bytes().split()[1:3]
-        return faults, int(resident) - int(shared)
+        return faults, private_bytes(pid) // mmap.PAGESIZE
     return 0, 0

@@ -14,7 +14,6 @@ Firecracker gives up on them at the first counter that it does not know, and Lin
 
 import asyncio
 import contextlib
-import mmap
 import os
 import re
 import time
@@ -24,6 +23,7 @@ from pathlib import Path
 from aenv_core.errors import AenvError
 from aenv_core.tables import FirecrackerSettings
 from aenv_nodelet.envd.control import Envd, Memory
+from aenv_nodelet.linux.processes import private_bytes
 from aenv_nodelet.runtimes.firecracker.api import Api
 
 MIB = 1 << 20
@@ -98,7 +98,7 @@ class Balloon:
 
     async def check(self) -> None:
         """To be called once an interval. If it is cancelled, `settle` must follow."""
-        before, self._before, private = self._before, None, self.private_bytes()
+        before, self._before, private = self._before, None, private_bytes(self._api.pid)
         self._private_after_squeeze = min(self._private_after_squeeze, private)
         if private < WORTHWHILE and not self._reclaiming:
             self._swept = None
@@ -116,7 +116,7 @@ class Balloon:
         squeeze = cache >= WORTHWHILE and is_idle(now, before) and self._host_is_short()
         if mib := inflation(guest, now.private, self._swept, squeeze=squeeze):
             await self._sweep(mib)
-            self._swept = Swept(self.private_bytes(), guest.used - squeeze * cache)
+            self._swept = Swept(private_bytes(self._api.pid), guest.used - squeeze * cache)
             if squeeze:
                 self._private_after_squeeze = self._swept.private
 
@@ -137,19 +137,10 @@ class Balloon:
                     reached, since = actual, time.monotonic()
         await self.settle()
 
-    def private_bytes(self) -> int:
-        """All that a check of an idle guest reads, so it is the shortest file that tells."""
-        resident, shared = self._proc("statm").split()[1:3]
-        return (int(resident) - int(shared)) * mmap.PAGESIZE
-
     def _usage(self) -> Usage:
-        user, system = self._proc("stat").rpartition(b")")[2].split()[11:13]
+        user, system = Path(f"/proc/{self._api.pid}/stat").read_bytes().rpartition(b")")[2].split()[11:13]
         cpu_seconds = (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-        return Usage(self.private_bytes(), cpu_seconds, time.monotonic())
-
-    def _proc(self, name: str) -> bytes:
-        with open(f"/proc/{self._api.pid}/{name}", "rb", buffering=0) as file:
-            return file.read(4096)
+        return Usage(private_bytes(self._api.pid), cpu_seconds, time.monotonic())
 
     def _host_is_short(self) -> bool:
         text = Path("/proc/meminfo").read_text()

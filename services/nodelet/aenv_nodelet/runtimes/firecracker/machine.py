@@ -16,6 +16,7 @@ from aenv_core.errors import AenvError, Corrupt, TimedOut
 from aenv_core.tasks import Tasks
 from aenv_core.v1 import sandbox_pb2 as pb
 from aenv_nodelet.envd.control import Envd
+from aenv_nodelet.linux.processes import private_bytes
 from aenv_nodelet.network.rules import DOWNLINK
 from aenv_nodelet.runtimes.firecracker import devices, endings, receive_ring, saved_state, working_set
 from aenv_nodelet.runtimes.firecracker.api import VmmGone
@@ -200,7 +201,7 @@ class MicroVm:
 
     def unsaved_mib(self) -> int:
         """At most: Firecracker does not tell how many pages are dirty."""
-        return self._balloon.private_bytes() >> 20
+        return private_bytes(self.pid) >> 20
 
     async def thaw(self) -> None:
         if self.frozen:
