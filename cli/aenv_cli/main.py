@@ -12,8 +12,9 @@ from aenv_cli.cluster import commands as cluster
 from aenv_cli.root import as_root
 from aenv_cli.serve import serve
 from aenv_cli.setup.commands import doctor, setup
-from aenv_cli.verbs import inside, nodes, sandboxes, templates
+from aenv_cli.verbs import history, inside, nodes, sandboxes, templates
 from aenv_cli.verbs.auth import auth
+from aenv_cli.verbs.top import top
 from aenv_core.errors import AenvError
 
 app = typer.Typer(
@@ -41,7 +42,11 @@ for command in (
     inside.upload,
     inside.download,
     sandboxes.list_,
-    sandboxes.logs,
+    history.logs,
+    history.history,
+    history.diff,
+    history.events,
+    top,
     sandboxes.pause,
     sandboxes.resume,
     sandboxes.timeout,

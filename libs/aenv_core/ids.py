@@ -1,6 +1,7 @@
 """Ids and tokens. None of them can be guessed."""
 
 import base64
+import hashlib
 import secrets
 
 
@@ -16,3 +17,8 @@ def new_token() -> str:
 def same_token(given: str, expected: str) -> bool:
     """Compares in constant time, whatever characters the caller sent."""
     return secrets.compare_digest(given.encode(errors="replace"), expected.encode())
+
+
+def platform_mark(traffic_token: str) -> str:
+    """Ends a refusal that the platform gives in a guest's place. No guest has the token to forge it."""
+    return f"[platform {hashlib.sha256(traffic_token.encode()).hexdigest()[:12]}]"

@@ -9,7 +9,9 @@ def disks(manifest: Manifest) -> list[LayerStack]:
 
 
 def layers_of(manifest: Manifest) -> list[Layer]:
-    return [layer for stack in (*disks(manifest), manifest.machine.memory) for layer in stack.layers]
+    """A layer comes twice if the origin has it too."""
+    stacks = (*disks(manifest), manifest.machine.memory, *disks(manifest.origin))
+    return [layer for stack in stacks for layer in stack.layers]
 
 
 # With a snapshot's id after it, this stands for the digest of a manifest that only one node has.

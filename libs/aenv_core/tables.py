@@ -98,6 +98,8 @@ class SchedulerSettings(Table):
     queue_seconds: float = Field(10, ge=0, le=3600)
     # How long a template's build may take.
     build_seconds: int = Field(4 * 3600, ge=1, le=86400)
+    # Whether each sandbox's commands, and the end of their output, are kept in the database.
+    record_commands: bool = True
 
 
 class StoreSettings(Table):

@@ -33,14 +33,16 @@ BODIES = {
     "/sandboxes/{sandboxID}/timeout": [{"timeout": 1}],
     "/sandboxes/{sandboxID}/paused-retention": [{"pausedRetentionSeconds": 1}],
     "/sandboxes/{sandboxID}/rollback": [{"snapshotID": "s"}],
+    "/sandboxes/{sandboxID}/fork": [{"count": 1, "children": [{}]}],
     "/templates/tags": [{"target": "t", "tags": []}, {"name": "t", "tags": []}],
     "/v2/templates/{templateID}/builds/{buildID}": [
         BUILD | {"fromImageRegistry": {"type": "registry"}, "fromDockerfile": {"text": "FROM a"}},
         BUILD | {"fromImageRegistry": {"type": "gcp"}},
     ],
 }
+QUERIES = {"/sandboxes/metrics": {"sandbox_ids": "s"}}
 SAMPLES = [7, True, False, "x", "a=b", ["x"], {"a": "b"}, "2030-01-01T00:00:00Z"]
-SAMPLES += ["any", "asc", "error", "paused", "gcp", "ENV", ["c", "d"], {"a": "Yg=="}]
+SAMPLES += ["any", "asc", "desc", "error", "paused", "gcp", "ENV", ["c", "d"], {"a": "Yg=="}]
 
 
 class FakeRecordingService:
@@ -65,6 +67,7 @@ async def send():
 
         async def send(method, path, body=None, query=None):
             service.calls = []
+            query = QUERIES.get(path, {}) | (query or {})
             reply = await client.request(method, re.sub(r"\{\w+\}", "x", path), json=body, params=query)
             return reply, service.calls
 
@@ -167,7 +170,8 @@ async def test_every_other_field_that_is_known_is_refused_by_name(send):
         assert not unnamed(strays, *await send(method, path, body, dict.fromkeys(strays, 1))), (method, path)
 
         harmless = dict.fromkeys(known - places[()].keys()) | {"novel": 1}
-        assert (await send(method, path, body | harmless, {"novel": 1}))[1], (method, path)
+        is_bulk = method == "DELETE" and "metadata" in parameters
+        assert (await send(method, path, body | harmless, {} if is_bulk else {"novel": 1}))[1], (method, path)
 
 
 async def test_a_build_with_two_names_is_refused(send):

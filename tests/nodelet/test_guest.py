@@ -15,12 +15,10 @@ async def test_a_request_for_logs_is_answered_when_its_guest_stops_and_not_at_it
         await asyncio.Future()
 
     cell = Mock(network=Mock(connect=fake_connect_to_a_frozen_guest))
-    guest, journal = Guest(Mock(deadline_scale=1e9), cell, Mock(), GuestRecord()), Journal(Mock(), 1)
-    journal.note("started")
+    guest, journal = Guest(Mock(deadline_scale=1e9), cell, Mock(), GuestRecord()), Journal(Mock(), Mock(), 1)
     early = asyncio.create_task(journal.logs(GetLogsRequest(), guest))
     await dialled.wait()
 
     await guest.disconnect()
 
-    for entries in (await early, await journal.logs(GetLogsRequest(), guest)):
-        assert [entry.message for entry in entries] == ["started"]
+    assert await early == await journal.logs(GetLogsRequest(), guest) == []

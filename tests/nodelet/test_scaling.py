@@ -81,6 +81,8 @@ async def fake_node(folder, running, stored, **node):
             Mock(),
             records,
             Mock(),
+            Mock(),
+            Mock(),
             admission,
             folder / "requests",
             1,

@@ -13,6 +13,7 @@ CAPTURE       -         RUNNING      RUNNING      -         -         -
 ROLL_BACK     -         RUNNING      RUNNING      -         -         -
 ADJUST        -         RUNNING      HIBERNATING  -         -         -
 CONNECT       -         RUNNING      RUNNING      -         -         -
+COMPARE       -         RUNNING      RUNNING      CAPTURED  CAPTURED  STORED
 FREEZE        -         FROZEN       -            FROZEN    -         -
 SAVE          -         CAPTURED     CAPTURED     CAPTURED  CAPTURED  STORED
 PUBLISH       -         -            -            -         STORED    -

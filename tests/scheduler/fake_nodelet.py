@@ -225,6 +225,16 @@ class FakeNodelet(NodeletServicer):
     async def GetMetrics(self, request, context):
         return sandbox_pb2.GetMetricsResponse(metrics=[sandbox_pb2.Metric(cpu_count=1)])
 
+    async def FlushHistory(self, request, context):
+        async with self._call("FlushHistory", request):
+            return Empty()
+
+    async def GetHeaviest(self, request, context):
+        sizes = {name: len(self.copies[name].data) for name in self.running()}
+        return sandbox_pb2.LatestMetrics(
+            metrics={name: sandbox_pb2.Metric(memory_used_bytes=it) for name, it in sizes.items()}
+        )
+
     async def GetLogs(self, request, context):
         return sandbox_pb2.GetLogsResponse(entries=[sandbox_pb2.LogEntry(message=self.id)])
 

@@ -18,9 +18,10 @@ from aenv_core.v1.nodelet_pb2_grpc import NodeRegistryStub
 from aenv_core.v1.sandbox_pb2 import Resources, SandboxSpec
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 from aenv_core.v1.store_pb2_grpc import StoreStub
-from aenv_scheduler import recovery, server, upkeep
+from aenv_scheduler import recovery, server
 from aenv_scheduler.db import events, schema
 from aenv_scheduler.db.database import Database
+from aenv_scheduler.operations import stream
 from aenv_store import server as store_server
 from tests.framework.waiting import eventually
 from tests.scheduler.fake_nodelet import FakeNodelet
@@ -230,7 +231,7 @@ class Plane:
 
     async def until_marked(self, replica):
         """Returns the position of the last event, once the repository has noted it."""
-        await upkeep.sequence_events(replica.deps)
+        await stream.sequence(replica.deps)
         position = await replica.deps.database.read(events.last_position)
 
         async def noted():

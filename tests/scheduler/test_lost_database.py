@@ -12,7 +12,7 @@ from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import EgressPolicy, Notice
 from aenv_scheduler import recovery, registry, upkeep
 from aenv_scheduler.entry import PAUSED, RUNNING
-from aenv_scheduler.operations import draining
+from aenv_scheduler.operations import draining, stream
 from tests.framework.waiting import eventually
 from tests.scheduler.plane import SHORT, on_both
 
@@ -222,7 +222,7 @@ async def test_replicas_recover_together_and_a_restart_does_not_cut_it_short(pla
 
 async def test_a_database_whose_first_events_have_no_position_yet_is_not_taken_for_new(plane, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(upkeep, "sequence_events", AsyncMock())
+        patch.setattr(stream, "sequence", AsyncMock())
         scheduler = await plane.scheduler()
         await plane.node()
         paused = await plane.durable(scheduler, "a")

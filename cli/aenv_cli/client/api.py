@@ -34,19 +34,20 @@ class Api:
             ) from None
 
     def call(self, method: str, path: str, body: object = None, **query: str | int) -> Any:
-        return self._json(method, path, body, query)[0]
+        return self.exchange(method, path, body, query)[0]
 
     def pages(self, path: str, **query: str | int) -> Iterator[dict[str, Any]]:
         while True:
-            page, headers = self._json("GET", path, None, query)
+            page, headers = self.exchange("GET", path, None, query)
             yield from page
             if "x-next-token" not in headers:
                 return
             query["nextToken"] = headers["x-next-token"]
 
-    def _json(
+    def exchange(
         self, method: str, path: str, body: object, query: dict[str, str | int]
     ) -> tuple[Any, httpx.Headers]:
+        """The reply's body and headers."""
         key = {"X-API-Key": self.login.key}
         with self.stream(method, path, headers=key, json=body, params=query) as reply:
             with contextlib.suppress(ValueError):

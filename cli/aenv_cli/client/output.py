@@ -31,6 +31,10 @@ def local_time(stamp: str | None) -> str:
     return f"{datetime.fromisoformat(stamp).astimezone():%Y-%m-%d %H:%M:%S}" if stamp else "-"
 
 
+def labels(metadata: Mapping[str, str]) -> str:
+    return " ".join(map("=".join, sorted(metadata.items())))[:80]
+
+
 def wants_json(format_: Format | None) -> bool:
     return format_ is Format.JSON if format_ else not sys.stdout.isatty()
 
@@ -39,7 +43,11 @@ def show(rows: Iterable[Row], columns: Columns, format_: Format | None) -> None:
     """A table on a terminal, and in a pipe a JSON array of the rows with all their fields."""
     if wants_json(format_):
         print(json.dumps(list(rows), indent=2))
-        return
+    else:
+        print(*table(rows, columns), sep="\n")
+
+
+def table(rows: Iterable[Row], columns: Columns) -> list[str]:
     from rich.cells import cell_len, set_cell_size
 
     lines = [list(columns)]
@@ -47,8 +55,7 @@ def show(rows: Iterable[Row], columns: Columns, format_: Format | None) -> None:
         cells = (row.get(field) if isinstance(field, str) else field(row) for field in columns.values())
         lines.append([plain("-" if cell in (None, "") else cell) for cell in cells])
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(set_cell_size, line, widths)).rstrip())
+    return ["  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines]
 
 
 @contextlib.contextmanager

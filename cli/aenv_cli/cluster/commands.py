@@ -67,6 +67,7 @@ def up(
         else:
             typer.echo(f"Runtime: Firecracker {version}.")
     typer.echo(f'aenv is at {state.url}. Point the E2B SDK to it with: eval "$(aenv env)"')
+    typer.echo(f"The dashboard is at {state.url}/ui/, and `aenv env` prints its key.")
     if not detach:
         with contextlib.suppress(KeyboardInterrupt):
             while state.supervisor and state.supervisor.alive:

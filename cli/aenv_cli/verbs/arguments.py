@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from aenv_cli.client import metadata_filter
 from aenv_cli.client.output import Format
 from aenv_core.errors import AenvError, InvalidArgument
 
@@ -26,6 +27,10 @@ def pairs(texts: list[str] | None, option: str) -> dict[str, str]:
         if text.find("=") < 1:
             raise InvalidArgument(f"{option} {text} is wrong: expected KEY=VALUE")
     return dict(text.split("=", 1) for text in texts or [])
+
+
+def labelled(metadata: list[str] | None) -> str:
+    return metadata_filter(pairs(metadata, "--metadata"))
 
 
 def _completer(*sources: tuple[str, str]) -> Callable[[str], list[str]]:
@@ -68,3 +73,6 @@ Variables = Annotated[
 Cpus = Annotated[int | None, typer.Option("--cpu-count", "--cpu", min=1, metavar="N", help="Virtual CPUs.")]
 Memory = Annotated[int | None, typer.Option("--memory-mb", "--mem", min=1, metavar="MIB", help="Memory.")]
 DiskOnly = Annotated[bool, typer.Option("--disk-only", help="Keep the files and not the memory.")]
+Metadata = Annotated[
+    list[str] | None, typer.Option("--metadata", "-m", metavar="KEY=VALUE", help="A label; may be repeated.")
+]

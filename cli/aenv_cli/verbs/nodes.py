@@ -11,22 +11,22 @@ from aenv_cli.verbs.arguments import gateway
 app = typer.Typer(help="See and drain the cluster's hosts.")
 
 NodeId = Annotated[str, typer.Argument(metavar="NODE", help="Its id.", autocompletion=takes.node_ids)]
+COLUMNS: output.Columns = {
+    "ID": "id",
+    "STATUS": "status",
+    "RUNTIME": lambda row: f"{row['runtime']} {row['runtimeVersion']}",
+    "RUNNING": lambda row: f"{row['sandboxCount']}/{row['capacity']['sandboxes']}",
+    "PAUSED": "sandboxPausedCount",
+    "CPUS": lambda row: f"{row['promised']['cpuCount']}/{row['capacity']['cpuCount']}",
+    "MIB": lambda row: f"{row['promised']['memoryMB']}/{row['capacity']['memoryMB']}",
+}
 
 
 @app.command("ls", hidden=True)
 @app.command("list")
 def list_(format_: takes.Listing = None) -> None:
     """List nodes, with what each has promised of its capacity."""
-    columns: output.Columns = {
-        "ID": "id",
-        "STATUS": "status",
-        "RUNTIME": lambda row: f"{row['runtime']} {row['runtimeVersion']}",
-        "RUNNING": lambda row: f"{row['sandboxCount']}/{row['capacity']['sandboxes']}",
-        "PAUSED": "sandboxPausedCount",
-        "CPUS": lambda row: f"{row['promised']['cpuCount']}/{row['capacity']['cpuCount']}",
-        "MIB": lambda row: f"{row['promised']['memoryMB']}/{row['capacity']['memoryMB']}",
-    }
-    output.show(gateway().pages("/nodes"), columns, format_)
+    output.show(gateway().pages("/nodes"), COLUMNS, format_)
 
 
 @app.command()

@@ -12,17 +12,12 @@ from aenv_cli.verbs.arguments import gateway
 from aenv_core.errors import AenvError, NotFound, Unauthenticated, Unavailable, WrongState
 
 DEFAULT_SECONDS = 300
-LOG_PAGE = 1000
-FOLLOW_SECONDS = 1
-
-Metadata = Annotated[
-    list[str] | None, typer.Option("--metadata", "-m", metavar="KEY=VALUE", help="A label; may be repeated.")
-]
 
 
 class State(StrEnum):
     RUNNING = "running"
     PAUSED = "paused"
+    ENDED = "ended"
 
 
 def start(
@@ -38,7 +33,7 @@ def start(
         int | None, typer.Option("--disk-size-mb", "--disk", min=1, metavar="MIB", help="The least disk.")
     ] = None,
     env: takes.Variables = None,
-    metadata: Metadata = None,
+    metadata: takes.Metadata = None,
 ) -> None:
     """Start a sandbox, and open a shell in it."""
     from aenv_cli.verbs.inside import open_shell
@@ -66,17 +61,13 @@ def start(
 
 
 def list_(
-    state: Annotated[State | None, typer.Option(help="Only those in this state.")] = None,
-    metadata: Metadata = None,
+    state: Annotated[State | None, typer.Option(help="By default, running and paused.")] = None,
+    metadata: takes.Metadata = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only ids, one a line.")] = False,
     format_: takes.Listing = None,
 ) -> None:
     """List sandboxes, newest first. Also `ls`."""
-    from urllib.parse import quote, urlencode
-
-    labels = takes.pairs(metadata, "--metadata").items()
-    form = urlencode({quote(key, errors="replace"): quote(value, errors="replace") for key, value in labels})
-    rows = gateway().pages("/v2/sandboxes", metadata=form, state=state or ",".join(State))
+    rows = gateway().pages("/v2/sandboxes", metadata=takes.labelled(metadata), state=state or "")
     if quiet:
         for row in rows:
             print(row["sandboxID"])
@@ -89,7 +80,7 @@ def list_(
         "MIB": "memoryMB",
         "STARTED": lambda row: output.local_time(row["startedAt"]),
         "EXPIRES": lambda row: output.local_time(row["expiresAt" if row["state"] == "paused" else "endAt"]),
-        "METADATA": lambda row: " ".join(map("=".join, sorted(row["metadata"].items())))[:80],
+        "METADATA": lambda row: output.labels(row["metadata"]),
     }
     output.show(rows, columns, format_)
 
@@ -127,10 +118,28 @@ def timeout(
     gateway().call("POST", route("/sandboxes/{}/timeout", sandbox_id), {"timeout": seconds})
 
 
-def delete(ids: takes.SandboxIds) -> None:
-    """End sandboxes for good, running or paused. Also `rm`."""
+def delete(
+    ids: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[ID]...", help="The sandboxes.", autocompletion=takes.sandbox_ids),
+    ] = None,
+    metadata: takes.Metadata = None,
+) -> None:
+    """End sandboxes for good, running or paused: those named, or all with some labels. Also `rm`."""
+    delete_named_or_labelled("sandboxes", ids, "/sandboxes/{}", metadata)
+
+
+def delete_named_or_labelled(
+    things: str, names: list[str] | None, path: str, metadata: list[str] | None
+) -> None:
+    if bool(names) == bool(metadata):
+        raise typer.BadParameter(f"name the {things} or give --metadata, but not both")
     api = gateway()
-    each(ids, lambda id_: api.call("DELETE", route("/sandboxes/{}", id_)))
+    if names:
+        each(names, lambda name: api.call("DELETE", route(path, name)))
+    with output.waiting(f"Deleting {things}"):
+        count = api.call("DELETE", f"/{things}", metadata=takes.labelled(metadata))["deleted"]
+    output.note(f"{things} deleted: {count}")
 
 
 def fork(
@@ -139,7 +148,7 @@ def fork(
     spread: Annotated[bool, typer.Option("--spread", help="Place them across the cluster.")] = False,
     timeout: takes.Timeout = DEFAULT_SECONDS,
     env: takes.Variables = None,
-    metadata: Metadata = None,
+    metadata: takes.Metadata = None,
 ) -> None:
     """Copy a running sandbox with its memory, and print the new ids."""
     order = {
@@ -185,38 +194,6 @@ def tree() -> None:
             waiting.append(
                 (child, indent + ("├─ " if index else "└─ "), indent + ("│  " if index else "   "))
             )
-
-
-def logs(
-    sandbox_id: takes.SandboxId,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the sandbox ends.")] = False,
-    format_: takes.Listing = None,
-) -> None:
-    """Show a sandbox's changes of state and its commands. As JSON, one entry a line."""
-    import json
-    import time
-    from datetime import datetime
-
-    api, path = gateway(), route("/sandboxes/{}/logs", sandbox_id)
-    # A page begins at a whole millisecond, so it repeats the end of the one before.
-    since, last = 0, list[dict[str, str]]()
-    while True:
-        try:
-            page = api.call("GET", path, start=since, limit=LOG_PAGE)["logEntries"]
-        except NotFound:
-            if last:
-                return
-            raise
-        news = [entry for entry in page if entry not in last]
-        for entry in news:
-            line = f"{output.local_time(entry['timestamp'])}  {entry['level']:5}  {entry['message']}"
-            print(json.dumps(entry) if output.wants_json(format_) else output.plain(line), flush=True)
-        if news:
-            since, last = int(datetime.fromisoformat(page[-1]["timestamp"]).timestamp() * 1000), page
-        if not news or len(page) < LOG_PAGE:
-            if not follow:
-                return
-            time.sleep(FOLLOW_SECONDS)
 
 
 def each(names: list[str], act: Callable[[str], object]) -> None:

@@ -11,7 +11,7 @@ import typer
 from aenv_cli.client import output, route
 from aenv_cli.verbs import arguments as takes
 from aenv_cli.verbs.arguments import gateway
-from aenv_cli.verbs.sandboxes import each
+from aenv_cli.verbs.sandboxes import delete_named_or_labelled, each
 from aenv_core.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -159,11 +159,16 @@ def create_snapshot(
     name: Annotated[str | None, typer.Option(help="A name that `aenv start` takes.")] = None,
     disk_only: takes.DiskOnly = False,
     wait: Annotated[bool, typer.Option(help="Whether to wait until the store has it.")] = True,
+    metadata: takes.Metadata = None,
+    retention: Annotated[
+        int | None, typer.Option(min=1, max=takes.MAX_SECONDS, metavar="SECONDS", help="Then it is deleted.")
+    ] = None,
 ) -> None:
     """Save a sandbox, which keeps running, and print the snapshot's id."""
     api, order = gateway(), {"name": name, "memory": not disk_only, "wait": wait}
+    more = {"metadata": takes.pairs(metadata, "--metadata"), "retentionSeconds": retention}
     with output.waiting(f"Saving {sandbox_id}"):
-        snapshot = api.call("POST", route("/sandboxes/{}/snapshots", sandbox_id), order)
+        snapshot = api.call("POST", route("/sandboxes/{}/snapshots", sandbox_id), order | more)
     print(snapshot["snapshotID"])
 
 
@@ -173,6 +178,7 @@ def list_snapshots(
     sandbox_id: Annotated[
         str, typer.Option(metavar="ID", help="Only this sandbox's.", autocompletion=takes.sandbox_ids)
     ] = "",
+    metadata: takes.Metadata = None,
     format_: takes.Listing = None,
 ) -> None:
     """List snapshots, newest first."""
@@ -183,14 +189,27 @@ def list_snapshots(
         "KEEPS": lambda row: "memory" if row["memory"] else "disk",
         "DURABLE": lambda row: "yes" if row["durable"] else "not yet",
         "CREATED": lambda row: output.local_time(row["createdAt"]),
+        "EXPIRES": lambda row: output.local_time(row["expiresAt"]),
+        "METADATA": lambda row: output.labels(row["metadata"]),
     }
-    output.show(gateway().pages("/snapshots", sandboxID=sandbox_id), columns, format_)
+    rows = gateway().pages("/snapshots", sandboxID=sandbox_id, metadata=takes.labelled(metadata))
+    output.show(rows, columns, format_)
+
+
+@snapshots.command("rm", hidden=True)
+@snapshots.command("delete")
+def delete_snapshots(
+    names: Annotated[
+        list[str] | None, typer.Argument(help="Names or ids.", autocompletion=takes.template_names)
+    ] = None,
+    metadata: takes.Metadata = None,
+) -> None:
+    """Delete the snapshots that are named, or all with some labels. Sandboxes from them go on."""
+    delete_named_or_labelled("snapshots", names, "/templates/{}", metadata)
 
 
 @app.command("rm", hidden=True)
 @app.command()
-@snapshots.command("rm", hidden=True)
-@snapshots.command()
 def delete(
     names: Annotated[list[str], typer.Argument(help="Names or ids.", autocompletion=takes.template_names)],
 ) -> None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from aenv_envd import journal
+from aenv_envd.commands.table import CommandTable
 from aenv_envd.errors import INVALID, NOT_FOUND, Refusal, attempt
 from aenv_envd.sandbox import Sandbox
 from aenv_envd.system import activity, free_space, image, kernel
@@ -26,11 +27,13 @@ class Control:
         self,
         sandbox: Sandbox,
         usage: Usage,
+        commands: CommandTable,
         drop_all_but: Callable[[Connection], None],
         is_at_work: Callable[[Connection], bool],
     ) -> None:
         self._sandbox = sandbox
         self._usage = usage
+        self._commands = commands
         self._drop_all_but = drop_all_but
         self._is_at_work = is_at_work
         self._randomness = kernel.Randomness()
@@ -67,6 +70,13 @@ class Control:
             case "GET", "/logs":
                 since = Message(request.query).number("since", _LATEST_TIME)
                 await reply(request, 200, to_json(journal.entries(since)))
+            case "POST", "/outcomes":
+                message = await _message(request)
+                size, pids = (
+                    message.number("tailBytes"),
+                    [it.number("pid") for it in message.children("commands")],
+                )
+                await reply(request, 200, to_json([self._commands.outcome(pid, size) for pid in pids]))
             case "CONNECT", port:
                 await tunnel(request, Message({"port": port}).number("port", 65535))
             case _:

@@ -36,7 +36,7 @@ async def _serve() -> None:
         return any(tag != guest.START_TAG for tag in tags) or any(it.is_serving(but=asking) for it in servers)
 
     api = Api(sandbox, ProcessService(sandbox, commands, Spawner()), usage)
-    control = Control(sandbox, usage, drop_all_but, is_at_work)
+    control = Control(sandbox, usage, commands, drop_all_but, is_at_work)
     servers = (
         Server(guest.ENVD_PORT, api.handle),
         Server(guest.CONTROL_PORT, control.handle, only_from=guest.ROUTER_ADDRESS),

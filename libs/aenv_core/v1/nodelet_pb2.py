@@ -23,66 +23,76 @@ _sym_db = _symbol_database.Default()
 
 
 from aenv_core.v1 import build_pb2 as aenv_dot_v1_dot_build__pb2
+from aenv_core.v1 import history_pb2 as aenv_dot_v1_dot_history__pb2
 from aenv_core.v1 import sandbox_pb2 as aenv_dot_v1_dot_sandbox__pb2
 from aenv_core.v1 import store_pb2 as aenv_dot_v1_dot_store__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x61\x65nv/v1/nodelet.proto\x12\x07\x61\x65nv.v1\x1a\x13\x61\x65nv/v1/build.proto\x1a\x15\x61\x65nv/v1/sandbox.proto\x1a\x13\x61\x65nv/v1/store.proto\x1a\x1bgoogle/protobuf/empty.proto\"+\n\x06Target\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"%\n\x0f\x44\x65scribeRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x82\x01\n\x0cStartRequest\x12!\n\x07sandbox\x18\x01 \x01(\x0b\x32\x10.aenv.v1.Sandbox\x12\x10\n\x08manifest\x18\x02 \x01(\t\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\r\x12\x0e\n\x06reboot\x18\x04 \x01(\x08\x12\x14\n\x0cpaused_epoch\x18\x05 \x01(\x04\"f\n\x10NodePauseRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x11\n\tdisk_only\x18\x02 \x01(\x08\x12\r\n\x05\x63\x61use\x18\x03 \x01(\t\x12\x0f\n\x07\x64urable\x18\x04 \x01(\x08\"c\n\x12SetDeadlineRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\r\x12\x13\n\x0b\x65xtend_only\x18\x03 \x01(\x08\"^\n\x14NodeSetEgressRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12%\n\x06\x65gress\x18\x02 \x01(\x0b\x32\x15.aenv.v1.EgressPolicy\"D\n\x0e\x43\x61ptureRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x11\n\tdisk_only\x18\x02 \x01(\x08\"#\n\x0f\x43\x61ptureResponse\x12\x10\n\x08manifest\x18\x01 \x01(\t\"\x86\x01\n\x15TakeCheckpointRequest\x12(\n\x07\x63\x61pture\x18\x01 \x01(\x0b\x32\x17.aenv.v1.CaptureRequest\x12\n\n\x02id\x18\x02 \x01(\t\x12\x1a\n\x04refs\x18\x03 \x03(\x0b\x32\x0c.aenv.v1.Ref\x12\x1b\n\x13store_after_seconds\x18\x04 \x01(\x01\"3\n\x17SettleCheckpointRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04\x64rop\x18\x02 \x01(\x08\"o\n\x0fNodeForkRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\"\n\x08\x63hildren\x18\x02 \x03(\x0b\x32\x10.aenv.v1.Sandbox\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\r\"\xa7\x01\n\x10NodeForkResponse\x12\x31\n\x08\x63hildren\x18\x01 \x03(\x0b\x32\x1f.aenv.v1.NodeForkResponse.Child\x1a`\n\x05\x43hild\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x16.aenv.v1.SandboxStatusH\x00\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x10.aenv.v1.FailureH\x00\x42\x08\n\x06result\"H\n\x13NodeRollbackRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x10\n\x08manifest\x18\x02 \x01(\t\"6\n\x13\x43onvertImageRequest\x12\r\n\x05image\x18\x01 \x01(\t\x12\x10\n\x08\x64isk_mib\x18\x02 \x01(\r\"Y\n\x14\x43onvertImageResponse\x12\x12\n\x08manifest\x18\x01 \x01(\tH\x00\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x10.aenv.v1.FailureH\x00\x42\x08\n\x06result\"\xbc\x01\n\nBuildOrder\x12%\n\tblueprint\x18\x01 \x01(\x0b\x32\x12.aenv.v1.Blueprint\x12\x15\n\rbase_manifest\x18\x02 \x01(\t\x12\x11\n\tcpu_count\x18\x03 \x01(\r\x12\x12\n\nmemory_mib\x18\x04 \x01(\r\x12\x19\n\x11min_free_disk_mib\x18\x05 \x01(\r\x12\x17\n\x0ftimeout_seconds\x18\x06 \x01(\r\x12\x15\n\rbase_disk_mib\x18\x07 \x01(\r\"}\n\rBuildProgress\x12#\n\x03log\x18\x01 \x03(\x0b\x32\x16.aenv.v1.BuildLogEntry\x12\x12\n\x08manifest\x18\x02 \x01(\tH\x00\x12(\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x15.aenv.v1.BuildFailureH\x00\x42\t\n\x07outcome\" \n\x0fShutdownRequest\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\"D\n\x08\x43\x61pacity\x12\x11\n\tcpu_count\x18\x01 \x01(\r\x12\x12\n\nmemory_mib\x18\x02 \x01(\x04\x12\x11\n\tsandboxes\x18\x03 \x01(\r\"\x8e\x02\n\x08NodeInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x17\n\x0ftraffic_address\x18\x04 \x01(\t\x12%\n\x07runtime\x18\x05 \x01(\x0b\x32\x14.aenv.v1.RuntimeInfo\x12#\n\x08\x63\x61pacity\x18\x06 \x01(\x0b\x32\x11.aenv.v1.Capacity\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x10\n\x08stopping\x18\x08 \x01(\x08\x12\x1b\n\x13memory_used_percent\x18\t \x01(\r\x12\x19\n\x11\x64isk_used_percent\x18\n \x01(\r\x12\x10\n\x08shortage\x18\x0b \x01(\t\"i\n\nNodeReport\x12\x1f\n\x04node\x18\x01 \x01(\x0b\x32\x11.aenv.v1.NodeInfo\x12(\n\x08statuses\x18\x02 \x03(\x0b\x32\x16.aenv.v1.SandboxStatus\x12\x10\n\x08\x63omplete\x18\x03 \x01(\x08\"H\n\x0fNodeReportReply\x12\x1e\n\x05stale\x18\x01 \x03(\x0b\x32\x0f.aenv.v1.Target\x12\x15\n\rsend_complete\x18\x02 \x01(\x08\x32\x8c\x08\n\x07Nodelet\x12\x36\n\x05Start\x12\x15.aenv.v1.StartRequest\x1a\x16.aenv.v1.SandboxStatus\x12\x36\n\x08\x44\x65scribe\x12\x18.aenv.v1.DescribeRequest\x1a\x10.aenv.v1.Sandbox\x12:\n\x05Pause\x12\x19.aenv.v1.NodePauseRequest\x1a\x16.aenv.v1.SandboxStatus\x12/\n\x04Kill\x12\x0f.aenv.v1.Target\x1a\x16.aenv.v1.SandboxStatus\x12\x42\n\x0bSetDeadline\x12\x1b.aenv.v1.SetDeadlineRequest\x1a\x16.aenv.v1.SandboxStatus\x12\x42\n\tSetEgress\x12\x1d.aenv.v1.NodeSetEgressRequest\x1a\x16.google.protobuf.Empty\x12<\n\x07\x43\x61pture\x12\x17.aenv.v1.CaptureRequest\x1a\x18.aenv.v1.CaptureResponse\x12\x46\n\x0eTakeCheckpoint\x12\x1e.aenv.v1.TakeCheckpointRequest\x1a\x14.aenv.v1.RuntimeInfo\x12L\n\x10SettleCheckpoint\x12 .aenv.v1.SettleCheckpointRequest\x1a\x16.google.protobuf.Empty\x12;\n\x04\x46ork\x12\x18.aenv.v1.NodeForkRequest\x1a\x19.aenv.v1.NodeForkResponse\x12@\n\x08Rollback\x12\x1c.aenv.v1.NodeRollbackRequest\x1a\x16.aenv.v1.SandboxStatus\x12\x45\n\nGetMetrics\x12\x1a.aenv.v1.GetMetricsRequest\x1a\x1b.aenv.v1.GetMetricsResponse\x12<\n\x07GetLogs\x12\x17.aenv.v1.GetLogsRequest\x1a\x18.aenv.v1.GetLogsResponse\x12K\n\x0c\x43onvertImage\x12\x1c.aenv.v1.ConvertImageRequest\x1a\x1d.aenv.v1.ConvertImageResponse\x12\x39\n\x08RunBuild\x12\x13.aenv.v1.BuildOrder\x1a\x16.aenv.v1.BuildProgress0\x01\x12<\n\x08Shutdown\x12\x18.aenv.v1.ShutdownRequest\x1a\x16.google.protobuf.Empty2G\n\x0cNodeRegistry\x12\x37\n\x06Report\x12\x13.aenv.v1.NodeReport\x1a\x18.aenv.v1.NodeReportReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x61\x65nv/v1/nodelet.proto\x12\x07\x61\x65nv.v1\x1a\x13\x61\x65nv/v1/build.proto\x1a\x15\x61\x65nv/v1/history.proto\x1a\x15\x61\x65nv/v1/sandbox.proto\x1a\x13\x61\x65nv/v1/store.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"+\n\x06Target\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"%\n\x0f\x44\x65scribeRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x82\x01\n\x0cStartRequest\x12!\n\x07sandbox\x18\x01 \x01(\x0b\x32\x10.aenv.v1.Sandbox\x12\x10\n\x08manifest\x18\x02 \x01(\t\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\r\x12\x0e\n\x06reboot\x18\x04 \x01(\x08\x12\x14\n\x0cpaused_epoch\x18\x05 \x01(\x04\"f\n\x10NodePauseRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x11\n\tdisk_only\x18\x02 \x01(\x08\x12\r\n\x05\x63\x61use\x18\x03 \x01(\t\x12\x0f\n\x07\x64urable\x18\x04 \x01(\x08\"c\n\x12SetDeadlineRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\r\x12\x13\n\x0b\x65xtend_only\x18\x03 \x01(\x08\"^\n\x14NodeSetEgressRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12%\n\x06\x65gress\x18\x02 \x01(\x0b\x32\x15.aenv.v1.EgressPolicy\"D\n\x0e\x43\x61ptureRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x11\n\tdisk_only\x18\x02 \x01(\x08\"T\n\x0f\x43\x61ptureResponse\x12\x10\n\x08manifest\x18\x01 \x01(\t\x12/\n\x0b\x63\x61ptured_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x86\x01\n\x15TakeCheckpointRequest\x12(\n\x07\x63\x61pture\x18\x01 \x01(\x0b\x32\x17.aenv.v1.CaptureRequest\x12\n\n\x02id\x18\x02 \x01(\t\x12\x1a\n\x04refs\x18\x03 \x03(\x0b\x32\x0c.aenv.v1.Ref\x12\x1b\n\x13store_after_seconds\x18\x04 \x01(\x01\"3\n\x17SettleCheckpointRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04\x64rop\x18\x02 \x01(\x08\"o\n\x0fNodeForkRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\"\n\x08\x63hildren\x18\x02 \x03(\x0b\x32\x10.aenv.v1.Sandbox\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\r\"\xd8\x01\n\x10NodeForkResponse\x12\x31\n\x08\x63hildren\x18\x01 \x03(\x0b\x32\x1f.aenv.v1.NodeForkResponse.Child\x12/\n\x0b\x63\x61ptured_at\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a`\n\x05\x43hild\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x16.aenv.v1.SandboxStatusH\x00\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x10.aenv.v1.FailureH\x00\x42\x08\n\x06result\"d\n\x12NodeChangesRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\r\n\x05since\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x10\n\x08manifest\x18\x04 \x01(\t\"Z\n\x13NodeChangesResponse\x12 \n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x0f.aenv.v1.Change\x12!\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x10.aenv.v1.Failure\"H\n\x13NodeRollbackRequest\x12\x1f\n\x06target\x18\x01 \x01(\x0b\x32\x0f.aenv.v1.Target\x12\x10\n\x08manifest\x18\x02 \x01(\t\"6\n\x13\x43onvertImageRequest\x12\r\n\x05image\x18\x01 \x01(\t\x12\x10\n\x08\x64isk_mib\x18\x02 \x01(\r\"Y\n\x14\x43onvertImageResponse\x12\x12\n\x08manifest\x18\x01 \x01(\tH\x00\x12#\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x10.aenv.v1.FailureH\x00\x42\x08\n\x06result\"\xbc\x01\n\nBuildOrder\x12%\n\tblueprint\x18\x01 \x01(\x0b\x32\x12.aenv.v1.Blueprint\x12\x15\n\rbase_manifest\x18\x02 \x01(\t\x12\x11\n\tcpu_count\x18\x03 \x01(\r\x12\x12\n\nmemory_mib\x18\x04 \x01(\r\x12\x19\n\x11min_free_disk_mib\x18\x05 \x01(\r\x12\x17\n\x0ftimeout_seconds\x18\x06 \x01(\r\x12\x15\n\rbase_disk_mib\x18\x07 \x01(\r\"}\n\rBuildProgress\x12#\n\x03log\x18\x01 \x03(\x0b\x32\x16.aenv.v1.BuildLogEntry\x12\x12\n\x08manifest\x18\x02 \x01(\tH\x00\x12(\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x15.aenv.v1.BuildFailureH\x00\x42\t\n\x07outcome\" \n\x0fShutdownRequest\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\"D\n\x08\x43\x61pacity\x12\x11\n\tcpu_count\x18\x01 \x01(\r\x12\x12\n\nmemory_mib\x18\x02 \x01(\x04\x12\x11\n\tsandboxes\x18\x03 \x01(\r\"\x8e\x02\n\x08NodeInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x17\n\x0ftraffic_address\x18\x04 \x01(\t\x12%\n\x07runtime\x18\x05 \x01(\x0b\x32\x14.aenv.v1.RuntimeInfo\x12#\n\x08\x63\x61pacity\x18\x06 \x01(\x0b\x32\x11.aenv.v1.Capacity\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x10\n\x08stopping\x18\x08 \x01(\x08\x12\x1b\n\x13memory_used_percent\x18\t \x01(\r\x12\x19\n\x11\x64isk_used_percent\x18\n \x01(\r\x12\x10\n\x08shortage\x18\x0b \x01(\t\"i\n\nNodeReport\x12\x1f\n\x04node\x18\x01 \x01(\x0b\x32\x11.aenv.v1.NodeInfo\x12(\n\x08statuses\x18\x02 \x03(\x0b\x32\x16.aenv.v1.SandboxStatus\x12\x10\n\x08\x63omplete\x18\x03 \x01(\x08\"a\n\x0fNodeReportReply\x12\x1e\n\x05stale\x18\x01 \x03(\x0b\x32\x0f.aenv.v1.Target\x12\x15\n\rsend_complete\x18\x02 \x01(\x08\x12\x17\n\x0fignore_commands\x18\x03 \x01(\x08\"\xac\x01\n\x07History\x12$\n\x05items\x18\x01 \x03(\x0b\x32\x15.aenv.v1.History.Item\x1a{\n\x04Item\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12#\n\x07\x63ommand\x18\x03 \x01(\x0b\x32\x10.aenv.v1.CommandH\x00\x12 \n\x03log\x18\x04 \x01(\x0b\x32\x11.aenv.v1.LogEntryH\x00\x42\x06\n\x04item2\xd7\t\n\x07Nodelet\x12\x36\n\x05Start\x12\x15.aenv.v1.StartRequest\x1a\x16.aenv.v1.SandboxStatus\x12\x36\n\x08\x44\x65scribe\x12\x18.aenv.v1.DescribeRequest\x1a\x10.aenv.v1.Sandbox\x12:\n\x05Pause\x12\x19.aenv.v1.NodePauseRequest\x1a\x16.aenv.v1.SandboxStatus\x12/\n\x04Kill\x12\x0f.aenv.v1.Target\x1a\x16.aenv.v1.SandboxStatus\x12\x42\n\x0bSetDeadline\x12\x1b.aenv.v1.SetDeadlineRequest\x1a\x16.aenv.v1.SandboxStatus\x12\x42\n\tSetEgress\x12\x1d.aenv.v1.NodeSetEgressRequest\x1a\x16.google.protobuf.Empty\x12<\n\x07\x43\x61pture\x12\x17.aenv.v1.CaptureRequest\x1a\x18.aenv.v1.CaptureResponse\x12\x46\n\x0eTakeCheckpoint\x12\x1e.aenv.v1.TakeCheckpointRequest\x1a\x14.aenv.v1.RuntimeInfo\x12L\n\x10SettleCheckpoint\x12 .aenv.v1.SettleCheckpointRequest\x1a\x16.google.protobuf.Empty\x12;\n\x04\x46ork\x12\x18.aenv.v1.NodeForkRequest\x1a\x19.aenv.v1.NodeForkResponse\x12@\n\x08Rollback\x12\x1c.aenv.v1.NodeRollbackRequest\x1a\x16.aenv.v1.SandboxStatus\x12\x45\n\nGetMetrics\x12\x1a.aenv.v1.GetMetricsRequest\x1a\x1b.aenv.v1.GetMetricsResponse\x12=\n\x0bGetHeaviest\x12\x16.google.protobuf.Empty\x1a\x16.aenv.v1.LatestMetrics\x12<\n\x07GetLogs\x12\x17.aenv.v1.GetLogsRequest\x1a\x18.aenv.v1.GetLogsResponse\x12@\n\x0c\x46lushHistory\x12\x18.aenv.v1.DescribeRequest\x1a\x16.google.protobuf.Empty\x12H\n\x0bListChanges\x12\x1b.aenv.v1.NodeChangesRequest\x1a\x1c.aenv.v1.NodeChangesResponse\x12K\n\x0c\x43onvertImage\x12\x1c.aenv.v1.ConvertImageRequest\x1a\x1d.aenv.v1.ConvertImageResponse\x12\x39\n\x08RunBuild\x12\x13.aenv.v1.BuildOrder\x1a\x16.aenv.v1.BuildProgress0\x01\x12<\n\x08Shutdown\x12\x18.aenv.v1.ShutdownRequest\x1a\x16.google.protobuf.Empty2\x7f\n\x0cNodeRegistry\x12\x37\n\x06Report\x12\x13.aenv.v1.NodeReport\x1a\x18.aenv.v1.NodeReportReply\x12\x36\n\nPutHistory\x12\x10.aenv.v1.History\x1a\x16.google.protobuf.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'aenv.v1.nodelet_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TARGET']._serialized_start=128
-  _globals['_TARGET']._serialized_end=171
-  _globals['_DESCRIBEREQUEST']._serialized_start=173
-  _globals['_DESCRIBEREQUEST']._serialized_end=210
-  _globals['_STARTREQUEST']._serialized_start=213
-  _globals['_STARTREQUEST']._serialized_end=343
-  _globals['_NODEPAUSEREQUEST']._serialized_start=345
-  _globals['_NODEPAUSEREQUEST']._serialized_end=447
-  _globals['_SETDEADLINEREQUEST']._serialized_start=449
-  _globals['_SETDEADLINEREQUEST']._serialized_end=548
-  _globals['_NODESETEGRESSREQUEST']._serialized_start=550
-  _globals['_NODESETEGRESSREQUEST']._serialized_end=644
-  _globals['_CAPTUREREQUEST']._serialized_start=646
-  _globals['_CAPTUREREQUEST']._serialized_end=714
-  _globals['_CAPTURERESPONSE']._serialized_start=716
-  _globals['_CAPTURERESPONSE']._serialized_end=751
-  _globals['_TAKECHECKPOINTREQUEST']._serialized_start=754
-  _globals['_TAKECHECKPOINTREQUEST']._serialized_end=888
-  _globals['_SETTLECHECKPOINTREQUEST']._serialized_start=890
-  _globals['_SETTLECHECKPOINTREQUEST']._serialized_end=941
-  _globals['_NODEFORKREQUEST']._serialized_start=943
-  _globals['_NODEFORKREQUEST']._serialized_end=1054
-  _globals['_NODEFORKRESPONSE']._serialized_start=1057
-  _globals['_NODEFORKRESPONSE']._serialized_end=1224
-  _globals['_NODEFORKRESPONSE_CHILD']._serialized_start=1128
-  _globals['_NODEFORKRESPONSE_CHILD']._serialized_end=1224
-  _globals['_NODEROLLBACKREQUEST']._serialized_start=1226
-  _globals['_NODEROLLBACKREQUEST']._serialized_end=1298
-  _globals['_CONVERTIMAGEREQUEST']._serialized_start=1300
-  _globals['_CONVERTIMAGEREQUEST']._serialized_end=1354
-  _globals['_CONVERTIMAGERESPONSE']._serialized_start=1356
-  _globals['_CONVERTIMAGERESPONSE']._serialized_end=1445
-  _globals['_BUILDORDER']._serialized_start=1448
-  _globals['_BUILDORDER']._serialized_end=1636
-  _globals['_BUILDPROGRESS']._serialized_start=1638
-  _globals['_BUILDPROGRESS']._serialized_end=1763
-  _globals['_SHUTDOWNREQUEST']._serialized_start=1765
-  _globals['_SHUTDOWNREQUEST']._serialized_end=1797
-  _globals['_CAPACITY']._serialized_start=1799
-  _globals['_CAPACITY']._serialized_end=1867
-  _globals['_NODEINFO']._serialized_start=1870
-  _globals['_NODEINFO']._serialized_end=2140
-  _globals['_NODEREPORT']._serialized_start=2142
-  _globals['_NODEREPORT']._serialized_end=2247
-  _globals['_NODEREPORTREPLY']._serialized_start=2249
-  _globals['_NODEREPORTREPLY']._serialized_end=2321
-  _globals['_NODELET']._serialized_start=2324
-  _globals['_NODELET']._serialized_end=3360
-  _globals['_NODEREGISTRY']._serialized_start=3362
-  _globals['_NODEREGISTRY']._serialized_end=3433
+  _globals['_TARGET']._serialized_start=184
+  _globals['_TARGET']._serialized_end=227
+  _globals['_DESCRIBEREQUEST']._serialized_start=229
+  _globals['_DESCRIBEREQUEST']._serialized_end=266
+  _globals['_STARTREQUEST']._serialized_start=269
+  _globals['_STARTREQUEST']._serialized_end=399
+  _globals['_NODEPAUSEREQUEST']._serialized_start=401
+  _globals['_NODEPAUSEREQUEST']._serialized_end=503
+  _globals['_SETDEADLINEREQUEST']._serialized_start=505
+  _globals['_SETDEADLINEREQUEST']._serialized_end=604
+  _globals['_NODESETEGRESSREQUEST']._serialized_start=606
+  _globals['_NODESETEGRESSREQUEST']._serialized_end=700
+  _globals['_CAPTUREREQUEST']._serialized_start=702
+  _globals['_CAPTUREREQUEST']._serialized_end=770
+  _globals['_CAPTURERESPONSE']._serialized_start=772
+  _globals['_CAPTURERESPONSE']._serialized_end=856
+  _globals['_TAKECHECKPOINTREQUEST']._serialized_start=859
+  _globals['_TAKECHECKPOINTREQUEST']._serialized_end=993
+  _globals['_SETTLECHECKPOINTREQUEST']._serialized_start=995
+  _globals['_SETTLECHECKPOINTREQUEST']._serialized_end=1046
+  _globals['_NODEFORKREQUEST']._serialized_start=1048
+  _globals['_NODEFORKREQUEST']._serialized_end=1159
+  _globals['_NODEFORKRESPONSE']._serialized_start=1162
+  _globals['_NODEFORKRESPONSE']._serialized_end=1378
+  _globals['_NODEFORKRESPONSE_CHILD']._serialized_start=1282
+  _globals['_NODEFORKRESPONSE_CHILD']._serialized_end=1378
+  _globals['_NODECHANGESREQUEST']._serialized_start=1380
+  _globals['_NODECHANGESREQUEST']._serialized_end=1480
+  _globals['_NODECHANGESRESPONSE']._serialized_start=1482
+  _globals['_NODECHANGESRESPONSE']._serialized_end=1572
+  _globals['_NODEROLLBACKREQUEST']._serialized_start=1574
+  _globals['_NODEROLLBACKREQUEST']._serialized_end=1646
+  _globals['_CONVERTIMAGEREQUEST']._serialized_start=1648
+  _globals['_CONVERTIMAGEREQUEST']._serialized_end=1702
+  _globals['_CONVERTIMAGERESPONSE']._serialized_start=1704
+  _globals['_CONVERTIMAGERESPONSE']._serialized_end=1793
+  _globals['_BUILDORDER']._serialized_start=1796
+  _globals['_BUILDORDER']._serialized_end=1984
+  _globals['_BUILDPROGRESS']._serialized_start=1986
+  _globals['_BUILDPROGRESS']._serialized_end=2111
+  _globals['_SHUTDOWNREQUEST']._serialized_start=2113
+  _globals['_SHUTDOWNREQUEST']._serialized_end=2145
+  _globals['_CAPACITY']._serialized_start=2147
+  _globals['_CAPACITY']._serialized_end=2215
+  _globals['_NODEINFO']._serialized_start=2218
+  _globals['_NODEINFO']._serialized_end=2488
+  _globals['_NODEREPORT']._serialized_start=2490
+  _globals['_NODEREPORT']._serialized_end=2595
+  _globals['_NODEREPORTREPLY']._serialized_start=2597
+  _globals['_NODEREPORTREPLY']._serialized_end=2694
+  _globals['_HISTORY']._serialized_start=2697
+  _globals['_HISTORY']._serialized_end=2869
+  _globals['_HISTORY_ITEM']._serialized_start=2746
+  _globals['_HISTORY_ITEM']._serialized_end=2869
+  _globals['_NODELET']._serialized_start=2872
+  _globals['_NODELET']._serialized_end=4111
+  _globals['_NODEREGISTRY']._serialized_start=4113
+  _globals['_NODEREGISTRY']._serialized_end=4240
 # @@protoc_insertion_point(module_scope)

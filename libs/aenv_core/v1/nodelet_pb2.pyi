@@ -4,11 +4,13 @@ isort:skip_file
 Between the scheduler and the nodelets. Outside callers use scheduler.proto."""
 
 from aenv_core.v1 import build_pb2 as _build_pb2
+from aenv_core.v1 import history_pb2 as _history_pb2
 from aenv_core.v1 import sandbox_pb2 as _sandbox_pb2
 from aenv_core.v1 import store_pb2 as _store_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
@@ -214,15 +216,19 @@ class CaptureResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MANIFEST_FIELD_NUMBER: _builtins.int
+    CAPTURED_AT_FIELD_NUMBER: _builtins.int
     manifest: _builtins.str
+    @_builtins.property
+    def captured_at(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
         manifest: _builtins.str = ...,
+        captured_at: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["captured_at", b"captured_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["captured_at", b"captured_at", "manifest", b"manifest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -340,22 +346,83 @@ class NodeForkResponse(_message.Message):
         def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
 
     CHILDREN_FIELD_NUMBER: _builtins.int
+    CAPTURED_AT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def children(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeForkResponse.Child]:
         """In the request's order."""
 
+    @_builtins.property
+    def captured_at(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
         children: _abc.Iterable[Global___NodeForkResponse.Child] | None = ...,
+        captured_at: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["captured_at", b"captured_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["children", b"children"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["captured_at", b"captured_at", "children", b"children"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___NodeForkResponse: _TypeAlias = NodeForkResponse  # noqa: Y015
+
+@_typing.final
+class NodeChangesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TARGET_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    MANIFEST_FIELD_NUMBER: _builtins.int
+    since: _builtins.str
+    """The manifest to compare with. Empty: the sandbox's origin."""
+    path: _builtins.str
+    manifest: _builtins.str
+    """The sandbox's durable state, to use in place of any copy that the node holds."""
+    @_builtins.property
+    def target(self) -> Global___Target: ...
+    def __init__(
+        self,
+        *,
+        target: Global___Target | None = ...,
+        since: _builtins.str = ...,
+        path: _builtins.str = ...,
+        manifest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["target", b"target"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest", "path", b"path", "since", b"since", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeChangesRequest: _TypeAlias = NodeChangesRequest  # noqa: Y015
+
+@_typing.final
+class NodeChangesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANGES_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Change]: ...
+    @_builtins.property
+    def failure(self) -> _sandbox_pb2.Failure:
+        """Not an error of the call, which would be taken for one of the sandbox's state."""
+
+    def __init__(
+        self,
+        *,
+        changes: _abc.Iterable[_history_pb2.Change] | None = ...,
+        failure: _sandbox_pb2.Failure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "failure", b"failure"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeChangesResponse: _TypeAlias = NodeChangesResponse  # noqa: Y015
 
 @_typing.final
 class NodeRollbackRequest(_message.Message):
@@ -643,8 +710,11 @@ class NodeReportReply(_message.Message):
 
     STALE_FIELD_NUMBER: _builtins.int
     SEND_COMPLETE_FIELD_NUMBER: _builtins.int
+    IGNORE_COMMANDS_FIELD_NUMBER: _builtins.int
     send_complete: _builtins.bool
     """The scheduler has no complete report from this instance, and wants one next."""
+    ignore_commands: _builtins.bool
+    """The operator has turned the record of commands off."""
     @_builtins.property
     def stale(self) -> _containers.RepeatedCompositeFieldContainer[Global___Target]:
         """Reported sandboxes that have ended or moved on. The nodelet drops its copy if that is still under
@@ -656,11 +726,65 @@ class NodeReportReply(_message.Message):
         *,
         stale: _abc.Iterable[Global___Target] | None = ...,
         send_complete: _builtins.bool = ...,
+        ignore_commands: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["send_complete", b"send_complete", "stale", b"stale"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ignore_commands", b"ignore_commands", "send_complete", b"send_complete", "stale", b"stale"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___NodeReportReply: _TypeAlias = NodeReportReply  # noqa: Y015
+
+@_typing.final
+class History(_message.Message):
+    """The encodings of two of these, one after the other, are the encoding of both together."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Item(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SANDBOX_ID_FIELD_NUMBER: _builtins.int
+        REVISION_FIELD_NUMBER: _builtins.int
+        COMMAND_FIELD_NUMBER: _builtins.int
+        LOG_FIELD_NUMBER: _builtins.int
+        sandbox_id: _builtins.str
+        revision: _builtins.int
+        """Of two items for one command, the greater is the newer."""
+        @_builtins.property
+        def command(self) -> _history_pb2.Command: ...
+        @_builtins.property
+        def log(self) -> _sandbox_pb2.LogEntry: ...
+        def __init__(
+            self,
+            *,
+            sandbox_id: _builtins.str = ...,
+            revision: _builtins.int = ...,
+            command: _history_pb2.Command | None = ...,
+            log: _sandbox_pb2.LogEntry | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "item", b"item", "log", b"log"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "item", b"item", "log", b"log", "revision", b"revision", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType_item: _TypeAlias = _typing.Literal["command", "log"]  # noqa: Y015
+        _WhichOneofArgType_item: _TypeAlias = _typing.Literal["item", b"item"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType_item) -> _WhichOneofReturnType_item | None: ...
+
+    ITEMS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___History.Item]: ...
+    def __init__(
+        self,
+        *,
+        items: _abc.Iterable[Global___History.Item] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___History: _TypeAlias = History  # noqa: Y015

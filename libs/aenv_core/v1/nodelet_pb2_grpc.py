@@ -102,10 +102,25 @@ class NodeletStub:
                 request_serializer=aenv_dot_v1_dot_sandbox__pb2.GetMetricsRequest.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_sandbox__pb2.GetMetricsResponse.FromString,
                 _registered_method=True)
+        self.GetHeaviest = channel.unary_unary(
+                '/aenv.v1.Nodelet/GetHeaviest',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_sandbox__pb2.LatestMetrics.FromString,
+                _registered_method=True)
         self.GetLogs = channel.unary_unary(
                 '/aenv.v1.Nodelet/GetLogs',
                 request_serializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsRequest.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsResponse.FromString,
+                _registered_method=True)
+        self.FlushHistory = channel.unary_unary(
+                '/aenv.v1.Nodelet/FlushHistory',
+                request_serializer=aenv_dot_v1_dot_nodelet__pb2.DescribeRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.ListChanges = channel.unary_unary(
+                '/aenv.v1.Nodelet/ListChanges',
+                request_serializer=aenv_dot_v1_dot_nodelet__pb2.NodeChangesRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodeChangesResponse.FromString,
                 _registered_method=True)
         self.ConvertImage = channel.unary_unary(
                 '/aenv.v1.Nodelet/ConvertImage',
@@ -218,8 +233,30 @@ class NodeletServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetHeaviest(self, request, context):
+        """The newest samples of the running sandboxes that use most memory, and of those that use most CPU.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetLogs(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """What envd has logged, if the guest is awake. The scheduler has the rest.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FlushHistory(self, request, context):
+        """Returns once the scheduler has all that the node knows of the sandbox's commands and log.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListChanges(self, request, context):
+        """Compares the disks of a running or paused sandbox with earlier ones.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -312,10 +349,25 @@ def add_NodeletServicer_to_server(servicer, server):
                     request_deserializer=aenv_dot_v1_dot_sandbox__pb2.GetMetricsRequest.FromString,
                     response_serializer=aenv_dot_v1_dot_sandbox__pb2.GetMetricsResponse.SerializeToString,
             ),
+            'GetHeaviest': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHeaviest,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=aenv_dot_v1_dot_sandbox__pb2.LatestMetrics.SerializeToString,
+            ),
             'GetLogs': grpc.unary_unary_rpc_method_handler(
                     servicer.GetLogs,
                     request_deserializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsRequest.FromString,
                     response_serializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsResponse.SerializeToString,
+            ),
+            'FlushHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.FlushHistory,
+                    request_deserializer=aenv_dot_v1_dot_nodelet__pb2.DescribeRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'ListChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListChanges,
+                    request_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodeChangesRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_nodelet__pb2.NodeChangesResponse.SerializeToString,
             ),
             'ConvertImage': grpc.unary_unary_rpc_method_handler(
                     servicer.ConvertImage,
@@ -674,6 +726,33 @@ class Nodelet:
             _registered_method=True)
 
     @staticmethod
+    def GetHeaviest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Nodelet/GetHeaviest',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            aenv_dot_v1_dot_sandbox__pb2.LatestMetrics.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def GetLogs(request,
             target,
             options=(),
@@ -690,6 +769,60 @@ class Nodelet:
             '/aenv.v1.Nodelet/GetLogs',
             aenv_dot_v1_dot_sandbox__pb2.GetLogsRequest.SerializeToString,
             aenv_dot_v1_dot_sandbox__pb2.GetLogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FlushHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Nodelet/FlushHistory',
+            aenv_dot_v1_dot_nodelet__pb2.DescribeRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Nodelet/ListChanges',
+            aenv_dot_v1_dot_nodelet__pb2.NodeChangesRequest.SerializeToString,
+            aenv_dot_v1_dot_nodelet__pb2.NodeChangesResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -797,6 +930,11 @@ class NodeRegistryStub:
                 request_serializer=aenv_dot_v1_dot_nodelet__pb2.NodeReport.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodeReportReply.FromString,
                 _registered_method=True)
+        self.PutHistory = channel.unary_unary(
+                '/aenv.v1.NodeRegistry/PutHistory',
+                request_serializer=aenv_dot_v1_dot_nodelet__pb2.History.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class NodeRegistryServicer:
@@ -810,6 +948,13 @@ class NodeRegistryServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutHistory(self, request, context):
+        """Once a second, if there is anything. Safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodeRegistryServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -817,6 +962,11 @@ def add_NodeRegistryServicer_to_server(servicer, server):
                     servicer.Report,
                     request_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodeReport.FromString,
                     response_serializer=aenv_dot_v1_dot_nodelet__pb2.NodeReportReply.SerializeToString,
+            ),
+            'PutHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutHistory,
+                    request_deserializer=aenv_dot_v1_dot_nodelet__pb2.History.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -847,6 +997,33 @@ class NodeRegistry:
             '/aenv.v1.NodeRegistry/Report',
             aenv_dot_v1_dot_nodelet__pb2.NodeReport.SerializeToString,
             aenv_dot_v1_dot_nodelet__pb2.NodeReportReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.NodeRegistry/PutHistory',
+            aenv_dot_v1_dot_nodelet__pb2.History.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

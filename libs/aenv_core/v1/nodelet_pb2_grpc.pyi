@@ -52,7 +52,14 @@ class NodeletStub:
     Rollback: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.NodeRollbackRequest, _sandbox_pb2.SandboxStatus]
     """Starts a guest from the manifest, and only then stops the one that a running sandbox has."""
     GetMetrics: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetMetricsRequest, _sandbox_pb2.GetMetricsResponse]
+    GetHeaviest: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _sandbox_pb2.LatestMetrics]
+    """The newest samples of the running sandboxes that use most memory, and of those that use most CPU."""
     GetLogs: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetLogsRequest, _sandbox_pb2.GetLogsResponse]
+    """What envd has logged, if the guest is awake. The scheduler has the rest."""
+    FlushHistory: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.DescribeRequest, _empty_pb2.Empty]
+    """Returns once the scheduler has all that the node knows of the sandbox's commands and log."""
+    ListChanges: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.NodeChangesRequest, _nodelet_pb2.NodeChangesResponse]
+    """Compares the disks of a running or paused sandbox with earlier ones."""
     ConvertImage: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.ConvertImageRequest, _nodelet_pb2.ConvertImageResponse]
     """Makes a template of an OCI image, and returns once the store has the manifest. The caller names it.
     Hanging up stops the work, and keeps the layers that are done.
@@ -177,11 +184,36 @@ class NodeletServicer(metaclass=_abc_1.ABCMeta):
     ) -> _abc.Awaitable[_sandbox_pb2.GetMetricsResponse]: ...
 
     @_abc_1.abstractmethod
+    def GetHeaviest(
+        self,
+        request: _empty_pb2.Empty,
+        context: _aio.ServicerContext[_empty_pb2.Empty, _abc.Awaitable[_sandbox_pb2.LatestMetrics]],
+    ) -> _abc.Awaitable[_sandbox_pb2.LatestMetrics]:
+        """The newest samples of the running sandboxes that use most memory, and of those that use most CPU."""
+
+    @_abc_1.abstractmethod
     def GetLogs(
         self,
         request: _sandbox_pb2.GetLogsRequest,
         context: _aio.ServicerContext[_sandbox_pb2.GetLogsRequest, _abc.Awaitable[_sandbox_pb2.GetLogsResponse]],
-    ) -> _abc.Awaitable[_sandbox_pb2.GetLogsResponse]: ...
+    ) -> _abc.Awaitable[_sandbox_pb2.GetLogsResponse]:
+        """What envd has logged, if the guest is awake. The scheduler has the rest."""
+
+    @_abc_1.abstractmethod
+    def FlushHistory(
+        self,
+        request: _nodelet_pb2.DescribeRequest,
+        context: _aio.ServicerContext[_nodelet_pb2.DescribeRequest, _abc.Awaitable[_empty_pb2.Empty]],
+    ) -> _abc.Awaitable[_empty_pb2.Empty]:
+        """Returns once the scheduler has all that the node knows of the sandbox's commands and log."""
+
+    @_abc_1.abstractmethod
+    def ListChanges(
+        self,
+        request: _nodelet_pb2.NodeChangesRequest,
+        context: _aio.ServicerContext[_nodelet_pb2.NodeChangesRequest, _abc.Awaitable[_nodelet_pb2.NodeChangesResponse]],
+    ) -> _abc.Awaitable[_nodelet_pb2.NodeChangesResponse]:
+        """Compares the disks of a running or paused sandbox with earlier ones."""
 
     @_abc_1.abstractmethod
     def ConvertImage(
@@ -222,6 +254,8 @@ class NodeRegistryStub:
     def __init__(self, channel: _aio.Channel) -> None: ...
     Report: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.NodeReport, _nodelet_pb2.NodeReportReply]
     """A nodelet calls this at once when a status changes, and every second otherwise, one call at a time."""
+    PutHistory: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.History, _empty_pb2.Empty]
+    """Once a second, if there is anything. Safe to repeat."""
 
 class NodeRegistryServicer(metaclass=_abc_1.ABCMeta):
     """Served by the scheduler."""
@@ -233,5 +267,13 @@ class NodeRegistryServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_nodelet_pb2.NodeReport, _abc.Awaitable[_nodelet_pb2.NodeReportReply]],
     ) -> _abc.Awaitable[_nodelet_pb2.NodeReportReply]:
         """A nodelet calls this at once when a status changes, and every second otherwise, one call at a time."""
+
+    @_abc_1.abstractmethod
+    def PutHistory(
+        self,
+        request: _nodelet_pb2.History,
+        context: _aio.ServicerContext[_nodelet_pb2.History, _abc.Awaitable[_empty_pb2.Empty]],
+    ) -> _abc.Awaitable[_empty_pb2.Empty]:
+        """Once a second, if there is anything. Safe to repeat."""
 
 def add_NodeRegistryServicer_to_server(servicer: NodeRegistryServicer, server: _aio.Server) -> None: ...

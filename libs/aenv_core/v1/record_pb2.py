@@ -26,7 +26,7 @@ from aenv_core.v1 import sandbox_pb2 as aenv_dot_v1_dot_sandbox__pb2
 from aenv_core.v1 import store_pb2 as aenv_dot_v1_dot_store__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x61\x65nv/v1/record.proto\x12\x07\x61\x65nv.v1\x1a\x15\x61\x65nv/v1/sandbox.proto\x1a\x13\x61\x65nv/v1/store.proto\"\xbb\x01\n\rSandboxRecord\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12!\n\x07sandbox\x18\x02 \x01(\x0b\x32\x10.aenv.v1.Sandbox\x12\x0f\n\x07\x63\x65ll_id\x18\x03 \x01(\t\x12!\n\x06paused\x18\x04 \x01(\x0b\x32\x11.aenv.v1.Manifest\x12\x10\n\x08held_mib\x18\x05 \x01(\r\x12\x12\n\nwake_at_ms\x18\x06 \x01(\x04\x12\x15\n\rretry_capture\x18\x07 \x01(\x08\"}\n\x10\x43heckpointRecord\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12#\n\x08manifest\x18\x02 \x01(\x0b\x32\x11.aenv.v1.Manifest\x12\x1a\n\x04refs\x18\x03 \x03(\x0b\x32\x0c.aenv.v1.Ref\x12\x10\n\x08store_at\x18\x04 \x01(\x01\"^\n\x0bGuestRecord\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12 \n\x05\x62\x65low\x18\x02 \x01(\x0b\x32\x11.aenv.v1.Manifest\x12\x15\n\rmemory_device\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x61\x65nv/v1/record.proto\x12\x07\x61\x65nv.v1\x1a\x15\x61\x65nv/v1/sandbox.proto\x1a\x13\x61\x65nv/v1/store.proto\"\xde\x01\n\rSandboxRecord\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12!\n\x07sandbox\x18\x02 \x01(\x0b\x32\x10.aenv.v1.Sandbox\x12\x0f\n\x07\x63\x65ll_id\x18\x03 \x01(\t\x12!\n\x06paused\x18\x04 \x01(\x0b\x32\x11.aenv.v1.Manifest\x12\x10\n\x08held_mib\x18\x05 \x01(\r\x12\x12\n\nwake_at_ms\x18\x06 \x01(\x04\x12\x15\n\rretry_capture\x18\x07 \x01(\x08\x12!\n\x06origin\x18\x08 \x01(\x0b\x32\x11.aenv.v1.Manifest\"}\n\x10\x43heckpointRecord\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12#\n\x08manifest\x18\x02 \x01(\x0b\x32\x11.aenv.v1.Manifest\x12\x1a\n\x04refs\x18\x03 \x03(\x0b\x32\x0c.aenv.v1.Ref\x12\x10\n\x08store_at\x18\x04 \x01(\x01\"^\n\x0bGuestRecord\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12 \n\x05\x62\x65low\x18\x02 \x01(\x0b\x32\x11.aenv.v1.Manifest\x12\x15\n\rmemory_device\x18\x03 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,9 +34,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'aenv.v1.record_pb2', _globa
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SANDBOXRECORD']._serialized_start=78
-  _globals['_SANDBOXRECORD']._serialized_end=265
-  _globals['_CHECKPOINTRECORD']._serialized_start=267
-  _globals['_CHECKPOINTRECORD']._serialized_end=392
-  _globals['_GUESTRECORD']._serialized_start=394
-  _globals['_GUESTRECORD']._serialized_end=488
+  _globals['_SANDBOXRECORD']._serialized_end=300
+  _globals['_CHECKPOINTRECORD']._serialized_start=302
+  _globals['_CHECKPOINTRECORD']._serialized_end=427
+  _globals['_GUESTRECORD']._serialized_start=429
+  _globals['_GUESTRECORD']._serialized_end=523
 # @@protoc_insertion_point(module_scope)

@@ -31,6 +31,7 @@ class SandboxRecord(_message.Message):
     HELD_MIB_FIELD_NUMBER: _builtins.int
     WAKE_AT_MS_FIELD_NUMBER: _builtins.int
     RETRY_CAPTURE_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     """1."""
     cell_id: _builtins.str
@@ -49,6 +50,10 @@ class SandboxRecord(_message.Message):
         yet have no blob.
         """
 
+    @_builtins.property
+    def origin(self) -> _store_pb2.Manifest:
+        """As in `Manifest`. Once it is paused and captured, `paused` has it instead."""
+
     def __init__(
         self,
         *,
@@ -59,10 +64,11 @@ class SandboxRecord(_message.Message):
         held_mib: _builtins.int = ...,
         wake_at_ms: _builtins.int = ...,
         retry_capture: _builtins.bool = ...,
+        origin: _store_pb2.Manifest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["paused", b"paused", "sandbox", b"sandbox"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "paused", b"paused", "sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell_id", b"cell_id", "format_version", b"format_version", "held_mib", b"held_mib", "paused", b"paused", "retry_capture", b"retry_capture", "sandbox", b"sandbox", "wake_at_ms", b"wake_at_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cell_id", b"cell_id", "format_version", b"format_version", "held_mib", b"held_mib", "origin", b"origin", "paused", b"paused", "retry_capture", b"retry_capture", "sandbox", b"sandbox", "wake_at_ms", b"wake_at_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -529,6 +529,7 @@ class Sandbox(_message.Message):
     ACCESS_TOKEN_FIELD_NUMBER: _builtins.int
     TRAFFIC_TOKEN_FIELD_NUMBER: _builtins.int
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    FORKED_AT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     template_id: _builtins.str
     """The id that `spec.template` resolved to."""
@@ -553,6 +554,10 @@ class Sandbox(_message.Message):
     def expires_at(self) -> _timestamp_pb2.Timestamp:
         """While it is paused: when it will be deleted."""
 
+    @_builtins.property
+    def forked_at(self) -> _timestamp_pb2.Timestamp:
+        """When its parent was captured for it, by the clock of the parent's node."""
+
     def __init__(
         self,
         *,
@@ -567,10 +572,11 @@ class Sandbox(_message.Message):
         access_token: _builtins.str = ...,
         traffic_token: _builtins.str = ...,
         expires_at: _timestamp_pb2.Timestamp | None = ...,
+        forked_at: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at", "spec", b"spec", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expires_at", b"expires_at", "forked_at", b"forked_at", "spec", b"spec", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_token", b"access_token", "expires_at", b"expires_at", "id", b"id", "node_address", b"node_address", "node_id", b"node_id", "parent_id", b"parent_id", "spec", b"spec", "status", b"status", "template_id", b"template_id", "traffic_address", b"traffic_address", "traffic_token", b"traffic_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_token", b"access_token", "expires_at", b"expires_at", "forked_at", b"forked_at", "id", b"id", "node_address", b"node_address", "node_id", b"node_id", "parent_id", b"parent_id", "spec", b"spec", "status", b"status", "template_id", b"template_id", "traffic_address", b"traffic_address", "traffic_token", b"traffic_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -658,7 +664,10 @@ class GetMetricsRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
+    LATEST_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
+    latest: _builtins.bool
+    """Only the newest sample."""
     @_builtins.property
     def start(self) -> _timestamp_pb2.Timestamp:
         """Either bound may be absent."""
@@ -671,10 +680,11 @@ class GetMetricsRequest(_message.Message):
         sandbox_id: _builtins.str = ...,
         start: _timestamp_pb2.Timestamp | None = ...,
         end: _timestamp_pb2.Timestamp | None = ...,
+        latest: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "sandbox_id", b"sandbox_id", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "latest", b"latest", "sandbox_id", b"sandbox_id", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -701,6 +711,49 @@ class GetMetricsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetMetricsResponse: _TypeAlias = GetMetricsResponse  # noqa: Y015
+
+@_typing.final
+class LatestMetrics(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MetricsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Metric: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Metric | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    METRICS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def metrics(self) -> _containers.MessageMap[_builtins.str, Global___Metric]:
+        """By sandbox id."""
+
+    def __init__(
+        self,
+        *,
+        metrics: _abc.Mapping[_builtins.str, Global___Metric] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["metrics", b"metrics"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LatestMetrics: _TypeAlias = LatestMetrics  # noqa: Y015
 
 @_typing.final
 class LogEntry(_message.Message):

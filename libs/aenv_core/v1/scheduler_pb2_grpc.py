@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from aenv_core.v1 import history_pb2 as aenv_dot_v1_dot_history__pb2
 from aenv_core.v1 import sandbox_pb2 as aenv_dot_v1_dot_sandbox__pb2
 from aenv_core.v1 import scheduler_pb2 as aenv_dot_v1_dot_scheduler__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
@@ -56,6 +57,11 @@ class SchedulerStub:
                 request_serializer=aenv_dot_v1_dot_scheduler__pb2.SandboxId.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.KillSandboxes = channel.unary_unary(
+                '/aenv.v1.Scheduler/KillSandboxes',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.KillSandboxesRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_scheduler__pb2.Deleted.FromString,
+                _registered_method=True)
         self.SetTimeout = channel.unary_unary(
                 '/aenv.v1.Scheduler/SetTimeout',
                 request_serializer=aenv_dot_v1_dot_scheduler__pb2.SetTimeoutRequest.SerializeToString,
@@ -96,10 +102,25 @@ class SchedulerStub:
                 request_serializer=aenv_dot_v1_dot_sandbox__pb2.GetMetricsRequest.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_sandbox__pb2.GetMetricsResponse.FromString,
                 _registered_method=True)
+        self.GetLatestMetrics = channel.unary_unary(
+                '/aenv.v1.Scheduler/GetLatestMetrics',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.SandboxIds.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_sandbox__pb2.LatestMetrics.FromString,
+                _registered_method=True)
         self.GetLogs = channel.unary_unary(
                 '/aenv.v1.Scheduler/GetLogs',
                 request_serializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsRequest.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsResponse.FromString,
+                _registered_method=True)
+        self.ListCommands = channel.unary_unary(
+                '/aenv.v1.Scheduler/ListCommands',
+                request_serializer=aenv_dot_v1_dot_history__pb2.ListCommandsRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_history__pb2.ListCommandsResponse.FromString,
+                _registered_method=True)
+        self.ListChanges = channel.unary_unary(
+                '/aenv.v1.Scheduler/ListChanges',
+                request_serializer=aenv_dot_v1_dot_history__pb2.ListChangesRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_history__pb2.ListChangesResponse.FromString,
                 _registered_method=True)
         self.GetEvents = channel.unary_unary(
                 '/aenv.v1.Scheduler/GetEvents',
@@ -110,6 +131,16 @@ class SchedulerStub:
                 '/aenv.v1.Scheduler/WatchEvents',
                 request_serializer=aenv_dot_v1_dot_scheduler__pb2.WatchEventsRequest.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_scheduler__pb2.Event.FromString,
+                _registered_method=True)
+        self.ListEvents = channel.unary_unary(
+                '/aenv.v1.Scheduler/ListEvents',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.ListEventsRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_scheduler__pb2.ListEventsResponse.FromString,
+                _registered_method=True)
+        self.GetOverview = channel.unary_unary(
+                '/aenv.v1.Scheduler/GetOverview',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.GetOverviewRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_scheduler__pb2.Overview.FromString,
                 _registered_method=True)
         self.CreateSnapshot = channel.unary_unary(
                 '/aenv.v1.Scheduler/CreateSnapshot',
@@ -130,6 +161,11 @@ class SchedulerStub:
                 '/aenv.v1.Scheduler/DeleteSnapshot',
                 request_serializer=aenv_dot_v1_dot_scheduler__pb2.SnapshotName.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.DeleteSnapshots = channel.unary_unary(
+                '/aenv.v1.Scheduler/DeleteSnapshots',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.DeleteSnapshotsRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_scheduler__pb2.Deleted.FromString,
                 _registered_method=True)
         self.ListNodes = channel.unary_unary(
                 '/aenv.v1.Scheduler/ListNodes',
@@ -165,7 +201,7 @@ class SchedulerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListSandboxes(self, request, context):
-        """Running and paused sandboxes.
+        """Running and paused sandboxes, or those that have ended within a day.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -173,6 +209,13 @@ class SchedulerServicer:
 
     def KillSandbox(self, request, context):
         """Ends a running or paused sandbox.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def KillSandboxes(self, request, context):
+        """Ends all that match, running or paused. It goes on if the caller hangs up, and is safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -232,8 +275,29 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetLatestMetrics(self, request, context):
+        """The newest sample of each that runs. The others are left out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetLogs(self, request, context):
+        """This and ListCommands work until a day after the sandbox's end.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListCommands(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListChanges(self, request, context):
+        """Compares the disks of a running or paused sandbox with those that it started from, or a snapshot's.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -249,6 +313,20 @@ class SchedulerServicer:
     def WatchEvents(self, request, context):
         """The events of all sandboxes, in order and with no gap, until the caller hangs up. They may lag
         behind an error that a client has seen; GetEvents does not.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListEvents(self, request, context):
+        """A page of the same stream, filtered.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetOverview(self, request, context):
+        """How the cluster has fared lately.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -277,6 +355,13 @@ class SchedulerServicer:
 
     def DeleteSnapshot(self, request, context):
         """Sandboxes that started from it are not affected.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteSnapshots(self, request, context):
+        """As KillSandboxes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -327,6 +412,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     request_deserializer=aenv_dot_v1_dot_scheduler__pb2.SandboxId.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
+            'KillSandboxes': grpc.unary_unary_rpc_method_handler(
+                    servicer.KillSandboxes,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.KillSandboxesRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_scheduler__pb2.Deleted.SerializeToString,
+            ),
             'SetTimeout': grpc.unary_unary_rpc_method_handler(
                     servicer.SetTimeout,
                     request_deserializer=aenv_dot_v1_dot_scheduler__pb2.SetTimeoutRequest.FromString,
@@ -367,10 +457,25 @@ def add_SchedulerServicer_to_server(servicer, server):
                     request_deserializer=aenv_dot_v1_dot_sandbox__pb2.GetMetricsRequest.FromString,
                     response_serializer=aenv_dot_v1_dot_sandbox__pb2.GetMetricsResponse.SerializeToString,
             ),
+            'GetLatestMetrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLatestMetrics,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.SandboxIds.FromString,
+                    response_serializer=aenv_dot_v1_dot_sandbox__pb2.LatestMetrics.SerializeToString,
+            ),
             'GetLogs': grpc.unary_unary_rpc_method_handler(
                     servicer.GetLogs,
                     request_deserializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsRequest.FromString,
                     response_serializer=aenv_dot_v1_dot_sandbox__pb2.GetLogsResponse.SerializeToString,
+            ),
+            'ListCommands': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCommands,
+                    request_deserializer=aenv_dot_v1_dot_history__pb2.ListCommandsRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_history__pb2.ListCommandsResponse.SerializeToString,
+            ),
+            'ListChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListChanges,
+                    request_deserializer=aenv_dot_v1_dot_history__pb2.ListChangesRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_history__pb2.ListChangesResponse.SerializeToString,
             ),
             'GetEvents': grpc.unary_unary_rpc_method_handler(
                     servicer.GetEvents,
@@ -381,6 +486,16 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.WatchEvents,
                     request_deserializer=aenv_dot_v1_dot_scheduler__pb2.WatchEventsRequest.FromString,
                     response_serializer=aenv_dot_v1_dot_scheduler__pb2.Event.SerializeToString,
+            ),
+            'ListEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListEvents,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.ListEventsRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_scheduler__pb2.ListEventsResponse.SerializeToString,
+            ),
+            'GetOverview': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetOverview,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.GetOverviewRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_scheduler__pb2.Overview.SerializeToString,
             ),
             'CreateSnapshot': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateSnapshot,
@@ -401,6 +516,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.DeleteSnapshot,
                     request_deserializer=aenv_dot_v1_dot_scheduler__pb2.SnapshotName.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'DeleteSnapshots': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteSnapshots,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.DeleteSnapshotsRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_scheduler__pb2.Deleted.SerializeToString,
             ),
             'ListNodes': grpc.unary_unary_rpc_method_handler(
                     servicer.ListNodes,
@@ -526,6 +646,33 @@ class Scheduler:
             '/aenv.v1.Scheduler/KillSandbox',
             aenv_dot_v1_dot_scheduler__pb2.SandboxId.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def KillSandboxes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/KillSandboxes',
+            aenv_dot_v1_dot_scheduler__pb2.KillSandboxesRequest.SerializeToString,
+            aenv_dot_v1_dot_scheduler__pb2.Deleted.FromString,
             options,
             channel_credentials,
             insecure,
@@ -753,6 +900,33 @@ class Scheduler:
             _registered_method=True)
 
     @staticmethod
+    def GetLatestMetrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/GetLatestMetrics',
+            aenv_dot_v1_dot_scheduler__pb2.SandboxIds.SerializeToString,
+            aenv_dot_v1_dot_sandbox__pb2.LatestMetrics.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def GetLogs(request,
             target,
             options=(),
@@ -769,6 +943,60 @@ class Scheduler:
             '/aenv.v1.Scheduler/GetLogs',
             aenv_dot_v1_dot_sandbox__pb2.GetLogsRequest.SerializeToString,
             aenv_dot_v1_dot_sandbox__pb2.GetLogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCommands(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/ListCommands',
+            aenv_dot_v1_dot_history__pb2.ListCommandsRequest.SerializeToString,
+            aenv_dot_v1_dot_history__pb2.ListCommandsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/ListChanges',
+            aenv_dot_v1_dot_history__pb2.ListChangesRequest.SerializeToString,
+            aenv_dot_v1_dot_history__pb2.ListChangesResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -823,6 +1051,60 @@ class Scheduler:
             '/aenv.v1.Scheduler/WatchEvents',
             aenv_dot_v1_dot_scheduler__pb2.WatchEventsRequest.SerializeToString,
             aenv_dot_v1_dot_scheduler__pb2.Event.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/ListEvents',
+            aenv_dot_v1_dot_scheduler__pb2.ListEventsRequest.SerializeToString,
+            aenv_dot_v1_dot_scheduler__pb2.ListEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetOverview(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/GetOverview',
+            aenv_dot_v1_dot_scheduler__pb2.GetOverviewRequest.SerializeToString,
+            aenv_dot_v1_dot_scheduler__pb2.Overview.FromString,
             options,
             channel_credentials,
             insecure,
@@ -931,6 +1213,33 @@ class Scheduler:
             '/aenv.v1.Scheduler/DeleteSnapshot',
             aenv_dot_v1_dot_scheduler__pb2.SnapshotName.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteSnapshots(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/DeleteSnapshots',
+            aenv_dot_v1_dot_scheduler__pb2.DeleteSnapshotsRequest.SerializeToString,
+            aenv_dot_v1_dot_scheduler__pb2.Deleted.FromString,
             options,
             channel_credentials,
             insecure,

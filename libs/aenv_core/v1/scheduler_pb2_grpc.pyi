@@ -13,6 +13,7 @@ after it succeeded, the same request gets the same reply, and another one under 
 Without a key, what a create or fork made for a caller that has hung up is ended.
 """
 
+from aenv_core.v1 import history_pb2 as _history_pb2
 from aenv_core.v1 import sandbox_pb2 as _sandbox_pb2
 from aenv_core.v1 import scheduler_pb2 as _scheduler_pb2
 from collections import abc as _abc
@@ -30,9 +31,11 @@ class SchedulerStub:
     """Returns once envd answers."""
     GetSandbox: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SandboxId, _sandbox_pb2.Sandbox]
     ListSandboxes: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ListSandboxesRequest, _scheduler_pb2.ListSandboxesResponse]
-    """Running and paused sandboxes."""
+    """Running and paused sandboxes, or those that have ended within a day."""
     KillSandbox: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SandboxId, _empty_pb2.Empty]
     """Ends a running or paused sandbox."""
+    KillSandboxes: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.KillSandboxesRequest, _scheduler_pb2.Deleted]
+    """Ends all that match, running or paused. It goes on if the caller hangs up, and is safe to repeat."""
     SetTimeout: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SetTimeoutRequest, _sandbox_pb2.Sandbox]
     """Moves the deadline of a running sandbox."""
     PauseSandbox: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.PauseSandboxRequest, _sandbox_pb2.Sandbox]
@@ -48,7 +51,13 @@ class SchedulerStub:
     SetEgress: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SetEgressRequest, _sandbox_pb2.Sandbox]
     SetRetention: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SetRetentionRequest, _sandbox_pb2.Sandbox]
     GetMetrics: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetMetricsRequest, _sandbox_pb2.GetMetricsResponse]
+    GetLatestMetrics: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SandboxIds, _sandbox_pb2.LatestMetrics]
+    """The newest sample of each that runs. The others are left out."""
     GetLogs: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetLogsRequest, _sandbox_pb2.GetLogsResponse]
+    """This and ListCommands work until a day after the sandbox's end."""
+    ListCommands: _aio.UnaryUnaryMultiCallable[_history_pb2.ListCommandsRequest, _history_pb2.ListCommandsResponse]
+    ListChanges: _aio.UnaryUnaryMultiCallable[_history_pb2.ListChangesRequest, _history_pb2.ListChangesResponse]
+    """Compares the disks of a running or paused sandbox with those that it started from, or a snapshot's."""
     GetEvents: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SandboxId, _scheduler_pb2.GetEventsResponse]
     """What happened to a sandbox, up to the moment of the call. Works until a day after its end. If its node
     cannot be asked, this waits until the node is back or lost, and is UNAVAILABLE after 45 seconds.
@@ -57,6 +66,10 @@ class SchedulerStub:
     """The events of all sandboxes, in order and with no gap, until the caller hangs up. They may lag
     behind an error that a client has seen; GetEvents does not.
     """
+    ListEvents: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ListEventsRequest, _scheduler_pb2.ListEventsResponse]
+    """A page of the same stream, filtered."""
+    GetOverview: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.GetOverviewRequest, _scheduler_pb2.Overview]
+    """How the cluster has fared lately."""
     CreateSnapshot: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.CreateSnapshotRequest, _scheduler_pb2.Snapshot]
     """Returns once the snapshot is whole in the repository, or with `checkpoint` on the node. The sandbox
     keeps running.
@@ -66,6 +79,8 @@ class SchedulerStub:
     """Newest first."""
     DeleteSnapshot: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SnapshotName, _empty_pb2.Empty]
     """Sandboxes that started from it are not affected."""
+    DeleteSnapshots: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.DeleteSnapshotsRequest, _scheduler_pb2.Deleted]
+    """As KillSandboxes."""
     ListNodes: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _scheduler_pb2.ListNodesResponse]
     DrainNode: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.NodeId, _scheduler_pb2.Node]
     """Places nothing more on a node, and moves its running sandboxes to others under the same ids. Returns
@@ -97,7 +112,7 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
         request: _scheduler_pb2.ListSandboxesRequest,
         context: _aio.ServicerContext[_scheduler_pb2.ListSandboxesRequest, _abc.Awaitable[_scheduler_pb2.ListSandboxesResponse]],
     ) -> _abc.Awaitable[_scheduler_pb2.ListSandboxesResponse]:
-        """Running and paused sandboxes."""
+        """Running and paused sandboxes, or those that have ended within a day."""
 
     @_abc_1.abstractmethod
     def KillSandbox(
@@ -106,6 +121,14 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_scheduler_pb2.SandboxId, _abc.Awaitable[_empty_pb2.Empty]],
     ) -> _abc.Awaitable[_empty_pb2.Empty]:
         """Ends a running or paused sandbox."""
+
+    @_abc_1.abstractmethod
+    def KillSandboxes(
+        self,
+        request: _scheduler_pb2.KillSandboxesRequest,
+        context: _aio.ServicerContext[_scheduler_pb2.KillSandboxesRequest, _abc.Awaitable[_scheduler_pb2.Deleted]],
+    ) -> _abc.Awaitable[_scheduler_pb2.Deleted]:
+        """Ends all that match, running or paused. It goes on if the caller hangs up, and is safe to repeat."""
 
     @_abc_1.abstractmethod
     def SetTimeout(
@@ -171,11 +194,35 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _abc.Awaitable[_sandbox_pb2.GetMetricsResponse]: ...
 
     @_abc_1.abstractmethod
+    def GetLatestMetrics(
+        self,
+        request: _scheduler_pb2.SandboxIds,
+        context: _aio.ServicerContext[_scheduler_pb2.SandboxIds, _abc.Awaitable[_sandbox_pb2.LatestMetrics]],
+    ) -> _abc.Awaitable[_sandbox_pb2.LatestMetrics]:
+        """The newest sample of each that runs. The others are left out."""
+
+    @_abc_1.abstractmethod
     def GetLogs(
         self,
         request: _sandbox_pb2.GetLogsRequest,
         context: _aio.ServicerContext[_sandbox_pb2.GetLogsRequest, _abc.Awaitable[_sandbox_pb2.GetLogsResponse]],
-    ) -> _abc.Awaitable[_sandbox_pb2.GetLogsResponse]: ...
+    ) -> _abc.Awaitable[_sandbox_pb2.GetLogsResponse]:
+        """This and ListCommands work until a day after the sandbox's end."""
+
+    @_abc_1.abstractmethod
+    def ListCommands(
+        self,
+        request: _history_pb2.ListCommandsRequest,
+        context: _aio.ServicerContext[_history_pb2.ListCommandsRequest, _abc.Awaitable[_history_pb2.ListCommandsResponse]],
+    ) -> _abc.Awaitable[_history_pb2.ListCommandsResponse]: ...
+
+    @_abc_1.abstractmethod
+    def ListChanges(
+        self,
+        request: _history_pb2.ListChangesRequest,
+        context: _aio.ServicerContext[_history_pb2.ListChangesRequest, _abc.Awaitable[_history_pb2.ListChangesResponse]],
+    ) -> _abc.Awaitable[_history_pb2.ListChangesResponse]:
+        """Compares the disks of a running or paused sandbox with those that it started from, or a snapshot's."""
 
     @_abc_1.abstractmethod
     def GetEvents(
@@ -196,6 +243,22 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
         """The events of all sandboxes, in order and with no gap, until the caller hangs up. They may lag
         behind an error that a client has seen; GetEvents does not.
         """
+
+    @_abc_1.abstractmethod
+    def ListEvents(
+        self,
+        request: _scheduler_pb2.ListEventsRequest,
+        context: _aio.ServicerContext[_scheduler_pb2.ListEventsRequest, _abc.Awaitable[_scheduler_pb2.ListEventsResponse]],
+    ) -> _abc.Awaitable[_scheduler_pb2.ListEventsResponse]:
+        """A page of the same stream, filtered."""
+
+    @_abc_1.abstractmethod
+    def GetOverview(
+        self,
+        request: _scheduler_pb2.GetOverviewRequest,
+        context: _aio.ServicerContext[_scheduler_pb2.GetOverviewRequest, _abc.Awaitable[_scheduler_pb2.Overview]],
+    ) -> _abc.Awaitable[_scheduler_pb2.Overview]:
+        """How the cluster has fared lately."""
 
     @_abc_1.abstractmethod
     def CreateSnapshot(
@@ -229,6 +292,14 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_scheduler_pb2.SnapshotName, _abc.Awaitable[_empty_pb2.Empty]],
     ) -> _abc.Awaitable[_empty_pb2.Empty]:
         """Sandboxes that started from it are not affected."""
+
+    @_abc_1.abstractmethod
+    def DeleteSnapshots(
+        self,
+        request: _scheduler_pb2.DeleteSnapshotsRequest,
+        context: _aio.ServicerContext[_scheduler_pb2.DeleteSnapshotsRequest, _abc.Awaitable[_scheduler_pb2.Deleted]],
+    ) -> _abc.Awaitable[_scheduler_pb2.Deleted]:
+        """As KillSandboxes."""
 
     @_abc_1.abstractmethod
     def ListNodes(

@@ -454,6 +454,7 @@ class Manifest(_message.Message):
     MACHINE_FIELD_NUMBER: _builtins.int
     DRIVES_FIELD_NUMBER: _builtins.int
     ARCHIVE_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     """1."""
     @_builtins.property
@@ -470,6 +471,10 @@ class Manifest(_message.Message):
     def archive(self) -> Global___Blob:
         """Files that were uploaded for builds. A manifest with this has nothing else, and starts no sandbox."""
 
+    @_builtins.property
+    def origin(self) -> Global___Manifest:
+        """Only of a paused sandbox: the disk and drives that it was created or forked from."""
+
     def __init__(
         self,
         *,
@@ -480,10 +485,11 @@ class Manifest(_message.Message):
         machine: Global___MachineState | None = ...,
         drives: _abc.Iterable[Global___AttachedDrive] | None = ...,
         archive: Global___Blob | None = ...,
+        origin: Global___Manifest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "disk", b"disk", "machine", b"machine", "recipe", b"recipe", "resources", b"resources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "disk", b"disk", "machine", b"machine", "origin", b"origin", "recipe", b"recipe", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "disk", b"disk", "drives", b"drives", "format_version", b"format_version", "machine", b"machine", "recipe", b"recipe", "resources", b"resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "disk", b"disk", "drives", b"drives", "format_version", b"format_version", "machine", b"machine", "origin", b"origin", "recipe", b"recipe", "resources", b"resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -529,6 +535,8 @@ class Ref(_message.Message):
       uploads/<hash>                    files for a build to copy
       snapshots/<snapshot id>           a user's snapshot
       taken/<sandbox id>/<snapshot id>  the same, by where it was taken
+      labelled/<hash>/<snapshot id>     the same, by a pair of its metadata
+      expiring/<time>/<snapshot id>     the same, by when it is to be deleted
       warm/<manifest's hex digest>/<k>  a template booted for one runtime and size, or its disk grown to one
       paused/<sandbox id>/<epoch>       a durable paused sandbox
     These name an empty manifest, and hold what the scheduler must know again if it loses its database:

@@ -34,6 +34,7 @@ from aenv_nodelet.api.reports import publish_gauges, renew_lease_forever, report
 from aenv_nodelet.api.tunnel import serve_tunnel
 from aenv_nodelet.builds.builder import Builder
 from aenv_nodelet.builds.deps import BuildDeps, usual_size
+from aenv_nodelet.changes.worker import Comparers
 from aenv_nodelet.devices.growth import GrownDisks
 from aenv_nodelet.devices.memory import MemoryFiles
 from aenv_nodelet.devices.service import BlockService, server_count
@@ -58,6 +59,7 @@ from aenv_nodelet.sandboxes import upkeep
 from aenv_nodelet.sandboxes.checkpoints import Checkpoints
 from aenv_nodelet.sandboxes.deps import SandboxDeps
 from aenv_nodelet.sandboxes.index import Sandboxes
+from aenv_nodelet.sandboxes.outbox import Outbox
 from aenv_nodelet.sandboxes.records import Records
 from aenv_nodelet.warm.pool import WarmPool
 from aenv_nodelet.warm.snapshots import WarmSnapshots
@@ -118,6 +120,9 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         images = Images(settings, blocks, disks, packers, cache, repository)
         stack.push_async_callback(images.close)
         checkpoints = Checkpoints(folders.data / "checkpoints", cache, repository, warm_pool)
+        scheduler = rpc.Connection("the scheduler", settings.scheduler_address, token)
+        registry = (await stack.enter_async_context(scheduler)).stub(NodeRegistryStub)
+        outbox, comparers = Outbox(folders.run / "history", registry, scale), Comparers(cache.layers, scale)
         sandboxes = Sandboxes(
             SandboxDeps(
                 guests,
@@ -127,6 +132,8 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
                 repository,
                 records,
                 checkpoints,
+                outbox,
+                comparers,
                 admission,
                 folders.run / "requests",
                 scale,
@@ -137,7 +144,7 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
         checkpoints.recover(files_are_whole=files_are_whole)
         folders.mark_unsynced()
         stack.callback(folders.sync)
-        for part in (guests, warm_pool, repository, merger, disks, warm, checkpoints):
+        for part in (guests, warm_pool, repository, merger, disks, warm, checkpoints, comparers):
             stack.push_async_callback(part.close)
         stack.push_async_callback(sandboxes.detach)
 
@@ -167,8 +174,6 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
             capacity=admission.capacity,
             version=version,
         )
-        scheduler = rpc.Connection("the scheduler", settings.scheduler_address, token)
-        await stack.enter_async_context(scheduler)
 
         if settings.node.peers:
             loader.share(address)
@@ -182,7 +187,8 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
             ControlLoop(sandboxes, admission, limits, settings).run_forever(),
             limits.enforce_forever(),
             throttling.run_forever(),
-            report_forever(scheduler.stub(NodeRegistryStub), sandboxes, admission, info),
+            report_forever(registry, sandboxes, admission, info),
+            outbox.send_forever(),
             renew_lease_forever(store.stub(CollectionStub), sandboxes, guest_deps.records, settings),
             guests.pool.fill_forever(),
             warm_pool.fill_forever(),

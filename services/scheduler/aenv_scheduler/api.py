@@ -10,19 +10,27 @@ from google.protobuf.empty_pb2 import Empty
 
 from aenv_core.errors import AenvError, InvalidArgument, NotFound
 from aenv_core.tasks import Tasks
-from aenv_core.v1 import sandbox_pb2
+from aenv_core.v1 import history_pb2, sandbox_pb2
 from aenv_core.v1 import scheduler_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import Sandbox
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerServicer
-from aenv_scheduler import limits, upkeep
-from aenv_scheduler.db import events, listing
+from aenv_scheduler import limits
+from aenv_scheduler.db import listing, transaction
 from aenv_scheduler.dependencies import Dependencies
-from aenv_scheduler.entry import PAUSED, Entry, existing
-from aenv_scheduler.operations import asking, draining, resuming, running, snapshots, starting
+from aenv_scheduler.entry import PAUSED, RUNNING, Entry, existing
+from aenv_scheduler.operations import (
+    asking,
+    bulk,
+    draining,
+    history,
+    resuming,
+    running,
+    snapshots,
+    starting,
+    stream,
+)
 
 T = TypeVar("T")
-
-_WATCH_POLL_SECONDS = 0.1
 
 
 class Scheduler(SchedulerServicer):
@@ -32,12 +40,14 @@ class Scheduler(SchedulerServicer):
 
     async def CreateSandbox(self, request: pb.CreateSandboxRequest, context: object) -> Sandbox:
         return await self._run_to_end(
+            "create",
             lambda hung_up: starting.create(self._deps, request, hung_up),
             orphans=None if request.idempotency_key else lambda sandbox: [sandbox.id],
         )
 
     async def ForkSandbox(self, request: pb.ForkSandboxRequest, context: object) -> pb.ForkSandboxResponse:
         return await self._run_to_end(
+            "fork",
             lambda hung_up: starting.fork(self._deps, request, hung_up),
             orphans=None
             if request.idempotency_key
@@ -47,7 +57,7 @@ class Scheduler(SchedulerServicer):
     async def ResumeSandbox(
         self, request: pb.ResumeSandboxRequest, context: object
     ) -> pb.ResumeSandboxResponse:
-        return await self._run_to_end(lambda hung_up: resuming.resume(self._deps, request, hung_up))
+        return await self._run_to_end("resume", lambda hung_up: resuming.resume(self._deps, request, hung_up))
 
     async def GetSandbox(self, request: pb.SandboxId, context: object) -> Sandbox:
         directory = self._deps.directory
@@ -67,14 +77,19 @@ class Scheduler(SchedulerServicer):
         await self._tasks.finish(running.kill(self._deps, request.sandbox_id))
         return Empty()
 
+    async def KillSandboxes(self, request: pb.KillSandboxesRequest, context: object) -> pb.Deleted:
+        return await self._tasks.finish(bulk.kill_sandboxes(self._deps, request))
+
     async def SetTimeout(self, request: pb.SetTimeoutRequest, context: object) -> Sandbox:
         return await self._changed(running.set_timeout(self._deps, request))
 
     async def PauseSandbox(self, request: pb.PauseSandboxRequest, context: object) -> Sandbox:
-        return await self._changed(running.pause(self._deps, request))
+        with self._deps.overviews.timing("pause"):
+            return await self._changed(running.pause(self._deps, request))
 
     async def RollbackSandbox(self, request: pb.RollbackSandboxRequest, context: object) -> Sandbox:
-        return await self._changed(running.roll_back(self._deps, request))
+        with self._deps.overviews.timing("rollback"):
+            return await self._changed(running.roll_back(self._deps, request))
 
     async def SetEgress(self, request: pb.SetEgressRequest, context: object) -> Sandbox:
         return await self._changed(running.set_egress(self._deps, request))
@@ -96,21 +111,44 @@ class Scheduler(SchedulerServicer):
         self, request: sandbox_pb2.GetMetricsRequest, context: object
     ) -> sandbox_pb2.GetMetricsResponse:
         entry = await self._deps.directory.get(request.sandbox_id)
-        with _optional_if_paused(entry):
+        # A paused sandbox's samples are on its node, which it may have outlived.
+        with contextlib.suppress(*([AenvError] if entry.state == PAUSED else [])):
             async with self._deps.fleet.calling(entry.node_id) as nodelet:
                 return await nodelet.GetMetrics(request, timeout=self._deps.timeouts.call)
         return sandbox_pb2.GetMetricsResponse()
 
+    async def GetLatestMetrics(self, request: pb.SandboxIds, context: object) -> sandbox_pb2.LatestMetrics:
+        deps, found = self._deps, sandbox_pb2.LatestMetrics()
+        if not 1 <= (count := len(request.sandbox_ids)) <= limits.MAX_BATCH:
+            raise InvalidArgument(
+                f"cannot get the metrics of {count} sandboxes: expected 1 to {limits.MAX_BATCH}"
+            )
+
+        async def ask(entry: Entry) -> None:
+            order = sandbox_pb2.GetMetricsRequest(sandbox_id=entry.id, latest=True)
+            with contextlib.suppress(AenvError):
+                async with deps.fleet.calling(entry.node_id) as nodelet:
+                    for metric in (await nodelet.GetMetrics(order, timeout=deps.timeouts.lookup)).metrics:
+                        found.metrics[entry.id].CopyFrom(metric)
+
+        entries = await deps.database.read(lambda c: transaction.find_many(c, request.sandbox_ids))
+        await asyncio.gather(*(ask(entry) for entry in entries.values() if entry.state == RUNNING))
+        return found
+
     async def GetLogs(
         self, request: sandbox_pb2.GetLogsRequest, context: object
     ) -> sandbox_pb2.GetLogsResponse:
-        if request.limit > limits.MAX_PAGE:
-            raise InvalidArgument(f"cannot get {request.limit} log entries: the most is {limits.MAX_PAGE}")
-        entry = await self._deps.directory.get(request.sandbox_id)
-        with _optional_if_paused(entry):
-            async with self._deps.fleet.calling(entry.node_id) as nodelet:
-                return await nodelet.GetLogs(request, timeout=self._deps.timeouts.call)
-        return sandbox_pb2.GetLogsResponse()
+        return await history.logs(self._deps, request)
+
+    async def ListCommands(
+        self, request: history_pb2.ListCommandsRequest, context: object
+    ) -> history_pb2.ListCommandsResponse:
+        return await history.commands(self._deps, request)
+
+    async def ListChanges(
+        self, request: history_pb2.ListChangesRequest, context: object
+    ) -> history_pb2.ListChangesResponse:
+        return await history.changes(self._deps, request)
 
     async def GetEvents(self, request: pb.SandboxId, context: object) -> pb.GetEventsResponse:
         return pb.GetEventsResponse(events=await asking.read_events(self._deps, request.sandbox_id))
@@ -118,28 +156,23 @@ class Scheduler(SchedulerServicer):
     async def WatchEvents(
         self, request: pb.WatchEventsRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> AsyncIterator[pb.Event]:
-        database = self._deps.database
-        await upkeep.sequence_events(self._deps)
-        position = await database.read(events.last_position)
-        if request.after > position:
-            raise InvalidArgument(f"cannot watch events after {request.after}: the last one is {position}")
-        position = request.after if request.HasField("after") else position
+        last = await stream.end(self._deps, request.after)
         # A caller that waits for the headers knows from when on it misses nothing.
         await context.send_initial_metadata(())
+        async for event in stream.follow(self._deps, request.after if request.HasField("after") else last):
+            yield event
 
-        async def next_batch(after: int) -> list[pb.Event]:
-            await upkeep.sequence_events(self._deps)
-            return await database.read(lambda connection: events.after(connection, after))
+    async def ListEvents(self, request: pb.ListEventsRequest, context: object) -> pb.ListEventsResponse:
+        return await stream.page(self._deps, request)
 
-        while True:
-            for event in (batch := await next_batch(position)):
-                yield event
-                position = event.position
-            if len(batch) < events.BATCH:
-                await asyncio.sleep(_WATCH_POLL_SECONDS)
+    async def GetOverview(self, request: pb.GetOverviewRequest, context: object) -> pb.Overview:
+        await stream.sequence(self._deps)
+        return await self._deps.overviews.get(request.seconds)
 
     async def CreateSnapshot(self, request: pb.CreateSnapshotRequest, context: object) -> pb.Snapshot:
-        return await self._run_to_end(lambda hung_up: snapshots.create(self._deps, request, hung_up))
+        return await self._run_to_end(
+            "snapshot", lambda hung_up: snapshots.create(self._deps, request, hung_up)
+        )
 
     async def GetSnapshot(self, request: pb.SnapshotName, context: object) -> pb.Snapshot:
         return await snapshots.get(self._deps, request.name)
@@ -152,6 +185,9 @@ class Scheduler(SchedulerServicer):
     async def DeleteSnapshot(self, request: pb.SnapshotName, context: object) -> Empty:
         await self._tasks.finish(snapshots.delete(self._deps, request.name))
         return Empty()
+
+    async def DeleteSnapshots(self, request: pb.DeleteSnapshotsRequest, context: object) -> pb.Deleted:
+        return await self._tasks.finish(bulk.delete_snapshots(self._deps, request))
 
     async def ListNodes(self, request: Empty, context: object) -> pb.ListNodesResponse:
         fleet = self._deps.fleet
@@ -169,6 +205,7 @@ class Scheduler(SchedulerServicer):
 
     async def _run_to_end(
         self,
+        name: str,
         work: Callable[[asyncio.Event], Coroutine[Any, Any, T]],
         orphans: Callable[[T], Iterable[str]] | None = None,
     ) -> T:
@@ -176,7 +213,8 @@ class Scheduler(SchedulerServicer):
         hung_up = asyncio.Event()
         task = self._tasks.start(work(hung_up))
         try:
-            return await asyncio.shield(task)
+            with self._deps.overviews.timing(name):
+                return await asyncio.shield(task)
         except asyncio.CancelledError:
             hung_up.set()
             if orphans:
@@ -191,8 +229,3 @@ class Scheduler(SchedulerServicer):
     async def _end_orphan(self, sandbox_id: str) -> None:
         with contextlib.suppress(NotFound):
             await running.kill(self._deps, sandbox_id)
-
-
-def _optional_if_paused(entry: Entry) -> contextlib.AbstractContextManager[None, bool]:
-    """A paused sandbox's history is on its node, which it may have outlived."""
-    return contextlib.suppress(*([AenvError] if entry.state == PAUSED else []))

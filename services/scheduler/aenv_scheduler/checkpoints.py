@@ -35,12 +35,17 @@ _BEGUN_IN_A_TICK = 256
 
 
 async def take(
-    deps: Dependencies, entry: Entry, name: str, disk_only: bool, call: IdempotentCall, hung_up: asyncio.Event
+    deps: Dependencies,
+    entry: Entry,
+    name: str,
+    request: pb.CreateSnapshotRequest,
+    call: IdempotentCall,
+    hung_up: asyncio.Event,
 ) -> pb.Snapshot:
     new_id = names.new_snapshot_id()
-    ref = snapshot_refs.new(new_id, entry.sandbox, name, CHECKPOINT_PREFIX + new_id, disk_only=disk_only)
+    ref = snapshot_refs.new(new_id, entry.sandbox, name, CHECKPOINT_PREFIX + new_id, request)
     order = TakeCheckpointRequest(
-        capture=CaptureRequest(target=entry.target, disk_only=disk_only),
+        capture=CaptureRequest(target=entry.target, disk_only=request.disk_only),
         id=new_id,
         refs=[Ref(name=place, labels=ref.labels) for place in snapshot_refs.places(ref)],
         store_after_seconds=STORE_AFTER_SECONDS,

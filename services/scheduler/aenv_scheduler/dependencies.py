@@ -9,6 +9,7 @@ from aenv_scheduler.directory import Directory
 from aenv_scheduler.fleet import Fleet
 from aenv_scheduler.idempotency import IdempotencyKeys
 from aenv_scheduler.images import Images
+from aenv_scheduler.overview import Overviews
 from aenv_scheduler.sandbox_refs import SandboxRefs
 from aenv_scheduler.snapshot_refs import SnapshotRefs
 from aenv_scheduler.templates import Templates
@@ -18,6 +19,7 @@ from aenv_scheduler.timeouts import Timeouts
 class Dependencies:
     def __init__(self, settings: Settings, token: str, database: Database, store: StoreStub) -> None:
         self.default_retention = settings.scheduler.retention_seconds
+        self.record_commands = settings.scheduler.record_commands
         self.database = database
         self.store = store
         self.timeouts = Timeouts(settings)
@@ -30,3 +32,4 @@ class Dependencies:
         self.snapshot_refs = SnapshotRefs(store, self.timeouts)
         self.sandbox_refs = SandboxRefs(store, self.templates, self.timeouts)
         self.images = Images(settings.images, store, self.fleet, self.timeouts)
+        self.overviews = Overviews(database, self.fleet, self.timeouts)

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection
 
-from aenv_core.errors import TimedOut, Unavailable
+from aenv_core.errors import NotFound, TimedOut, Unavailable
 from aenv_core.tasks import set_or_timeout
 from aenv_core.v1.sandbox_pb2 import Sandbox
 from aenv_scheduler.db.database import Database
@@ -55,6 +55,14 @@ class Directory:
         """A running or paused sandbox's entry."""
         await self.until_trusted(sandbox_id)
         return existing(await self.find(sandbox_id), sandbox_id)
+
+    async def remembered(self, sandbox_id: str) -> Entry:
+        """As `peek`, but also the entry of a sandbox that has ended."""
+        await self.until_trusted()
+        entry = await self.find(sandbox_id)
+        if entry is None or entry.state == STARTING:
+            raise NotFound(f"the sandbox {sandbox_id[:64]} was not found, or ended over a day ago")
+        return entry
 
     async def get(self, sandbox_id: str) -> Entry:
         """As `peek`, but waits while a drain is moving the sandbox."""

@@ -317,8 +317,9 @@ class Entry:
         event.platform_fault = event.reason in PLATFORM_FAULTS
 
     def _note(self, kind: scheduler_pb2.EventType.ValueType, time: Timestamp) -> Event:
-        self.events.append(Event(sandbox_id=self.id, time=time, type=kind, node_id=self.node_id))
-        return self.events[-1]
+        event = Event(sandbox_id=self.id, time=time, type=kind, node_id=self.node_id, epoch=self.epoch)
+        self.events.append(event)
+        return event
 
 
 def existing(entry: Entry | None, sandbox_id: str) -> Entry:

@@ -22,6 +22,11 @@ MAX_ENV_BYTES = 512 << 10
 MAX_DRIVES = 8
 MAX_PATH_BYTES = 1024
 MAX_FORKS = 128
+# Each pair is a ref in the store.
+MAX_SNAPSHOT_PAIRS = 32
+MAX_SNAPSHOT_METADATA_BYTES = 16 << 10
+MAX_GUEST_PATH_BYTES = 4096
+MAX_BATCH = 100
 DEFAULT_PAGE = 100
 MAX_PAGE = 1000
 
@@ -47,16 +52,26 @@ def check_spec(spec: SandboxSpec) -> None:
     egress.validate(spec.egress)
 
 
-def check_metadata(metadata: Mapping[str, str]) -> None:
-    if len(metadata) > MAX_METADATA_PAIRS:
-        raise InvalidArgument(f"the metadata has {len(metadata)} pairs, and the most is {MAX_METADATA_PAIRS}")
+def check_metadata(
+    metadata: Mapping[str, str], pairs: int = MAX_METADATA_PAIRS, most: int = MAX_METADATA_BYTES
+) -> None:
+    if len(metadata) > pairs:
+        raise InvalidArgument(f"the metadata has {len(metadata)} pairs, and the most is {pairs}")
     for key in metadata:
         if not 0 < len(key.encode()) <= MAX_METADATA_KEY_BYTES:
             raise InvalidArgument(
                 f"the metadata key {key[:40]!r} is not 1 to {MAX_METADATA_KEY_BYTES} bytes long"
             )
-    if (size := _bytes(metadata)) > MAX_METADATA_BYTES:
-        raise InvalidArgument(f"the metadata takes {size} bytes, and the most is {MAX_METADATA_BYTES}")
+    if (size := _bytes(metadata)) > most:
+        raise InvalidArgument(f"the metadata takes {size} bytes, and the most is {most}")
+
+
+def check_path(path: str) -> None:
+    if path[:1] != "/" or ".." in parts_of(path) or "\0" in path or len(path.encode()) > MAX_GUEST_PATH_BYTES:
+        raise InvalidArgument(
+            f'the path {path[:80]!r} is not absolute, holds ".." or a NUL, '
+            f"or is over {MAX_GUEST_PATH_BYTES} bytes"
+        )
 
 
 def check_expiry(expiry: int) -> None:

@@ -7,15 +7,23 @@ from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
 import structlog
+from google.protobuf.empty_pb2 import Empty
 from sqlalchemy import select
 
 from aenv_core.errors import AenvError, AlreadyExists, InvalidArgument, NotFound, StaleEpoch, WrongState
 from aenv_core.tasks import Tasks
-from aenv_core.v1.nodelet_pb2 import NodeInfo, NodeReport, NodeReportReply, SetDeadlineRequest, Target
+from aenv_core.v1.nodelet_pb2 import (
+    History,
+    NodeInfo,
+    NodeReport,
+    NodeReportReply,
+    SetDeadlineRequest,
+    Target,
+)
 from aenv_core.v1.nodelet_pb2_grpc import NodeRegistryServicer
 from aenv_core.v1.sandbox_pb2 import SandboxStatus
 from aenv_scheduler import adoption
-from aenv_scheduler.db import nodes
+from aenv_scheduler.db import history, nodes
 from aenv_scheduler.db.schema import sandboxes
 from aenv_scheduler.db.transaction import Transaction
 from aenv_scheduler.dependencies import Dependencies
@@ -41,12 +49,20 @@ class Registry(NodeRegistryServicer):
     async def Report(self, request: NodeReport, context: object) -> NodeReportReply:
         return await self._tasks.finish(self._take(request))
 
+    async def PutHistory(self, request: History, context: object) -> Empty:
+        deps = self._deps
+        # Until then it may not know a sandbox that it is about to adopt.
+        await deps.directory.until_trusted()
+        items = [item for item in request.items if deps.record_commands or not item.HasField("command")]
+        await deps.database.write(lambda connection: history.add(connection, items))
+        return Empty()
+
     async def _take(self, report: NodeReport) -> NodeReportReply:
         """A report that says nothing new costs no transaction."""
         deps, began = self._deps, time.time()
         node = await self._register(report.node)
         node_id = report.node.id
-        reply = NodeReportReply()
+        reply = NodeReportReply(ignore_commands=not deps.record_commands)
         # Adopting thousands takes longer than a node waits, so its next try must not start the work again.
         async with self._merging.setdefault(node_id, asyncio.Lock()):
             for start in range(0, len(report.statuses), _BATCH):

@@ -26,6 +26,7 @@ from aenv_scheduler.builds.runs import Runs
 from aenv_scheduler.db import builds, events
 from aenv_scheduler.db.database import Database
 from aenv_scheduler.dependencies import Dependencies
+from aenv_scheduler.operations import stream
 from aenv_scheduler.recovery import Recovery
 from aenv_scheduler.registry import Registry
 
@@ -45,6 +46,7 @@ async def serving(settings: Settings) -> AsyncIterator[tuple[Address, Dependenci
         deps = Dependencies(settings, token, database, store.stub(StoreStub))
         stack.push_async_callback(deps.fleet.close)
         stack.push_async_callback(deps.images.close)
+        stack.push_async_callback(deps.overviews.close)
         await deps.fleet.refresh()
 
         background, operations = Tasks(), Tasks()
@@ -53,7 +55,7 @@ async def serving(settings: Settings) -> AsyncIterator[tuple[Address, Dependenci
         recovery = Recovery(deps)
         with contextlib.suppress(AenvError, TimeoutError):  # the store may come up later
             # A database whose first events had no position yet would be taken for a new one.
-            await upkeep.sequence_events(deps)
+            await stream.sequence(deps)
             async with asyncio.timeout(deps.timeouts.tick):
                 await recovery.check()
         background.spawn(upkeep.repeat(recovery.tick, deps.timeouts.tick))

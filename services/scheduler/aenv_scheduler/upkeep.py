@@ -14,12 +14,13 @@ from aenv_core.errors import AenvError
 from aenv_core.tasks import SingleFlight, Tasks, set_or_timeout
 from aenv_core.v1.sandbox_pb2 import END_REASON_EXPIRED
 from aenv_scheduler import checkpoints, idempotency
-from aenv_scheduler.db import events, nodes
+from aenv_scheduler.db import nodes, tallies
 from aenv_scheduler.db.schema import nodes as node_rows
 from aenv_scheduler.db.schema import prunings, sandboxes
 from aenv_scheduler.db.transaction import Transaction
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, EVERY_EPOCH, Pruning
+from aenv_scheduler.operations import snapshots, stream
 from aenv_scheduler.operations.draining import finish_abandoned
 
 log = structlog.get_logger()
@@ -39,7 +40,7 @@ def start(deps: Dependencies, tasks: Tasks) -> None:
         if deps.directory.trusted:
             await end_on_lost_nodes(deps)
             await process_due(deps, time.time())
-        await sequence_events(deps)
+        await stream.sequence(deps)
         await deps.database.flush()
 
     async def finish_moves() -> None:
@@ -57,6 +58,8 @@ def start(deps: Dependencies, tasks: Tasks) -> None:
     for job in (watch_nodes, deps.claims.renew, tidy):
         tasks.spawn(repeat(job, tick))
     tasks.spawn(settle_checkpoints())
+    tasks.spawn(repeat(deps.overviews.save, deps.timeouts.slow_tick))
+    tasks.spawn(repeat(lambda: snapshots.delete_expired(deps, time.time()), 10 * tick))
     tasks.spawn(repeat(finish_moves, deps.timeouts.slow_tick))
     tasks.spawn(repeat(partial(prune, deps, deque()), deps.timeouts.slow_tick, deps.directory.prunable))
     tasks.spawn(repeat(lambda: deps.sandbox_refs.forget_stale(time.time()), 3600 * tick))
@@ -135,15 +138,10 @@ async def process_due(deps: Dependencies, now: float) -> None:
     )
 
 
-async def sequence_events(deps: Dependencies) -> None:
-    if await deps.database.read(events.unplaced):
-        while await deps.database.write(events.sequence) == events.BATCH:
-            pass
-
-
 async def forget(deps: Dependencies, now: float) -> None:
     await deps.database.write(lambda connection: idempotency.forget_old(connection, now))
     await deps.database.write(lambda connection: nodes.forget_long_lost(connection, now))
+    await deps.database.write(lambda connection: tallies.forget_old(connection, now))
 
 
 async def prune(deps: Dependencies, again: deque[tuple[float, str]]) -> None:

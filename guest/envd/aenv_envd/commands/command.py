@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import time
 from collections.abc import Callable
 
 from aenv_envd.commands import filters, tree
@@ -77,6 +78,7 @@ class Command:
         self.timed_out_after = 0.0
         # The end event, once the record is whole.
         self.end: dict[str, object] | None = None
+        self.ended_ns = 0
         self.end_delivered = False
         # Connections that may hold receipts for this command's output.
         self.carriers: list[Connection] = []
@@ -139,7 +141,7 @@ class Command:
             self._timer.cancel()
             self._timer = None
         self.output.stop_recording()
-        self.end = outcome
+        self.end, self.ended_ns = outcome, time.time_ns()
         self.config = {}
         self.output.wake_listeners()
         self._on_end(self)

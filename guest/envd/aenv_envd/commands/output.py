@@ -53,6 +53,14 @@ class Record:
         first, stream, data = self._pieces[bisect_right(self._pieces, offset, key=itemgetter(0)) - 1]
         return stream, data[offset - first :]
 
+    def tails(self, size: int) -> dict[str, bytes]:
+        """The last bytes of each stream."""
+        tails: dict[str, bytes] = {}
+        for _, stream, data in reversed(self._pieces):
+            if (lacking := size - len(tail := tails.get(stream, b""))) > 0:
+                tails[stream] = bytes(data[-lacking:]) + tail
+        return tails
+
     def dropped_streams(self, offset: int) -> list[str]:
         """The streams that have lost bytes at or after `offset`."""
         return [stream for stream, until in self._dropped_until.items() if until > offset]

@@ -1,6 +1,7 @@
 """All commands that run or are remembered, and the memory that their records share."""
 
 import itertools
+from binascii import b2a_base64
 from collections.abc import Iterator
 
 from aenv_envd import journal, limits
@@ -52,7 +53,7 @@ class CommandTable:
     def find(self, selector: Message, *, ended_too: bool = False) -> Command:
         if "pid" in selector:
             pid = selector.number("pid")
-            command = self.running.get(pid) or self._unclaimed.get(pid) or self._claimed.get(pid)
+            command = self._with_pid(pid)
             name = f"pid {pid}"
         elif tag := selector.text("tag"):
             command = next((command for command in self._all() if command.tag == tag), None)
@@ -62,6 +63,22 @@ class CommandTable:
         if not command or (command.exited.is_set() and not ended_too):
             raise Refusal(NOT_FOUND, f"process with {name} not found")
         return command
+
+    def outcome(self, pid: int, tail_bytes: int) -> dict[str, object]:
+        """For the node's record. It counts as no delivery, so a client still gets all the output."""
+        if not (command := self._with_pid(pid)):
+            return {"pid": pid, "forgotten": True}
+        tails, end = command.output.record.tails(tail_bytes), command.end or {}
+        return {
+            "pid": pid,
+            "tails": {stream: b2a_base64(data, newline=False).decode() for stream, data in tails.items()},
+            "ended_ns": command.ended_ns,
+            "exit_code": end.get("exitCode"),
+            "error": end.get("error", ""),
+        }
+
+    def _with_pid(self, pid: int) -> Command | None:
+        return self.running.get(pid) or self._unclaimed.get(pid) or self._claimed.get(pid)
 
     def on_exit(self, pid: int, status: int) -> None:
         if (command := self.running.get(pid)) and not command.exited.is_set():

@@ -100,13 +100,15 @@ async def fork(call: Call, body: requests.Fork) -> list[replies.ForkResult]:
     """Copies a running sandbox, with its memory, `count` times. Each child succeeds or fails on its own."""
     request = scheduler_pb2.ForkSandboxRequest(
         sandbox_id=call.sandbox_id,
-        count=body.count or 1,
+        count=body.count or len(body.children or ()) or 1,
         timeout_seconds=body.timeout,
         idempotency_key=call.idempotency_key,
         spread=bool(body.spread),
         metadata=body.metadata,
         env=body.env_vars,
     )
+    for own in body.children or ():
+        request.children.add(metadata=own.metadata, env=own.env_vars)
     results = []
     for child in (await call.make(call.scheduler.ForkSandbox(request, timeout=call.seconds))).children:
         if child.HasField("sandbox"):
@@ -132,6 +134,8 @@ async def create_snapshot(call: Call, body: requests.NewSnapshot) -> replies.Sna
         name=body.name or "",
         disk_only=body.memory is False,
         checkpoint=body.wait is False,
+        metadata=body.metadata,
+        retention_seconds=body.retention_seconds,
         idempotency_key=call.idempotency_key,
     )
     return replies.Snapshot.of(await call.make(call.scheduler.CreateSnapshot(request, timeout=call.seconds)))
@@ -141,11 +145,24 @@ async def create_snapshot(call: Call, body: requests.NewSnapshot) -> replies.Sna
 async def list_snapshots(call: Call, query: requests.SnapshotFilter) -> list[replies.Snapshot]:
     """One page of snapshots, newest first. The header X-Next-Token says that there are more."""
     request = scheduler_pb2.ListSnapshotsRequest(
-        sandbox_id=query.sandbox_id, name=query.name, page_size=query.limit, page_token=query.next_token
+        sandbox_id=query.sandbox_id,
+        name=query.name,
+        metadata=query.pairs(),
+        page_size=query.limit,
+        page_token=query.next_token,
     )
     page = await call.scheduler.ListSnapshots(request, timeout=call.seconds)
     call.more_at(page.next_page_token)
     return [replies.Snapshot.of(snapshot) for snapshot in page.snapshots]
+
+
+@api.route("DELETE", "/snapshots", 200)
+async def delete_snapshots(call: Call, query: requests.Doomed) -> replies.Deleted:
+    """Deletes every snapshot that has this metadata. It is safe to repeat."""
+    request = scheduler_pb2.DeleteSnapshotsRequest(metadata=query.pairs())
+    return replies.Deleted(
+        deleted=(await call.scheduler.DeleteSnapshots(request, timeout=call.seconds)).count
+    )
 
 
 @api.route("GET", "/snapshots/{snapshotID}", 200)

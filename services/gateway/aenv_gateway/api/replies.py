@@ -29,6 +29,10 @@ def _time(stamp: Timestamp) -> datetime:
     return stamp.ToDatetime(UTC)
 
 
+def _reason(reason: sandbox_pb2.EndReason.ValueType) -> str | None:
+    return sandbox_pb2.EndReason.Name(reason).removeprefix("END_REASON_").lower() if reason else None
+
+
 class Model(BaseModel):
     model_config = ConfigDict(alias_generator=_e2b_name, validate_by_name=True)
 
@@ -58,7 +62,7 @@ class Sandbox(Identity):
 
 
 class ListedSandbox(Identity):
-    state: Literal["running", "paused"]
+    state: Literal["running", "paused", "ended"]
     started_at: datetime
     end_at: datetime
     cpu_count: int
@@ -68,6 +72,7 @@ class ListedSandbox(Identity):
     paused_retention_seconds: int | None
     expires_at: datetime | None
     parent_id: Omitted[str] = Field(description="The sandbox that it was forked from.")
+    end_reason: Omitted[str] = Field(description="Why it ended, such as `killed` or `node_lost`.")
 
     @classmethod
     def listing(cls, sandbox: sandbox_pb2.Sandbox) -> Self:
@@ -149,12 +154,14 @@ def _access(sandbox: sandbox_pb2.Sandbox, domain: str) -> dict[str, Any]:
 def _summary(sandbox: sandbox_pb2.Sandbox) -> dict[str, Any]:
     spec, status = sandbox.spec, sandbox.status
     paused = status.state == sandbox_pb2.SANDBOX_STATE_PAUSED
+    ended = status.state == sandbox_pb2.SANDBOX_STATE_ENDED
     kept_forever = spec.retention_seconds >= FOREVER_SECONDS
     expires = paused and sandbox.HasField("expires_at") and not kept_forever
     return {
-        "state": "paused" if paused else "running",
-        "started_at": _time(status.started_at),
-        "end_at": _time(status.stopped_at if paused else status.deadline),
+        "state": "ended" if ended else "paused" if paused else "running",
+        "started_at": _time(status.started_at if status.HasField("started_at") else status.stopped_at),
+        "end_at": _time(status.stopped_at if paused or ended else status.deadline),
+        "end_reason": _reason(status.end_reason),
         "cpu_count": spec.resources.cpu_count,
         "memory_mb": spec.resources.memory_mib,
         "disk_size_mb": spec.resources.disk_mib,
@@ -183,6 +190,8 @@ class Snapshot(Model):
     durable: bool
     created_at: datetime
     updated_at: datetime
+    metadata: dict[str, str]
+    expires_at: datetime | None
 
     @classmethod
     def of(cls, snapshot: scheduler_pb2.Snapshot) -> Self:
@@ -197,7 +206,13 @@ class Snapshot(Model):
             durable=snapshot.durable,
             created_at=_time(snapshot.created_at),
             updated_at=_time(snapshot.created_at),
+            metadata=dict(snapshot.metadata),
+            expires_at=_time(snapshot.expires_at) if snapshot.HasField("expires_at") else None,
         )
+
+
+class Deleted(Model):
+    deleted: int
 
 
 class Metric(Model):
@@ -277,12 +292,11 @@ class Event(Model):
 
     @classmethod
     def of(cls, event: scheduler_pb2.Event) -> Self:
-        reason = sandbox_pb2.EndReason.Name(event.reason).removeprefix("END_REASON_").lower()
         return cls(
             time=_time(event.time),
             type=scheduler_pb2.EventType.Name(event.type).removeprefix("EVENT_TYPE_").lower(),
             node_id=event.node_id,
-            reason=reason if event.reason else None,
+            reason=_reason(event.reason),
             platform_fault=event.platform_fault,
             detail=event.detail,
         )

@@ -216,12 +216,18 @@ class Pause(Model):
     require_healthy_guest: StrictBool | None = Field(None, description="Refuse unless envd answers.")
 
 
+class ForkChild(Model):
+    metadata: dict[str, str] | None = None
+    env_vars: dict[str, str] | None = None
+
+
 class Fork(Model):
-    count: Positive | None = None
+    count: Positive | None = Field(None, description="If absent, as many as `children`, or 1.")
     timeout: Number | None = Field(None, description="The children's, in seconds; 300 if absent.")
     spread: StrictBool | None = Field(None, description="True: on any node, and not only the parent's.")
     metadata: dict[str, str] | None = Field(None, description="Laid over the parent's.")
     env_vars: dict[str, str] | None = Field(None, description="Laid over the parent's, for new commands.")
+    children: list[ForkChild] | None = Field(None, description="For each child, more to lay over those.")
 
 
 class Rollback(Model):
@@ -232,6 +238,8 @@ class NewSnapshot(Model):
     name: str | None = None
     memory: StrictBool | None = Field(None, description="False: keep only the disk.")
     wait: StrictBool | None = Field(None, description="False: return before the store has it.")
+    metadata: dict[str, str] | None = Field(None, description="Labels to list and delete it by.")
+    retention_seconds: Number | None = Field(None, description="Then it is deleted. Absent: never.")
 
 
 class Page(Model):
@@ -252,13 +260,26 @@ class MetadataFilter(Model):
 
 
 class SandboxFilter(MetadataFilter, Page):
-    state: Annotated[list[Literal["running", "paused"]], Commas] = []
+    state: Annotated[list[Literal["running", "paused", "ended"]], Commas] = Field(
+        [], description="Running and paused, if absent."
+    )
     order: Literal["asc", "desc"] = Field("desc", description="By start time.")
     started_after: AwareDatetime | None = None
     template: str = ""
+    parent_id: str = Field("", alias="parentID", description="Only its forks.")
+    sandbox_id: str = Field("", alias="sandboxID")
 
 
-class SnapshotFilter(Page):
+class Doomed(MetadataFilter):
+    # `strays` refuses them all. To ignore a misspelt filter would delete more than was meant.
+    model_config = ConfigDict(extra="allow")
+
+
+class DoomedSandboxes(Doomed):
+    state: Annotated[list[Literal["running", "paused"]], Commas] = []
+
+
+class SnapshotFilter(MetadataFilter, Page):
     sandbox_id: str = Field("", alias="sandboxID")
     name: str = ""
 
@@ -271,6 +292,36 @@ class Period(Model):
 class LogFilter(Model):
     start: UnixMilliseconds | None = None
     limit: int = Field(1000, ge=1, le=1000)
+
+
+class Batch(Model):
+    sandbox_ids: Annotated[list[str], Commas] = Field(alias="sandbox_ids", description="Up to 100.")
+
+
+class CommandFilter(Model):
+    inherited: bool = Field(False, description="Begin with its ancestors' commands from before each fork.")
+    order: Literal["asc", "desc"] = Field("asc", description="By start time.")
+    limit: int = Field(1000, ge=1, le=1000)
+    next_token: str = Field("", description="The X-Next-Token header of the page before.")
+
+
+class ChangeFilter(Model):
+    since: str = Field("", description="A snapshot or template. By default, what it started from.")
+    path: str = Field("/", description="Only this, and all below it.")
+
+
+class EventFilter(MetadataFilter):
+    offset: Number = 0
+    limit: int = Field(10, ge=1, le=1000)
+    order_asc: bool = False
+    types: Annotated[list[str], Commas] = Field([], description="Such as `sandbox.lifecycle.killed`.")
+    platform_fault: Literal["true"] | None = Field(None, description="Only the platform's faults.")
+    after: int | None = Field(None, ge=0, lt=1 << 62, description="Only later positions, oldest first.")
+    wait: Number = Field(0, description="With `after`: up to 50 seconds to wait for an event.")
+
+
+class Window(Model):
+    seconds: Number = Field(900, description="How far to look back: 60 to 3,600.")
 
 
 def _refuse(given: object, option: str, advice: str) -> None:

@@ -11,7 +11,11 @@ api = Operations()
 
 # E2B's default on the first generation of routes.
 OLD_TIMEOUT_SECONDS = 15
-_STATES = {"running": sandbox_pb2.SANDBOX_STATE_RUNNING, "paused": sandbox_pb2.SANDBOX_STATE_PAUSED}
+_STATES = {
+    "running": sandbox_pb2.SANDBOX_STATE_RUNNING,
+    "paused": sandbox_pb2.SANDBOX_STATE_PAUSED,
+    "ended": sandbox_pb2.SANDBOX_STATE_ENDED,
+}
 
 
 @api.route("POST", "/v2/sandboxes", 201)
@@ -49,6 +53,8 @@ async def list_page(call: Call, query: requests.SandboxFilter) -> list[replies.L
         states=[_STATES[state] for state in query.state],
         metadata=query.pairs(),
         template=query.template,
+        parent_id=query.parent_id,
+        sandbox_id=query.sandbox_id,
         oldest_first=query.order == "asc",
         page_size=query.limit,
         page_token=query.next_token,
@@ -73,6 +79,14 @@ async def list_running(call: Call, query: requests.MetadataFilter) -> list[repli
         if not page.next_page_token:
             return listed
         request.page_token = page.next_page_token
+
+
+@api.route("DELETE", "/sandboxes", 200)
+async def kill_matching(call: Call, query: requests.DoomedSandboxes) -> replies.Deleted:
+    """Ends every running or paused sandbox that has this metadata. It is safe to repeat."""
+    states = [_STATES[state] for state in query.state]
+    request = scheduler_pb2.KillSandboxesRequest(metadata=query.pairs(), states=states)
+    return replies.Deleted(deleted=(await call.scheduler.KillSandboxes(request, timeout=call.seconds)).count)
 
 
 @api.route("GET", "/sandboxes/{sandboxID}", 200)

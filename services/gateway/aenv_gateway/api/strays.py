@@ -14,7 +14,7 @@ from aenv_gateway.api import requests
 
 _ELSEWHERE = (
     # E2B's and AgentENV's APIs have these, where aenv has no such route or notion.
-    "teamID clusterID public dockerfile status names tag filter sandbox_ids cursor direction search sort",
+    "teamID clusterID public dockerfile status names tag filter cursor direction search sort",
     # The SDKs call options so, and translate them before they send.
     "envs timeoutMs lifecycle onTimeout keepMemory onResume mode pausedRetention skipCache",
 )
@@ -39,7 +39,12 @@ def _find(given: object, parsed: object, prefix: str) -> Iterator[str]:
         for name, value in given.items():
             if name in taken:
                 yield from _find(value, getattr(parsed, taken[name]), f"{prefix}{name}.")
-            elif _plain(name) in _known() and value not in (None, "", [], {}):
+            elif (_plain(name) in _known() or (parsed and parsed.model_extra)) and value not in (
+                None,
+                "",
+                [],
+                {},
+            ):
                 yield prefix + name
 
 

@@ -9,8 +9,9 @@ import structlog
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from aenv_core.errors import AenvError, NoCapacity, NotFound
+from aenv_core.errors import AenvError, NoCapacity, NotFound, TimedOut, Unavailable
 from aenv_core.guest import ENVD_PORT
+from aenv_core.ids import platform_mark
 from aenv_core.tables import GatewaySettings
 from aenv_gateway.errors import HttpError, bind_request_id
 from aenv_gateway.proxy import access
@@ -105,7 +106,10 @@ class Proxy:
                 return
             access.check(route, target, scope["method"], scope["query_string"], headers)
             with self._counted(sandbox_id):
-                await self._exchange(route, target, headers, scope, receive, send)
+                try:
+                    await self._exchange(route, target, headers, scope, receive, send)
+                except (NoCapacity, Unavailable, TimedOut) as error:
+                    raise type(error)(f"{error} {platform_mark(route.traffic_token.decode())}") from None
         except NotFound:
             raise HttpError(502, _NOT_FOUND, sandboxId=sandbox_id) from None
         except PortClosed:

@@ -13,6 +13,7 @@ from collections import deque
 import httptools
 
 from aenv_core.guest import ENVD_PORT
+from aenv_nodelet.api import command_tap
 from aenv_nodelet.sandboxes.sandbox import Sandbox
 from aenv_nodelet.sandboxes.timeouts import OVERLAP_BYTES
 
@@ -39,6 +40,7 @@ class Exchanges:
         self._before = sandbox.delays.read()
         # The end of a command's output so far. None if there is nothing to look for in the reply.
         self._tail: bytes | None = None
+        self._tap: command_tap.CommandTap | None = None
 
     def note_sent(self, data: bytes) -> None:
         if self._answered:
@@ -49,6 +51,14 @@ class Exchanges:
             self._tail = b"" if self._to_envd and data.startswith(_COMMAND) else None
             self.sandbox.requests.begin()
             self._lifelines.open.add(self)
+            if (
+                self._to_envd
+                and command_tap.START.match(data)
+                and self.sandbox.trajectory.outbox.takes_commands
+            ):
+                self._tap = command_tap.CommandTap(self.sandbox)
+        if self._tap:
+            self._tap.note_sent(data)
 
     def note_received(self, data: bytes) -> None:
         """To be called before the bytes are passed on."""
@@ -59,6 +69,8 @@ class Exchanges:
             elif self._tail is not None:
                 output = self._tail + data
                 self._tail = None if delays.note_output(self._before, output) else output[-OVERLAP_BYTES:]
+        if self._tap:
+            self._tap.note_received(data)
         if self._parser:
             try:
                 self._parser.feed_data(data)
@@ -76,6 +88,9 @@ class Exchanges:
             self.finish()
 
     def finish(self) -> None:
+        if self._tap:
+            self._tap.finish()
+            self._tap = None
         if self.is_open:
             self.is_open, self._parser = False, None
             self.sandbox.requests.end()

@@ -34,16 +34,24 @@ class GuestService(GuestServicer):
             raise InvalidArgument("cannot run the command: it names no program, or takes more than 2 MiB")
         _check_names(request.user, request.cwd)
         command = commands.Command(list(request.argv), request.user, request.cwd, dict(request.env))
-        delays = self._sandboxes.find(request.sandbox_id).delays
-        before, starved = delays.read(), False
+        sandbox = self._sandboxes.find(request.sandbox_id)
+        before, starved = sandbox.delays.read(), False
         async with (
             self._reach(request.sandbox_id) as (guest, token),
             contextlib.aclosing(commands.follow(guest, token, command, request.timeout_seconds)) as events,
         ):
-            async for event in events:
-                output = event.stdout or event.stderr or event.exit.error.encode()
-                starved = starved or delays.note_output(before, output)
-                yield event
+            recording, cause = sandbox.trajectory.begin(command), "its client hung up"
+            try:
+                async for event in events:
+                    output = event.stdout or event.stderr or event.exit.error.encode()
+                    starved = starved or sandbox.delays.note_output(before, output)
+                    recording.note(event, guest)
+                    yield event
+            except AenvError as error:
+                cause = str(error)
+                raise
+            finally:
+                recording.note_left(cause)
 
     async def ReadFile(self, request: pb.File, context: object) -> AsyncIterator[pb.FilePiece]:
         async with contextlib.aclosing(self._files(request, None)) as reply:

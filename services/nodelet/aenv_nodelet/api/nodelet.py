@@ -3,26 +3,31 @@
 import asyncio
 import contextlib
 import functools
+import heapq
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
+from google.protobuf.timestamp_pb2 import Timestamp
 
-from aenv_core.errors import AenvError, NoCapacity, Unavailable
+from aenv_core.errors import AenvError, NoCapacity, Unavailable, Uncapturable, WrongState
 from aenv_core.rpc import to_failure
 from aenv_core.v1 import nodelet_pb2 as pb
 from aenv_core.v1 import sandbox_pb2
 from aenv_core.v1.nodelet_pb2_grpc import NodeletServicer
 from aenv_core.v1.sandbox_pb2 import END_REASON_KILLED, SandboxStatus
+from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.builds.builder import Builder
 from aenv_nodelet.images.service import Images
 from aenv_nodelet.layers.cache import Damaged
+from aenv_nodelet.sandboxes import changes
 from aenv_nodelet.sandboxes.index import Sandboxes
 from aenv_nodelet.sandboxes.sandbox import Sandbox
 from aenv_nodelet.sandboxes.states import Verb
 from aenv_nodelet.sandboxes.upkeep import pause_all
 
 SETTLE_SECONDS = 2
+HEAVIEST = 10
 
 
 class NodeletService(NodeletServicer):
@@ -112,6 +117,43 @@ class NodeletService(NodeletServicer):
             metrics=await sandbox.journal.metrics(request, sandbox.running_guest)
         )
 
+    async def GetHeaviest(self, request: Empty, context: Any) -> sandbox_pb2.LatestMetrics:
+        awake = (it for it in self._sandboxes.by_id.values() if it.running_guest)
+        latest = {it.id: metric for it in awake if (metric := it.journal.latest)}
+        by_memory = heapq.nlargest(HEAVIEST, latest, lambda it: latest[it].memory_used_bytes)
+        by_cpu = heapq.nlargest(
+            HEAVIEST, latest, lambda it: latest[it].cpu_used_percent * latest[it].cpu_count
+        )
+        return sandbox_pb2.LatestMetrics(metrics={it: latest[it] for it in (*by_memory, *by_cpu)})
+
+    async def FlushHistory(self, request: pb.DescribeRequest, context: Any) -> Empty:
+        sandbox = self._sandboxes.by_id.get(request.sandbox_id)
+        if sandbox and (guest := sandbox.running_guest) and not guest.held_back:
+            await sandbox.trajectory.catch_up(guest, look=True)
+        await self._finish(self._sandboxes.deps.outbox.flush())
+        return Empty()
+
+    async def ListChanges(self, request: pb.NodeChangesRequest, context: Any) -> pb.NodeChangesResponse:
+        deps = self._sandboxes.deps
+        with contextlib.ExitStack() as leases:
+            try:
+                if request.manifest:
+                    state = await self._sandboxes.manifest(request.manifest)
+                    leases.enter_context(deps.cache.lease(state))
+                else:
+                    state, lease = await self._sandboxes.act(
+                        request.target, Verb.COMPARE, lambda it: changes.present_state(it, deps)
+                    )
+                    leases.enter_context(lease)
+            except Uncapturable as error:
+                return _no_changes(request, WrongState(f"resume it first, as {error}"))
+            try:
+                since = await self._sandboxes.manifest(request.since) if request.since else None
+                leases.enter_context(deps.cache.lease(since))
+                return pb.NodeChangesResponse(changes=await changes.compare(deps, state, since, request.path))
+            except AenvError as error:
+                return _no_changes(request, error)
+
     async def GetLogs(self, request: sandbox_pb2.GetLogsRequest, context: Any) -> sandbox_pb2.GetLogsResponse:
         sandbox = self._sandboxes.find(request.sandbox_id)
         return sandbox_pb2.GetLogsResponse(entries=await sandbox.journal.logs(request, sandbox.running_guest))
@@ -161,7 +203,7 @@ class NodeletService(NodeletServicer):
                     await sandbox.owner.run(functools.partial(sandbox.end_if_damaged, error))
                 raise _failure(f"store a snapshot of {request.target.sandbox_id}", error) from None
             deps.cache.keep(lease.parts)
-        return pb.CaptureResponse(manifest=digest)
+        return pb.CaptureResponse(manifest=digest, captured_at=_captured_at(manifest))
 
     async def _take_checkpoint(self, request: pb.TakeCheckpointRequest) -> sandbox_pb2.RuntimeInfo:
         deps, target, disk_only = self._sandboxes.deps, request.capture.target, request.capture.disk_only
@@ -179,6 +221,7 @@ class NodeletService(NodeletServicer):
         )
 
         async def start(child: sandbox_pb2.Sandbox) -> pb.NodeForkResponse.Child:
+            child.forked_at.CopyFrom(_captured_at(manifest))
             try:
                 order = pb.StartRequest(sandbox=child, timeout_seconds=request.timeout_seconds)
                 return pb.NodeForkResponse.Child(status=await self._sandboxes.start(order, manifest))
@@ -186,7 +229,20 @@ class NodeletService(NodeletServicer):
                 return pb.NodeForkResponse.Child(failure=to_failure(error))
 
         with lease:
-            return pb.NodeForkResponse(children=await asyncio.gather(*map(start, request.children)))
+            children = await asyncio.gather(*map(start, request.children))
+        return pb.NodeForkResponse(children=children, captured_at=_captured_at(manifest))
+
+
+def _captured_at(manifest: Manifest) -> Timestamp:
+    time = Timestamp()
+    time.FromMilliseconds(manifest.machine.captured_at_ms)
+    return time
+
+
+def _no_changes(request: pb.NodeChangesRequest, error: AenvError) -> pb.NodeChangesResponse:
+    failure = to_failure(error)
+    failure.message = f"cannot {Verb.COMPARE.value} sandbox {request.target.sandbox_id}: {error}"
+    return pb.NodeChangesResponse(failure=failure)
 
 
 def _failure(action: str, error: AenvError) -> AenvError:

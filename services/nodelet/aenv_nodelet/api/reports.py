@@ -102,6 +102,7 @@ async def report_forever(
             await asyncio.sleep(RETRY_SECONDS * scale)
             continue
         complete, failing = reply.send_complete, False
+        sandboxes.deps.outbox.takes_commands = not reply.ignore_commands
         metrics.ready(takes_sandboxes)
 
         for status in report.statuses:
@@ -119,7 +120,7 @@ async def report_forever(
 async def renew_lease_forever(
     store: CollectionStub, sandboxes: Sandboxes, guests: Path, settings: Settings
 ) -> None:
-    """Keeps in the repository the blobs under the node's guests and under its unpublished captures.
+    """Keeps in the repository the blobs under the node's guests, origins and unpublished captures.
 
     Their template or snapshot may be deleted at any time. The store's grace covers them until the next
     renewal. `guests` holds a record of each guest, a sandbox's or not. Renews once more when cancelled.
@@ -128,6 +129,7 @@ async def renew_lease_forever(
     async def renew() -> None:
         waiting = [one.record for one in sandboxes.by_id.values() if one.state in (HIBERNATING, CAPTURED)]
         manifests = [*(record.paused for record in waiting), *sandboxes.deps.checkpoints.manifests]
+        manifests += [one.record.origin for one in sandboxes.by_id.values()]
         digests = digests_in(b"\n".join(manifest.SerializeToString() for manifest in manifests))
         try:
             digests |= await asyncio.to_thread(_under_guests, guests)

@@ -25,7 +25,7 @@ from typing import cast
 from aenv_core import cluster_tls
 from aenv_core.errors import AenvError, NoCapacity, NotFound, TimedOut, Unavailable, WrongState
 from aenv_core.guest import CONTROL_PORT, ENVD_PORT
-from aenv_core.ids import same_token
+from aenv_core.ids import platform_mark, same_token
 from aenv_core.settings_types import Address
 from aenv_core.sockets import probe_when_idle, reset, reset_once_delivered
 from aenv_core.tasks import Tasks
@@ -241,7 +241,8 @@ class _ClientEnd(_End):
             await self.join()
         except NoCapacity as error:
             # In envd's place, since the request has been sent.
-            body = json.dumps({"code": 429, "message": str(error)}).encode()
+            message = f"{error} {platform_mark(self._sandbox.record.sandbox.traffic_token)}"
+            body = json.dumps({"code": 429, "message": message}).encode()
             _answer(self.transport, HTTPStatus.TOO_MANY_REQUESTS, body)
         except (AenvError, OSError):
             self.transport.close()

@@ -4,7 +4,7 @@ import base64
 import contextlib
 import json
 import struct
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pydantic import Base64Bytes, BaseModel, Field, ValidationError
@@ -23,7 +23,7 @@ TOOLS_SHELL = f"{TOOLS_MOUNT}/bin/sh"
 TOOLS_PYTHON = (f"{TOOLS_MOUNT}/bin/envd", "-ISB", "-m")
 # An image's libraries are not for the tools' programs.
 TOOLS_ENV = {"LD_PRELOAD": "", "LD_LIBRARY_PATH": ""}
-_FRAME_HEAD = struct.Struct("!BI")
+FRAME_HEAD = struct.Struct("!BI")
 # The Connect protocol allows ten digits.
 _MAX_TIMEOUT_MS = 10**10 - 1
 
@@ -58,9 +58,19 @@ class _Event(BaseModel):
     end: _End | None = None
 
 
-class _Frame(BaseModel):
+class Frame(BaseModel):
     event: _Event = _Event()
     error: Refusal | None = None
+
+    def events(self) -> Iterator[CommandEvent]:
+        if start := self.event.start:
+            yield CommandEvent(pid=start.pid)
+        if stdout := self.event.data.get("stdout"):
+            yield CommandEvent(stdout=stdout)
+        if stderr := self.event.data.get("stderr"):
+            yield CommandEvent(stderr=stderr)
+        if end := self.event.end:
+            yield CommandEvent(exit=CommandEvent.Exit(code=end.exit_code, error=end.error[:200]))
 
 
 async def follow(
@@ -76,22 +86,17 @@ async def follow(
     headers |= (
         {"Connect-Timeout-Ms": str(min(timeout_seconds * 1000, _MAX_TIMEOUT_MS))} if timeout_seconds else {}
     )
-    body, received = _FRAME_HEAD.pack(0, len(message)) + message, bytearray()
+    body, received = FRAME_HEAD.pack(0, len(message)) + message, bytearray()
     async with contextlib.aclosing(exchange(guest, token, "/process.Process/Start", headers, body)) as reply:
         async for data in reply:
             received += data
-            while frame := _take_frame(received):
+            while frame := take_frame(received):
                 if frame.error:
                     raise frame.error.error()
-                if start := frame.event.start:
-                    yield CommandEvent(pid=start.pid)
-                if end := frame.event.end:
-                    yield CommandEvent(exit=CommandEvent.Exit(code=end.exit_code, error=end.error[:200]))
+                for event in frame.events():
+                    yield event
+                if frame.event.end:
                     return
-                if stdout := frame.event.data.get("stdout"):
-                    yield CommandEvent(stdout=stdout)
-                if stderr := frame.event.data.get("stderr"):
-                    yield CommandEvent(stderr=stderr)
     raise AenvError("envd hung up before the command had ended")
 
 
@@ -119,14 +124,14 @@ async def run(
     return (event.exit.error or f"exit status {event.exit.code}") if event.exit.code else ""
 
 
-def _take_frame(received: bytearray) -> _Frame | None:
-    if len(received) < _FRAME_HEAD.size:
+def take_frame(received: bytearray) -> Frame | None:
+    if len(received) < FRAME_HEAD.size:
         return None
-    end = _FRAME_HEAD.size + _FRAME_HEAD.unpack_from(received)[1]
+    end = FRAME_HEAD.size + FRAME_HEAD.unpack_from(received)[1]
     if len(received) < end <= MAX_FRAME_BYTES:
         return None
     try:
-        frame = _Frame.model_validate_json(received[_FRAME_HEAD.size : end])
+        frame = Frame.model_validate_json(received[FRAME_HEAD.size : end])
     except ValidationError:
         raise AenvError("envd's reply is malformed") from None
     del received[:end]

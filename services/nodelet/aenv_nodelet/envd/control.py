@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import Base64Bytes, BaseModel, Field, TypeAdapter, ValidationError
 
 from aenv_core.errors import AenvError, InvalidArgument
 from aenv_core.guest import CONTROL_PORT
@@ -96,6 +96,19 @@ class Memory(BaseModel):
         return self.total - self.free
 
 
+class Outcome(BaseModel):
+    """How a command is doing."""
+
+    pid: int
+    # By stream.
+    tails: dict[str, Base64Bytes] = {}
+    # 0 while it runs.
+    ended_ns: Count = 0
+    exit_code: int | None = Field(None, ge=-(1 << 31), lt=1 << 31)
+    error: str = ""
+    forgotten: bool = False
+
+
 class _Timeless(BaseModel):
     timeless: bool
 
@@ -111,6 +124,7 @@ class _Line(BaseModel):
 
 
 _LINES = TypeAdapter(list[_Line])
+_OUTCOMES = TypeAdapter(list[Outcome])
 
 
 class Envd:
@@ -196,6 +210,13 @@ class Envd:
         for entry, line in zip(entries, lines, strict=True):
             entry.time.FromNanoseconds(line.time_ns)
         return entries
+
+    async def outcomes(self, pids: Iterable[int], tail_bytes: int) -> list[Outcome]:
+        body = {"commands": [{"pid": pid} for pid in pids], "tailBytes": tail_bytes}
+        try:
+            return _OUTCOMES.validate_json(await _exchange(await self._connect(), "POST /outcomes", body))
+        except ValidationError:
+            raise AenvError("envd's list of outcomes is malformed") from None
 
     async def relay(self, port: int) -> socket.socket:
         """A connection to a port on the guest's loopback. Raises OSError if nothing listens there."""

@@ -12,6 +12,8 @@ from aenv_nodelet.layers.cache import Lease, new_part_id
 from aenv_nodelet.layers.states import descend
 
 SYNC_SECONDS = 45
+# A capture that holds the guest's memory is whole without a flush, so it waits no longer for one.
+COURTESY_SYNC_SECONDS = 10
 
 Commit = Callable[[Manifest], None]
 
@@ -70,6 +72,8 @@ async def _capture(
         state = lease.add(cache.state(state_id)) if state_id else None
         if state:
             state.mkdir()
+            if trim and machine.memory_diff and not frozen and not guest.held_back:
+                await _sync_microvm(guest)
             with metrics.stage("plan"):
                 await machine.plan_save(state, ahead=ahead)
         else:
@@ -119,6 +123,13 @@ async def _capture(
         if isinstance(error, OSError):
             raise AenvError(error.strerror or str(error)) from None
         raise
+
+
+async def _sync_microvm(guest: Guest) -> None:
+    """The disk then shows the files as they were, to compare with. Nor does each copy write them out anew."""
+    with metrics.stage("sync"), contextlib.suppress(AenvError):
+        async with guest.within(COURTESY_SYNC_SECONDS, "the guest did not flush its disk"):
+            await guest.envd.sync()
 
 
 def _manifest(guest: Guest, state_id: str, captured_at_ms: int) -> Manifest:

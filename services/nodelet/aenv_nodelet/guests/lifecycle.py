@@ -210,10 +210,11 @@ class Guests:
     @contextlib.asynccontextmanager
     async def _fetched(self, source: Manifest, resources: Resources) -> AsyncIterator[GuestRecord]:
         """The record of a guest that starts from `source`, whose parts are on the node during the block."""
-        for origin in {layer.blob.origin for layer in layers_of(source)} - {""}:
-            self._runtime.check_origin(origin)
         record = GuestRecord(format_version=RECORD_VERSION, below=source)
         below = record.below
+        below.ClearField("origin")
+        for registry in {layer.blob.origin for layer in layers_of(below)} - {""}:
+            self._runtime.check_origin(registry)
         if source.HasField("machine"):
             node, saved = runtime_of(self.runtime), runtime_of(source.machine.runtime)
             if not node.restores(saved):

@@ -184,7 +184,10 @@ class Repository:
 
     def unpublished(self, manifest: Manifest) -> list[Path]:
         """The parts that, for all this node knows, only it has."""
-        return [part for part, blob in self._blobs_of(manifest) if not (blob.digest or part in self._blobs)]
+        unknown = (
+            part for part, blob in self._blobs_of(manifest) if not (blob.digest or part in self._blobs)
+        )
+        return list(dict.fromkeys(unknown))
 
     async def close(self) -> None:
         await self._downloads.cancel()

@@ -6,11 +6,13 @@ from typing import Protocol
 
 from aenv_core.tasks import Tasks
 from aenv_core.v1.sandbox_pb2 import Resources
+from aenv_nodelet.changes.worker import Comparers
 from aenv_nodelet.guests.lifecycle import Guests
 from aenv_nodelet.guests.room import Room
 from aenv_nodelet.layers.cache import Cache
 from aenv_nodelet.layers.repository import Repository
 from aenv_nodelet.sandboxes.checkpoints import Checkpoints
+from aenv_nodelet.sandboxes.outbox import Outbox
 from aenv_nodelet.sandboxes.records import Records
 from aenv_nodelet.warm.pool import WarmPool
 from aenv_nodelet.warm.snapshots import WarmSnapshots
@@ -49,6 +51,8 @@ class SandboxDeps:
     repository: Repository
     records: Records
     checkpoints: Checkpoints
+    outbox: Outbox
+    comparers: Comparers
     room: Admission
     # The folder of the marks that `OpenRequests` makes.
     request_marks: Path

@@ -15,7 +15,7 @@ from aenv_core.v1.nodelet_pb2 import Capacity, StartRequest, Target
 from aenv_core.v1.record_pb2 import SandboxRecord
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.runtimes.interface import GuestFailed
-from aenv_nodelet.sandboxes import records
+from aenv_nodelet.sandboxes import changes, records
 from aenv_nodelet.sandboxes.deps import SandboxDeps
 from aenv_nodelet.sandboxes.sandbox import Sandbox
 from aenv_nodelet.sandboxes.states import (
@@ -81,8 +81,14 @@ class Sandboxes:
     async def startable(self, digest: str, size: pb.Resources) -> Manifest:
         """What to restore for a template, a snapshot or a checkpoint. The result is shared."""
         if digest.startswith(CHECKPOINT_PREFIX):
-            return await self.deps.checkpoints.find(digest.removeprefix(CHECKPOINT_PREFIX))
+            return await self.manifest(digest)
         return await self.deps.warm_snapshots.startable(digest, size)
+
+    async def manifest(self, digest: str) -> Manifest:
+        """As `startable`, but a template is not warmed."""
+        if digest.startswith(CHECKPOINT_PREFIX):
+            return await self.deps.checkpoints.find(digest.removeprefix(CHECKPOINT_PREFIX))
+        return await self.deps.repository.manifest(digest)
 
     async def owes_command(self, digest: str) -> bool:
         return not digest.startswith(CHECKPOINT_PREFIX) and await self.deps.warm_snapshots.owes_command(
@@ -224,6 +230,11 @@ class Sandboxes:
                 source = sandbox.record.paused
             elif source is None:
                 source = await self._source(request)
+            if sandbox.state is FROZEN:
+                origin = sandbox.record.origin
+            else:
+                is_new = sandbox.state is STARTING and not request.paused_epoch
+                origin = changes.only_disks(source) if is_new else source.origin
             if request.reboot:
                 source = Manifest(
                     format_version=source.format_version,
@@ -233,7 +244,9 @@ class Sandboxes:
                     drives=source.drives,
                 )
             owes_command = reusable and await self.owes_command(request.manifest)
-            await sandbox.start(source, request.timeout_seconds, reusable=reusable, owes_command=owes_command)
+            await sandbox.start(
+                source, origin, request.timeout_seconds, reusable=reusable, owes_command=owes_command
+            )
         except (AenvError, OSError) as error:
             # Only these kinds tell the caller something about its request.
             kind = type(error) if isinstance(error, Unsupported | InvalidArgument | NoCapacity) else AenvError

@@ -1,4 +1,4 @@
-"""What a sandbox has done lately: a bounded log, and samples of its use of resources."""
+"""What a sandbox has done lately: its log and commands, and samples of its use of resources."""
 
 import asyncio
 import contextlib
@@ -8,14 +8,15 @@ from collections import deque
 import structlog
 
 from aenv_core.errors import AenvError
+from aenv_core.v1.nodelet_pb2 import History
 from aenv_core.v1.sandbox_pb2 import GetLogsRequest, GetMetricsRequest, LogEntry, Metric
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.runtimes.interface import Strain
 from aenv_nodelet.sandboxes.strain import StrainLog
+from aenv_nodelet.sandboxes.trajectory import Trajectory
 
 log = structlog.get_logger()
 
-MAX_ENTRIES = 100
 MAX_REPLY_ENTRIES = 1000
 MAX_SAMPLES = 240
 # A sample that is no older than this is not taken again.
@@ -25,19 +26,23 @@ CATCH_UP_SECONDS = 1
 
 
 class Journal:
-    def __init__(self, strain: StrainLog, scale: float) -> None:
+    def __init__(self, strain: StrainLog, trajectory: Trajectory, scale: float) -> None:
         self._scale = scale
         self.strain = strain
+        self._trajectory = trajectory
         # Serialized, which takes a tenth of the memory.
-        self._entries: deque[bytes] = deque(maxlen=MAX_ENTRIES)
         self._samples: deque[bytes] = deque(maxlen=MAX_SAMPLES)
         self.asked_at = time.monotonic()
+
+    @property
+    def latest(self) -> Metric | None:
+        return Metric.FromString(self._samples[-1]) if self._samples else None
 
     def note(self, message: str, level: str = "info") -> None:
         getattr(log, "warning" if level == "warn" else level)(message)
         entry = LogEntry(level=level, source="nodelet", message=message[:500])
-        entry.time.GetCurrentTime()
-        self._entries.append(entry.SerializeToString())
+        entry.time.FromNanoseconds((outbox := self._trajectory.outbox).now())
+        outbox.add(History.Item(sandbox_id=self._trajectory.sandbox_id, log=entry))
 
     def measure(self, guest: Guest) -> bool:
         """Notes the guest's strain if the host can see it, and says whether it could."""
@@ -48,11 +53,14 @@ class Journal:
         return False
 
     async def catch_up(self, guest: Guest) -> None:
-        """Gives notice of every process that has been killed for memory so far."""
-        if not self.measure(guest) and not guest.machine.frozen and not guest.held_back:
+        """Gives notice of every process killed for memory so far, and notes the commands that have ended."""
+        measured = self.measure(guest)
+        if not guest.machine.frozen and not guest.held_back:
             with contextlib.suppress(AenvError, TimeoutError):
                 async with asyncio.timeout(CATCH_UP_SECONDS * self._scale):
-                    await self._ask(guest)
+                    if not measured:
+                        await self._ask(guest)
+                    await self._trajectory.catch_up(guest)
         self.strain.tell_kills()
 
     async def sample(self, guest: Guest) -> None:
@@ -60,11 +68,14 @@ class Journal:
         guest.used.clear()
         self.asked_at = time.monotonic()
         self._samples.append((await self._ask(guest)).SerializeToString())
+        await self._trajectory.catch_up(guest)
 
     async def metrics(self, request: GetMetricsRequest, guest: Guest | None) -> list[Metric]:
         if guest and (not self._samples or time.monotonic() - self.asked_at >= FRESH_SECONDS):
             with contextlib.suppress(AenvError):
                 await self.sample(guest)
+        if request.latest:
+            return [latest] if (latest := self.latest) else []
         # Callers give whole seconds, and mean both ends to count.
         start = request.start.seconds
         end = request.end.seconds if request.HasField("end") else float("inf")
@@ -73,15 +84,14 @@ class Journal:
         ]
 
     async def logs(self, request: GetLogsRequest, guest: Guest | None) -> list[LogEntry]:
-        since = request.start.ToNanoseconds()
-        entries = list(map(LogEntry.FromString, self._entries))
+        """Those of envd."""
+        since, entries = request.start.ToNanoseconds(), list[LogEntry]()
         if guest:
             with contextlib.suppress(AenvError):
                 async with guest.asking() as envd:
                     entries += await envd.logs(max(since - 1, 0))
         entries = [entry for entry in entries if entry.time.ToNanoseconds() >= since]
-        entries.sort(key=lambda entry: entry.time.ToNanoseconds())
-        return entries[: min(request.limit or MAX_REPLY_ENTRIES, MAX_REPLY_ENTRIES)]
+        return entries[:MAX_REPLY_ENTRIES]
 
     async def _ask(self, guest: Guest) -> Metric:
         machine = guest.machine

@@ -102,6 +102,10 @@ class Pausing:
             await self._capture_in_turn(disk_only=sandbox.status.disk_only if frozen else disk_only)
         await self.drop_guest()
 
+    async def capture_now(self) -> None:
+        """Of a frozen sandbox, which keeps its guest."""
+        await self._capture_in_turn(disk_only=self._sandbox.status.disk_only)
+
     async def vacate(self) -> None:
         """For a node that is about to stop, where nothing can stay frozen."""
         sandbox, cause = self._sandbox, "its node was stopped"
@@ -200,7 +204,10 @@ class Pausing:
                     await sandbox.capture_and_stop(guest, commit, disk_only=disk_only, patience=patience)
                 undo.pop_all()
         sandbox.report()
+        if disk_only:
+            sandbox.trajectory.close("its sandbox was paused without its memory")
         sandbox.journal.note("captured" if frozen else "paused")
+        self._deps.outbox.hurry()  # it may soon run on another node
 
     async def _capture_in_time(self, guest: Guest) -> None:
         """Is cancelled once the sandbox is no longer frozen."""

@@ -98,6 +98,9 @@ def mark_uncaptured(record: SandboxRecord, cause: AenvError) -> None:
 def mark_captured(record: SandboxRecord, manifest: Manifest, disk_only: bool, loss: str) -> None:
     status = record.sandbox.status
     record.paused.CopyFrom(manifest)
+    if record.origin.disk.layers:
+        record.paused.origin.CopyFrom(record.origin)
+    record.ClearField("origin")
     record.cell_id = status.frozen_because = ""
     status.disk_only, status.memory_lost_because = disk_only, loss
 
@@ -106,6 +109,7 @@ def mark_ended(record: SandboxRecord, reason: EndReason.ValueType, detail: str) 
     status = record.sandbox.status
     status.stopped_at.GetCurrentTime()
     record.ClearField("paused")
+    record.ClearField("origin")
     record.cell_id = status.frozen_because = ""
     status.end_reason, status.end_detail = reason, detail
 

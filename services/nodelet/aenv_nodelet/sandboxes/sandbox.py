@@ -21,7 +21,7 @@ from aenv_nodelet.guests import capturing
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.guests.startup import run_command, start_up
 from aenv_nodelet.layers.cache import Damaged, Lease
-from aenv_nodelet.sandboxes import ahead, records
+from aenv_nodelet.sandboxes import ahead, changes, records
 from aenv_nodelet.sandboxes.delays import DelayAccount
 from aenv_nodelet.sandboxes.deps import SandboxDeps, Tunnel
 from aenv_nodelet.sandboxes.journal import Journal
@@ -42,6 +42,7 @@ from aenv_nodelet.sandboxes.states import (
     state_of,
 )
 from aenv_nodelet.sandboxes.strain import StrainLog
+from aenv_nodelet.sandboxes.trajectory import Trajectory
 from aenv_nodelet.sandboxes.watch import watch
 
 # A snapshot waits this long for envd to say whether anything in the guest waits for a time.
@@ -66,13 +67,17 @@ class Sandbox:
         self.state = state_of(record)
         self.id = record.sandbox.id
         self.owner = Owner(self.id, deps.operations)
-        self.journal = Journal(StrainLog(self.notify, self.status.notices), deps.deadline_scale)
+        self.trajectory = Trajectory(deps.outbox, self.id, record.sandbox.spec.env)
+        self.journal = Journal(
+            StrainLog(self.notify, self.status.notices), self.trajectory, deps.deadline_scale
+        )
         self.guest: Guest | None = None
         self.visitors = 0
         self.tunnels: set[Tunnel] = set()
         self.requests = OpenRequests(self.notify, deps.request_marks, self.id)
-        # On the captured state.
+        # On the captured state, and on the origin.
         self._lease: Lease | None = None
+        self._origin_lease = deps.cache.lease()
         # The background work that belongs to the present state.
         self._watchers: list[asyncio.Task[None]] = []
         # When it was last forked or snapshotted, by `time.monotonic`.
@@ -125,6 +130,7 @@ class Sandbox:
         """Sets up the timers, watchers and lease that the present state needs."""
         self.detach()
         self.guest = guest
+        self._origin_lease.replace(changes.unpublished(self.record.origin, self._deps.cache))
         if self.state in (RUNNING, HIBERNATING):
             self._expiry.set(self._seconds_left(), self.expire)
         else:
@@ -164,7 +170,7 @@ class Sandbox:
         self.carry_on(self.guest)
 
     async def start(
-        self, source: Manifest, timeout_seconds: int, *, reusable: bool, owes_command: bool
+        self, source: Manifest, origin: Manifest, timeout_seconds: int, *, reusable: bool, owes_command: bool
     ) -> None:
         """Thaws its guest if it has one, and otherwise starts one from `source`."""
         identity, guests = self.identity(), self._deps.guests
@@ -176,12 +182,14 @@ class Sandbox:
             if not frozen:
                 guest = await self.start_guest(source, reusable=reusable, owes_command=owes_command)
                 if not source.HasField("machine"):
+                    self.trajectory.close("its sandbox was rebooted")
                     await self._start_up(guest, identity.access_token)
             running = frozen or guest
             assert running
             with self.moving(Verb.START) as record:
                 runtime = running.record.below.machine.runtime
                 records.mark_started(record, running.cell.id, timeout_seconds, runtime)
+                record.origin.CopyFrom(origin)
         except BaseException as error:
             if guest:
                 await guests.stop(guest)
@@ -226,10 +234,12 @@ class Sandbox:
 
     async def roll_back(self, source: Manifest, *, owes_command: bool) -> None:
         """The record names one guest or the other, and a crash clears the guest that it does not name."""
-        old = self.guest
+        if old := self.guest:
+            await self.trajectory.catch_up(old)
         with self.naming_failure(Verb.ROLL_BACK):
             guest = await self.start_guest(source, reusable=True, owes_command=owes_command)
             await self.move_into(guest, Verb.ROLL_BACK)
+        self.trajectory.close("its sandbox was rolled back")
         if old:
             await old.disconnect()
             # The kernel takes long to free a large guest's memory.
@@ -250,13 +260,14 @@ class Sandbox:
             self._deps.records.delete(self.id)
             self._adopt(record)
         guest = self.guest
+        self.trajectory.close(f"its sandbox ended: {detail}")
+        self.journal.note(f"ended: {detail}")
         self.carry_on(None)
         try:
             if guest:
                 await self._deps.guests.stop(guest)
         finally:
             self._index.report(self)
-        self.journal.note(f"ended: {detail}")
 
     async def end_if_damaged(self, damage: Damaged | None) -> None:
         """With the only copy of a part damaged, it can never be stored, and is not safe to run."""
@@ -266,6 +277,7 @@ class Sandbox:
     def discard(self) -> None:
         """Lets go of a copy that has no guest, telling nobody. Operations still in line find it ended."""
         self.record.ClearField("paused")
+        self.record.ClearField("origin")
         self.status.state = ENDED.public
         self._adopt(self.record)
         self.carry_on(None)

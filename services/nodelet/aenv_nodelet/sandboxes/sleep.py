@@ -113,6 +113,8 @@ class Sleep:
         def commit(manifest: Manifest) -> None:
             self._mark_asleep(manifest, held_mib, wake_at() - time.monotonic())
 
+        if sandbox.guest:
+            await sandbox.trajectory.catch_up(sandbox.guest)
         # envd cannot know of a request that is still on its way, as after a lost packet.
         in_use = sandbox.visitors or sandbox.requests.count
         if sandbox.guest and not in_use and all(tunnel.can_park for tunnel in sandbox.tunnels):

@@ -45,6 +45,7 @@ class Verb(enum.Enum):
     ROLL_BACK = "roll back"
     ADJUST = "change"
     CONNECT = "connect to"
+    COMPARE = "list the changes of"
     # The node's own.
     FREEZE = "freeze"
     PUBLISH = "publish"
@@ -59,6 +60,7 @@ _WHILE_RUNNING = {
     Verb.CAPTURE: RUNNING,
     Verb.ROLL_BACK: RUNNING,
     Verb.CONNECT: RUNNING,
+    Verb.COMPARE: RUNNING,
 }
 _WHILE_PAUSED = {Verb.START: RUNNING, Verb.END: ENDED}
 _IN_PLACE = (Verb.START, Verb.ADJUST, Verb.ENTER_EPOCH)
@@ -79,10 +81,22 @@ MOVES: dict[State, dict[Verb, State]] = {
         Verb.PAUSE: CAPTURED,
         Verb.WAKE: RUNNING,
     },
-    FROZEN: {**_WHILE_PAUSED, Verb.FREEZE: FROZEN, Verb.SAVE: CAPTURED, Verb.ENTER_EPOCH: FROZEN},
-    CAPTURED: {**_WHILE_PAUSED, Verb.SAVE: CAPTURED, Verb.PUBLISH: STORED, Verb.ENTER_EPOCH: CAPTURED},
+    FROZEN: {
+        **_WHILE_PAUSED,
+        Verb.FREEZE: FROZEN,
+        Verb.SAVE: CAPTURED,
+        Verb.COMPARE: CAPTURED,
+        Verb.ENTER_EPOCH: FROZEN,
+    },
+    CAPTURED: {
+        **_WHILE_PAUSED,
+        Verb.SAVE: CAPTURED,
+        Verb.COMPARE: CAPTURED,
+        Verb.PUBLISH: STORED,
+        Verb.ENTER_EPOCH: CAPTURED,
+    },
     # The store names a paused state by its epoch, so in a new epoch the state is published again.
-    STORED: {**_WHILE_PAUSED, Verb.SAVE: STORED, Verb.ENTER_EPOCH: CAPTURED},
+    STORED: {**_WHILE_PAUSED, Verb.SAVE: STORED, Verb.COMPARE: STORED, Verb.ENTER_EPOCH: CAPTURED},
     ENDED: {},
 }
 

@@ -65,3 +65,5 @@ async def pause_all(sandboxes: Sandboxes, *, force: bool) -> None:
             async with asyncio.timeout(STALLED_UPLOAD_SECONDS * sandboxes.deps.deadline_scale):
                 while unsettled() >= left:
                     await asyncio.sleep(0.05)
+    with contextlib.suppress(AenvError):
+        await sandboxes.deps.outbox.flush()

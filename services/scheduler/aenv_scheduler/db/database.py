@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, TypeVar
 import alembic.command
 import alembic.config
 import alembic.util
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, make_url
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from aenv_core.config import Settings
@@ -98,6 +99,11 @@ class Database:
                 # SQLAlchemy's own message has the statement's parameters, and so tokens.
                 cause = str(error.orig).partition("\n")[0]
                 raise Unavailable(f"cannot use the scheduler's database: {cause}") from None
+
+
+def upsert(connection: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
+    """An insert that takes `on_conflict_do_update`."""
+    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
 
 
 def _url(settings: Settings) -> URL:

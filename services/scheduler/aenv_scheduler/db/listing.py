@@ -6,14 +6,27 @@ Each filter is a term, and a sandbox has a row in `terms` for each one that it m
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 
-from sqlalchemy import Connection, Select, bindparam, delete, func, insert, select, tuple_, union_all, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Select,
+    bindparam,
+    delete,
+    func,
+    insert,
+    select,
+    tuple_,
+    union_all,
+    update,
+)
 
 from aenv_core.errors import InvalidArgument
 from aenv_core.v1.sandbox_pb2 import Sandbox
 from aenv_core.v1.scheduler_pb2 import ListSandboxesRequest, ListSandboxesResponse
 from aenv_scheduler.db.schema import sandboxes, terms
-from aenv_scheduler.entry import PAUSED, RUNNING, Entry
+from aenv_scheduler.entry import ENDED, PAUSED, RUNNING, STARTING, Entry
 from aenv_scheduler.limits import page_size
 from aenv_scheduler.names import spellings
 
@@ -30,9 +43,36 @@ Place = tuple[int, int]
 
 def place(entry: Entry) -> Place | None:
     """A sandbox's state and start time, or None if the sandbox is not listed."""
-    return (
-        (entry.state, entry.status.started_at.ToMicroseconds()) if entry.state in (RUNNING, PAUSED) else None
-    )
+    return None if entry.state == STARTING else (entry.state, start_of(entry.sandbox))
+
+
+def start_of(sandbox: Sandbox) -> int:
+    """In microseconds. One that failed to start has only its end."""
+    return sandbox.status.started_at.ToMicroseconds() or sandbox.status.stopped_at.ToMicroseconds()
+
+
+def terms_of(sandbox: Sandbox) -> set[bytes]:
+    matched = {_term(), _term(sandbox.template_id), *map(_term, spellings(sandbox.spec.template))}
+    matched.update(_term(*pair) for pair in sandbox.spec.metadata.items())
+    return matched | ({parent_term(sandbox.parent_id)} if sandbox.parent_id else set())
+
+
+def parent_term(parent_id: str) -> bytes:
+    return _term("forked", "from", parent_id)
+
+
+def having(
+    connection: Connection, sandbox_id: ColumnElement[str], metadata: Mapping[str, str]
+) -> list[ColumnElement[bool]]:
+    """Conditions for another table's query. Few sandboxes are looked up first, and many row by row."""
+    conditions: list[ColumnElement[bool]] = []
+    for term in (_term(*pair) for pair in metadata.items()):
+        matching = select(terms.c.sandbox_id).where(terms.c.term == term)
+        if _count_up_to_rare(connection, term) < _RARE:
+            conditions.append(sandbox_id.in_(matching))
+        else:
+            conditions.append(matching.where(terms.c.sandbox_id == sandbox_id).exists())
+    return conditions
 
 
 def move(connection: Connection, sandbox: Sandbox, before: Place | None, after: Place | None) -> None:
@@ -45,19 +85,19 @@ def move(connection: Connection, sandbox: Sandbox, before: Place | None, after: 
     if before is not None:
         connection.execute(_MOVE, {"sandbox": sandbox.id, **values})
         return
-    matched = {_term(), _term(sandbox.template_id), *map(_term, spellings(sandbox.spec.template))}
-    matched.update(_term(*pair) for pair in sandbox.spec.metadata.items())
-    connection.execute(_ADD, [{"sandbox_id": sandbox.id, "term": term, **values} for term in matched])
+    connection.execute(_ADD, [{"sandbox_id": sandbox.id, "term": it, **values} for it in terms_of(sandbox)])
 
 
 def page(connection: Connection, request: ListSandboxesRequest) -> ListSandboxesResponse:
     size = page_size(request.page_size)
     states: set[int] = set(request.states or (RUNNING, PAUSED))
-    if not states <= {RUNNING, PAUSED}:
-        raise InvalidArgument("cannot list sandboxes in that state: only running and paused ones are listed")
+    if not states <= {RUNNING, PAUSED, ENDED}:
+        raise InvalidArgument("cannot list sandboxes in that state: expected running, paused or ended")
     wanted = [_term(*pair) for pair in request.metadata.items()]
     if request.template:
         wanted.append(_term(request.template))
+    if request.parent_id:
+        wanted.append(parent_term(request.parent_id))
     if len(wanted) > 1:
         wanted.sort(key=lambda term: _count_up_to_rare(connection, term))
 
@@ -86,6 +126,8 @@ def page(connection: Connection, request: ListSandboxesRequest) -> ListSandboxes
 def _walk(request: ListSandboxesRequest, wanted: list[bytes], state: int) -> Select[int, str]:
     key = (terms.c.started, terms.c.sandbox_id)
     query = select(*key).where(terms.c.term == wanted[0], terms.c.state == state)
+    if request.sandbox_id:
+        query = query.where(terms.c.sandbox_id == request.sandbox_id.replace("\0", " "))
     if others := wanted[1:]:
         other = terms.alias()
         matching = select(func.count()).where(other.c.sandbox_id == key[1], other.c.term.in_(others))
@@ -107,5 +149,5 @@ def _count_up_to_rare(connection: Connection, term: bytes) -> int:
 
 
 def _term(*words: str) -> bytes:
-    """A filter's hash: no word matches every sandbox, one word a template, and two a pair of metadata."""
+    """A filter's hash. No word matches all, one a template, two a pair of metadata, and three a parent."""
     return hashlib.sha256(json.dumps(words).encode()).digest()[:16]

@@ -33,7 +33,7 @@ sandboxes = Table(
     Index("sandboxes_by_move_due", "move_due"),
 )
 
-# A row for each thing that a running or paused sandbox can be listed by, in the order of listing.
+# A row for each thing that a sandbox can be listed by, in the order of listing.
 terms = Table(
     "terms",
     metadata,
@@ -97,12 +97,36 @@ events = Table(
     Column("event", LargeBinary, nullable=False),
     # 0 until `events.sequence` has given it its place in the stream.
     Column("position", BigInteger, nullable=False),
+    # As in `event`, to filter by.
+    Column("type", Integer, nullable=False, server_default="0"),
+    Column("fault", Boolean, nullable=False, server_default="0"),
     Index("events_by_sandbox", "sandbox_id", "id"),
     Index("events_by_position", "position", "id"),
 )
 
 # One row: the last position that was given out.
 stream = Table("stream", metadata, Column("position", BigInteger, nullable=False))
+
+# A sandbox's commands and log entries, which go when its events do. Times are in nanoseconds.
+history = Table(
+    "history",
+    metadata,
+    Column("sandbox_id", Text, primary_key=True),
+    Column("kind", Integer, primary_key=True),
+    Column("time", BigInteger, primary_key=True),
+    # When the node last wrote the item.
+    Column("revision", BigInteger, nullable=False),
+    Column("item", LargeBinary, nullable=False),
+)
+
+# The overview's figures, for each five seconds of the last hour.
+tallies = Table(
+    "tallies",
+    metadata,
+    Column("slot", BigInteger, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("value", BigInteger, nullable=False),
+)
 
 # Requests that came with an idempotency key, and their replies.
 idempotency_keys = Table(

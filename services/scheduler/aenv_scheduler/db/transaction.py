@@ -30,6 +30,11 @@ def find(connection: Connection, sandbox_id: str) -> Entry | None:
     return _entry(row) if row else None
 
 
+def find_many(connection: Connection, sandbox_ids: Iterable[str]) -> dict[str, Entry]:
+    query = select(sandboxes).where(sandboxes.c.id.in_(set(filter(_ID.fullmatch, sandbox_ids))))
+    return {row.id: _entry(row) for row in connection.execute(query)}
+
+
 class _Before(NamedTuple):
     columns: dict[str, object] | None = None
     node_id: str = ""
@@ -61,7 +66,7 @@ class Transaction:
         self._entries.append((entry, _Before()))
 
     def remove(self, entry: Entry) -> None:
-        """Forgets a locked entry that is not listed, with its events."""
+        """Forgets a locked entry that neither runs nor is paused, with its events and history."""
         self._removed.add(entry.id)
 
     def save(self) -> None:
@@ -75,7 +80,8 @@ class Transaction:
             columns = _columns(entry)
             if entry.id in self._removed:
                 connection.execute(delete(sandboxes).where(sandboxes.c.id == entry.id))
-                connection.execute(delete(schema.events).where(schema.events.c.sandbox_id == entry.id))
+                for table in (schema.events, schema.history, schema.terms):
+                    connection.execute(delete(table).where(table.c.sandbox_id == entry.id))
             elif columns == before.columns:
                 continue
             else:

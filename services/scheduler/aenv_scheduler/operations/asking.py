@@ -13,7 +13,7 @@ from aenv_core.v1.sandbox_pb2 import Sandbox
 from aenv_core.v1.scheduler_pb2 import Event
 from aenv_scheduler.db import events
 from aenv_scheduler.dependencies import Dependencies
-from aenv_scheduler.entry import STARTING, Entry
+from aenv_scheduler.entry import Entry
 
 _RETRY_SECONDS = 0.2
 
@@ -25,10 +25,7 @@ async def read_events(deps: Dependencies, sandbox_id: str) -> list[Event]:
         return await deps.database.read(lambda connection: events.of_sandbox(connection, sandbox_id))
 
     deadline = time.monotonic() + deps.timeouts.verdict
-    await deps.directory.until_trusted()
-    entry = await deps.directory.find(sandbox_id)
-    if entry is None or entry.state == STARTING:
-        raise NotFound(f"the sandbox {sandbox_id[:64]} was not found, or ended over a day ago")
+    entry = await deps.directory.remembered(sandbox_id)
     cause, found = await catch_up(deps, entry, 0), await read()
     if not cause or any(event.platform_fault for event in found):
         return found

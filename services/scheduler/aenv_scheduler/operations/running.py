@@ -139,7 +139,7 @@ async def roll_back(deps: Dependencies, request: pb.RollbackSandboxRequest) -> E
             now.merge(entry.node_id, status)
             if now.state != ENDED:
                 event = pb.Event(sandbox_id=now.id, type=pb.EVENT_TYPE_ROLLED_BACK, detail=snapshot.id)
-                event.node_id = entry.node_id
+                event.node_id, event.epoch = entry.node_id, now.epoch
                 event.time.GetCurrentTime()
                 now.events.append(event)
 

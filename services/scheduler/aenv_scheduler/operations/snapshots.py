@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from aenv_core.errors import AenvError, AlreadyExists, InvalidArgument, NotFound, TimedOut, Unavailable
 from aenv_core.v1 import scheduler_pb2 as pb
@@ -25,7 +25,9 @@ async def create(
     name = names.parse(request.name) if request.name else None
     if name and name.is_snapshot_id:
         raise InvalidArgument(f"cannot name a snapshot {name.name}: that has the form of a snapshot's id")
-
+    limits.check_metadata(request.metadata, limits.MAX_SNAPSHOT_PAIRS, limits.MAX_SNAPSHOT_METADATA_BYTES)
+    if request.HasField("retention_seconds"):
+        limits.check_retention(request.retention_seconds)
     tagged = name.tagged if name else ""
 
     async def capture(entry: Entry, snapshot_id: str) -> Ref:
@@ -36,15 +38,13 @@ async def create(
             captured = await nodelet.Capture(order, timeout=deps.timeouts.transfer)
         if hung_up.is_set() and not request.idempotency_key:
             raise Unavailable(f"did not keep the snapshot of sandbox {entry.id}: the caller has hung up")
-        return snapshot_refs.new(
-            snapshot_id, entry.sandbox, tagged, captured.manifest, disk_only=request.disk_only
-        )
+        return snapshot_refs.new(snapshot_id, entry.sandbox, tagged, captured.manifest, request)
 
     async def checkpoint(call: IdempotentCall) -> pb.Snapshot:
         async def take(entry: Entry) -> pb.Snapshot:
             if name:
                 await _check_not_a_template(deps, name)
-            return await checkpoints.take(deps, entry, tagged, request.disk_only, call, hung_up)
+            return await checkpoints.take(deps, entry, tagged, request, call, hung_up)
 
         return await while_running(deps, request.sandbox_id, "snapshot", take)
 
@@ -94,33 +94,61 @@ async def page(deps: Dependencies, request: pb.ListSnapshotsRequest) -> pb.ListS
         raise InvalidArgument("cannot list snapshots: the page token is not one that a listing gave")
     if not re.fullmatch(r"[a-z0-9]{0,64}", request.sandbox_id):
         return pb.ListSnapshotsResponse()
-    if request.name:
-        refs = await _named(deps, names.parse(request.name))
-        refs = [ref for ref in refs if request.sandbox_id in ("", ref.labels["sandbox_id"])]
-        refs = sorted((ref for ref in refs if id_of(ref) > request.page_token), key=id_of)
-        refs, last = refs[:size], id_of(refs[size - 1]) if len(refs) > size else ""
-    else:
-        prefix = f"taken/{request.sandbox_id}/" if request.sandbox_id else "snapshots/"
-        after = request.page_token and prefix + request.page_token
-        held = await deps.database.read(lambda c: checkpoint_rows.after(c, request.page_token))
-        listed = await deps.store.ListRefs(
-            ListRefsRequest(prefix=prefix, after=after, limit=size), timeout=deps.timeouts.call
+    limits.check_metadata(request.metadata)
+
+    def matches(ref: Ref) -> bool:
+        labelled = request.metadata.items() <= snapshot_refs.metadata_of(ref).items()
+        return (
+            labelled
+            and request.sandbox_id in ("", ref.labels["sandbox_id"])
+            and id_of(ref) > request.page_token
         )
-        last = id_of(listed.refs[-1]) if listed.more else ""
-        refs = _with_checkpoints(listed.refs, held, request.sandbox_id, last)
-        refs, last = refs[:size], id_of(refs[size - 1]) if len(refs) > size else last
+
+    if request.name:
+        refs, last = await _named(deps, names.parse(request.name)), ""
+    else:
+        held = await deps.database.read(lambda c: checkpoint_rows.after(c, request.page_token))
+        stored, last = await _stored(deps, request, size, matches)
+        refs = _with_checkpoints(stored, held, last)
+    refs = sorted(filter(matches, refs), key=id_of)
+    refs, last = refs[:size], id_of(refs[size - 1]) if len(refs) > size else last
     named = await asyncio.gather(*(_has_its_name(deps, ref) for ref in refs))
     return pb.ListSnapshotsResponse(snapshots=map(snapshot_refs.describe, refs, named), next_page_token=last)
 
 
-def _with_checkpoints(stored: Sequence[Ref], held: list[Checkpoint], sandbox_id: str, last: str) -> list[Ref]:
-    """In order, and up to the id `last` if there is one."""
+async def delete_expired(deps: Dependencies, now: float) -> None:
+    async for ref in deps.templates.walk(snapshot_refs.EXPIRING):
+        if snapshot_refs.expiry_of(ref) > now:
+            return
+        if not await checkpoints.delete(deps, id_of(ref)):
+            await _remove(deps, ref)
+
+
+async def _stored(
+    deps: Dependencies, request: pb.ListSnapshotsRequest, size: int, matches: Callable[[Ref], bool]
+) -> tuple[list[Ref], str]:
+    """At least `size` that match if there are as many, and the last id that was seen if more follow."""
+    prefix = f"taken/{request.sandbox_id}/" if request.sandbox_id else "snapshots/"
+    if request.metadata and not request.sandbox_id:
+        prefix = snapshot_refs.folder_of(min(request.metadata.items()))
+    refs, last = list[Ref](), request.page_token
+    while True:
+        query = ListRefsRequest(prefix=prefix, after=last and prefix + last, limit=size)
+        listed = await deps.store.ListRefs(query, timeout=deps.timeouts.call)
+        refs += filter(matches, listed.refs)
+        last = id_of(listed.refs[-1]) if listed.more else ""
+        if not last or len(refs) >= size:
+            return refs, last
+
+
+def _with_checkpoints(stored: Sequence[Ref], held: list[Checkpoint], last: str) -> list[Ref]:
+    """Up to the id `last`, if there is one."""
     refs = {id_of(ref): ref for ref in stored}
     for one in held:
         refs.pop(one.id, None)
-        if one.is_there and sandbox_id in ("", one.ref.labels["sandbox_id"]) and one.id <= (last or one.id):
+        if one.is_there and one.id <= (last or one.id):
             refs[one.id] = one.ref
-    return sorted(refs.values(), key=id_of)
+    return list(refs.values())
 
 
 async def _named(deps: Dependencies, name: names.Name) -> list[Ref]:

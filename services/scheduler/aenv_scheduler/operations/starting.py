@@ -180,16 +180,23 @@ async def fork(
     deps: Dependencies, request: pb.ForkSandboxRequest, hung_up: asyncio.Event
 ) -> pb.ForkSandboxResponse:
     limits.check_fork_count(request.count)
+    if len(request.children) not in (0, request.count):
+        raise InvalidArgument(
+            f"cannot fork {request.count} children with the metadata and variables of {len(request.children)}"
+        )
     seconds = limits.timeout(request.timeout_seconds, request.HasField("timeout_seconds"))
 
     async def copy(parent: Entry, call: IdempotentCall) -> pb.ForkSandboxResponse:
-        spec = _child_spec(parent.sandbox.spec, request, deps.images.metadata_key)
-        children = [_new_sandbox(spec, parent.sandbox.template_id) for _ in range(request.count)]
+        common = _overlaid(parent.sandbox.spec, request, deps.images.metadata_key)
+        specs = [_overlaid(common, own, deps.images.metadata_key) for own in request.children]
+        children = [_new_sandbox(it, parent.sandbox.template_id) for it in specs or [common] * request.count]
         for child in children:
             child.parent_id, child.node_id = parent.id, parent.node_id
 
         def deliver(transaction: Transaction) -> pb.ForkSandboxResponse:
             entries = transaction.lock(child.id for child in children)
+            for sandbox in (*children, *(entry.sandbox for entry in entries.values())):
+                sandbox.forked_at.CopyFrom(reply.captured_at)
             response = pb.ForkSandboxResponse()
             for child, result in zip(children, reply.children, strict=True):
                 try:
@@ -224,7 +231,9 @@ async def fork(
     return response
 
 
-def _child_spec(parent: SandboxSpec, request: pb.ForkSandboxRequest, image_key: str) -> SandboxSpec:
+def _overlaid(
+    parent: SandboxSpec, request: pb.ForkSandboxRequest | pb.ForkSandboxRequest.Child, image_key: str
+) -> SandboxSpec:
     if request.metadata.get(image_key) not in (None, parent.metadata.get(image_key)):
         raise InvalidArgument(
             f"cannot fork with another metadata {image_key}: a child has its parent's image"
@@ -260,12 +269,13 @@ async def _spread(
     """Captures the parent once, and creates each child from that. Leaves each one's node in `children`."""
     async with deps.fleet.calling(parent.node_id) as nodelet:
         order = nodelet_pb2.CaptureRequest(target=parent.target)
-        manifest = (await nodelet.Capture(order, timeout=deps.timeouts.transfer)).manifest
+        captured = await nodelet.Capture(order, timeout=deps.timeouts.transfer)
     size = parent.sandbox.spec.resources
     need = Requirements(size.cpu_count, size.memory_mib, runtime_of(parent.status.runtime))
 
     async def place(child: Sandbox) -> nodelet_pb2.NodeForkResponse.Child:
-        start = nodelet_pb2.StartRequest(sandbox=child, manifest=manifest, timeout_seconds=seconds)
+        child.forked_at.CopyFrom(captured.captured_at)
+        start = nodelet_pb2.StartRequest(sandbox=child, manifest=captured.manifest, timeout_seconds=seconds)
         try:
             status = await _start_somewhere(deps, start, need, claim, hung_up)
         except AenvError as error:
@@ -275,7 +285,8 @@ async def _spread(
 
     async with asyncio.TaskGroup() as group:
         placing = [group.create_task(place(child)) for child in children]
-    return nodelet_pb2.NodeForkResponse(children=[task.result() for task in placing])
+    results = [task.result() for task in placing]
+    return nodelet_pb2.NodeForkResponse(children=results, captured_at=captured.captured_at)
 
 
 def _new_sandbox(spec: SandboxSpec, template_id: str) -> Sandbox:

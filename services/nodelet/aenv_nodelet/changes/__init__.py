@@ -1,0 +1,1 @@
+"""Which files differ between two disks, judged by their layers and with no kernel mounting them."""
