@@ -1,16 +1,12 @@
-"""Prepare a task once, fork it for each rollout, and score each attempt.
-
-Needs only the `e2b` package, and the variables that `aenv env` prints.
-"""
+"""Prepare a task once, fork it for each rollout, and score each attempt. It times each step."""
 
 import contextlib
 import os
-import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from e2b import CommandExitException, Sandbox
+from aenv import CommandExitException, PlatformFault, Sandbox
 
 TASK = "/home/user/task"
 # The seconds that any one step may take. The SDK's own 60 are too few on an emulated host.
@@ -108,36 +104,32 @@ def prepare(sandbox: Sandbox) -> None:
     count(sandbox)
 
 
-def rollout(child: Sandbox, patch: str) -> tuple[float, int]:
-    child.files.write(f"{TASK}/middle.py", SOURCE.format(patch))
-    return reward(child), count(child)
+def rollout(child: Sandbox | Exception, patch: str) -> str:
+    try:
+        if isinstance(child, Exception):
+            raise child
+        with child:
+            child.files.write(f"{TASK}/middle.py", SOURCE.format(patch))
+            return f"reward {reward(child)}  count {count(child):<4} return {patch}"
+    except PlatformFault as fault:
+        return f"masked, as {fault}"
 
 
 def main() -> None:
-    if not (os.environ.get("E2B_API_URL") and os.environ.get("E2B_SANDBOX_URL")):
-        sys.exit('Point the SDK to your cluster first: eval "$(aenv env)"')
-
-    with contextlib.ExitStack() as sandboxes:
+    job = {"job": f"example-{os.getpid()}-{time.time_ns()}"}
+    try:
         with step("create"):
-            parent = Sandbox.create("base", timeout=3600, request_timeout=PATIENCE)
-            sandboxes.callback(parent.kill)
+            parent = Sandbox.create("base", timeout=3600, metadata=job, request_timeout=PATIENCE)
         with step("prepare the task"):
             prepare(parent)
         print(f"  before any patch the reward is {reward(parent)}, and the count is {count(parent)}")
 
         with step(f"fork {len(PATCHES)} children"):
-            forks = parent.fork(count=len(PATCHES), timeout=3600)
-        children = [fork for fork in forks if isinstance(fork, Sandbox)]
-        for child in children:
-            sandboxes.callback(child.kill)
-        for fork in forks:
-            if isinstance(fork, Exception):
-                raise fork
-
+            children = parent.fork(count=len(PATCHES), timeout=3600)
         with step("patch and test each"), ThreadPoolExecutor(AT_ONCE) as pool:
             results = list(pool.map(rollout, children, PATCHES))
-        for patch, (score, inherited) in zip(PATCHES, results, strict=True):
-            print(f"  reward {score}  count {inherited:<4} return {patch}")
+        for result in results:
+            print(f"  {result}")
 
         before = count(parent)
         with step("pause the parent"):
@@ -148,6 +140,8 @@ def main() -> None:
         time.sleep(1)
         print(f"  still counting: {before} before the pause, {after} after it, then {count(parent)}")
         print(f"  files changed in the parent: {len(run(parent, 'git status --short').splitlines())}")
+    finally:
+        Sandbox.kill_all(job, request_timeout=PATIENCE)
 
 
 if __name__ == "__main__":

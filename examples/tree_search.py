@@ -1,16 +1,12 @@
 """Search for the patches that make a test suite pass, with fork and rollback.
 
-Each round snapshots the best state so far. A few forks share the candidate patches, and each rolls back to
-the snapshot before every try. A try that the platform spoiled is masked and made again, never scored zero.
-
-Needs only the `e2b` package, and the variables that `aenv env` prints.
+Each round checkpoints the best state so far. A few forks share the candidate patches, and each rolls back to
+the checkpoint before every try. A try that the platform spoiled is masked and made again, never scored zero.
 """
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
-from e2b import Sandbox
+from aenv import PlatformFault, Sandbox
 
 WIDTH = 2
 TRIES = 3
@@ -29,39 +25,24 @@ BEST_SCORE = 3
 # A model would propose these, as scripts for sed.
 PATCHES = ["s/- [$]2/+ $2/", "s/- [$]2/* $2/", r"s/\* 2/\/ 2/", 's/"$1" 0/"$1" "$2"/']
 
-# The SDK has no call for what aenv adds.
-api = httpx.Client(
-    base_url=os.environ["E2B_API_URL"], headers={"X-API-Key": os.environ["E2B_API_KEY"]}, timeout=PATIENCE
-)
-
 
 def attempt(sandbox: Sandbox, snapshot: str, patch: str) -> int:
     """Leaves the sandbox in the snapshot's state with the patch applied, and returns its score."""
-    api.post(f"/sandboxes/{sandbox.sandbox_id}/rollback", json={"snapshotID": snapshot}).raise_for_status()
+    sandbox.rollback(snapshot)
     done = sandbox.commands.run(
         'sed -i "$PATCH" lib.sh; sh tests.sh', envs={"PATCH": patch}, timeout=PATIENCE
     )
     return len(done.stdout.split())
 
 
-def is_platform_fault(sandbox: Sandbox) -> bool:
-    events = api.get(f"/sandboxes/{sandbox.sandbox_id}/events").raise_for_status().json()
-    return any(event["platformFault"] for event in events)
-
-
 def explore(worker: Sandbox, snapshot: str, patches: list[str]) -> dict[str, int]:
-    """The score of each patch, less those that are masked."""
-    scores = {}
+    """The score of each patch, or none if they are masked."""
     try:
-        for patch in patches:
-            scores[patch] = attempt(worker, snapshot, patch)
-    except Exception:
-        if not is_platform_fault(worker):
-            raise
-        print(f"masked {len(patches) - len(scores)} tries: the platform ended their sandbox")
-    finally:
-        worker.kill()
-    return scores
+        with worker:
+            return {patch: attempt(worker, snapshot, patch) for patch in patches}
+    except PlatformFault as fault:
+        print(f"masked {len(patches)} tries: {fault}")
+        return {}
 
 
 def score_all(root: Sandbox, snapshot: str, patches: list[str]) -> dict[str, int]:
@@ -83,7 +64,7 @@ def main() -> None:
         root.files.write("tests.sh", TESTS)
         patches, score = list(PATCHES), 0
         while patches and score < BEST_SCORE:
-            snapshot = root.create_snapshot().snapshot_id
+            snapshot = root.checkpoint(retention=3 * PATIENCE).snapshot_id
             try:
                 scores = score_all(root, snapshot, patches)
                 best = max(scores, key=scores.__getitem__)

@@ -1,7 +1,40 @@
-"""Clients of a cluster for Python programs. They use only the gateway's public API, with the user's key."""
+"""E2B's SDK for an aenv cluster, with what aenv adds. docs/reference/python.md is its manual.
 
-from aenv_core.errors import AenvError
+It has every name that `e2b` has. It uses only the gateway's public API, with the user's key.
+"""
 
+from typing import TYPE_CHECKING
 
-class PlatformFault(AenvError):
-    """The platform broke a rollout, so its result says nothing of the policy: run it again."""
+import e2b
+
+# Of two imports of one name, mypy goes by the first, and Python by the last.
+# isort: off
+if TYPE_CHECKING:
+    from aenv.async_sandbox import AsyncSandbox
+    from aenv.bound import E2B
+    from aenv.sandbox import Sandbox
+from e2b import *  # type: ignore[assignment]  # noqa: F403
+from aenv.async_sandbox import AsyncSandbox
+from aenv.bound import E2B, AsyncSecret, AsyncTemplate, AsyncVolume, Secret, Template, Volume
+from aenv.faults import ClusterFull, ClusterUnavailable, PlatformFault
+from aenv.records import Change, Command, Event
+from aenv.sandbox import Sandbox
+
+__all__ = [
+    "E2B",
+    "AsyncSandbox",
+    "AsyncSecret",
+    "AsyncTemplate",
+    "AsyncVolume",
+    "Change",
+    "ClusterFull",
+    "ClusterUnavailable",
+    "Command",
+    "Event",
+    "PlatformFault",
+    "Sandbox",
+    "Secret",
+    "Template",
+    "Volume",
+]
+__all__ += e2b.__all__

@@ -1,279 +1,178 @@
-"""One sandbox, through the gateway: its life, its processes, and who is to blame when a call fails.
+"""`Sandbox`: E2B's, with what aenv adds. `async_sandbox` is its twin."""
 
-A guest can forge any reply of its envd, and cut any connection to it. So a `PlatformFault` rests only on
-the sandbox's events, or on a gateway that does not answer.
-"""
+import builtins
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar, Unpack, overload
 
-import asyncio
-import base64
-import contextlib
-import functools
-import json
-import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Self
+import e2b
+from e2b.connection_config import ApiParams, ConnectionConfig
+from e2b.sandbox.main import SandboxOpts
 
-import httpx
+from aenv import calls, guard, replies
+from aenv.calls import ChildPairs, Pairs
+from aenv.cluster import OnCluster
+from aenv.faults import PlatformFault
+from aenv.records import Change, Command, Event
 
-from aenv import PlatformFault
-from aenv_cli.client import api, envd, route
-from aenv_cli.client.api import CONNECT_SECONDS
-from aenv_cli.client.login import Login
-from aenv_core.errors import AenvError, NotFound
-from aenv_core.guest import TOOLS_MOUNT
-
-# How long a sandbox outlives a client that has crashed.
-LEASE_SECONDS = 300
-# How long a gateway or a node may be away before the trial is given up.
-PATIENCE_SECONDS = 60
-_RETRY_SECONDS = 1
-_QUOTED_BYTES = 2000
-_FULL = "maximum number of concurrent"
-# The ends that a guest brings on itself. It can neither kill its sandbox nor let the lease run out.
-_OWN_ENDS = ("out_of_memory", "guest_crashed")
-# Loading the authorities takes long enough to hold up other trials.
-_tls = functools.cache(Login.tls)
+T = TypeVar("T")
 
 
-class NotStarted(AenvError):
-    """envd refused to start a process, as for a user or a folder that the sandbox lacks."""
+class Sandbox(OnCluster, e2b.Sandbox):
+    """A call that the platform breaks raises `PlatformFault`, and so does the end of a `with` block."""
 
+    def __init__(self, **opts: Unpack[SandboxOpts]) -> None:
+        super().__init__(**opts)
+        self._judge = guard.watch_over(self, _WITH_TWO_FORMS)
 
-@dataclass(frozen=True)
-class Command:
-    argv: Sequence[str]
-    user: str = ""
-    cwd: str = ""
-    env: Mapping[str, str] = field(default_factory=dict)
-    # Those of the sandbox's variables that the process does not get.
-    unset: Sequence[str] = ()
-    tag: str = ""
-    stdin: bool = False
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.kill()
+        if isinstance(error, Exception | None) and not isinstance(error, PlatformFault):
+            self.check()
 
     @classmethod
-    def of_tools(cls, script: str, *arguments: str, stdin: bool = False) -> Self:
-        """A script for the tools drive's BusyBox, as root, so that it needs nothing of the image."""
-        argv = [f"{TOOLS_MOUNT}/bin/sh", "-ec", script, "sh", *arguments]
-        env, unset = {"PATH": f"{TOOLS_MOUNT}/bin"}, ["LD_PRELOAD", "LD_LIBRARY_PATH"]
-        return cls(argv, "0:0", "/", env, unset, stdin=stdin)
+    def create_from(cls, order: Mapping[str, object], **opts: Unpack[ApiParams]) -> Self:
+        """Creates a sandbox from a body of `POST /v2/sandboxes`, for fields that `create` lacks."""
+        params = cls._resolve_api_params(**opts)
+        return cls(**replies.options(cls._perform(calls.create(order), **params), params))
+
+    @overload  # type: ignore[misc]
+    def fork(
+        self,
+        timeout: int | None = None,
+        count: int | None = None,
+        *,
+        spread: bool = False,
+        metadata: ChildPairs = None,
+        envs: ChildPairs = None,
+        **opts: Unpack[ApiParams],
+    ) -> builtins.list[Self | Exception]: ...
+
+    @overload
+    @staticmethod
+    def fork(
+        sandbox_id: str,
+        timeout: int | None = None,
+        count: int | None = None,
+        logger: logging.Logger | None = None,
+        *,
+        spread: bool = False,
+        metadata: ChildPairs = None,
+        envs: ChildPairs = None,
+        **opts: Unpack[ApiParams],
+    ) -> "builtins.list[Sandbox | Exception]": ...
+
+    @guard.with_class_form("_cls_fork_sandbox")  # type: ignore[misc]
+    def fork(self, *arguments: Any, **options: Any) -> Any:
+        """Copies the sandbox with its memory, up to 128 times. Gives a sandbox or an error for each child.
+
+        `metadata` and `envs` are laid over the parent's: one mapping for all children, or a list with one for
+        each. With `spread` the children start on any node.
+        """
+        options |= self.connection_config.get_api_params(**options)
+        return self._fork(self.sandbox_id, *arguments, **options)
+
+    def checkpoint(
+        self,
+        name: str | None = None,
+        *,
+        metadata: Pairs | None = None,
+        retention: int | None = None,
+        durable: bool = False,
+        **opts: Unpack[ApiParams],
+    ) -> e2b.SnapshotInfo:
+        """Takes a snapshot, to be kept for `retention` seconds. It waits for the store only if `durable`."""
+        return self._ask(calls.checkpoint(self.sandbox_id, name, metadata, retention, durable), opts)
+
+    def rollback(self, snapshot: e2b.SnapshotInfo | str, **opts: Unpack[ApiParams]) -> None:
+        """Returns the sandbox to a snapshot or template. This object keeps working."""
+        self._ask(calls.rollback(self.sandbox_id, snapshot), opts)
+
+    def check(self) -> builtins.list[Event]:
+        """Raises PlatformFault if the rollout must be masked, and otherwise gives its events."""
+        return self._judge.check()
+
+    def events(self, **opts: Unpack[ApiParams]) -> builtins.list[Event]:
+        """What has happened to the sandbox, oldest first, platform faults included."""
+        return self._perform(calls.events(self.sandbox_id), **self.connection_config.get_api_params(**opts))
+
+    def history(self, *, inherited: bool = False, **opts: Unpack[ApiParams]) -> builtins.list[Command]:
+        """The commands that it ran, oldest first. With `inherited`, its ancestors' come before them."""
+        return self._ask(calls.history(self.sandbox_id, inherited), opts)
+
+    def changes(
+        self, path: str = "/", *, since: e2b.SnapshotInfo | str | None = None, **opts: Unpack[ApiParams]
+    ) -> builtins.list[Change]:
+        """The files under `path` that have changed since it was created or forked, or since a snapshot."""
+        return self._ask(calls.changes(self.sandbox_id, path, since), opts)
+
+    @classmethod
+    def kill_all(cls, metadata: Pairs, **opts: Unpack[ApiParams]) -> int:
+        """Ends every running or paused sandbox that has all these pairs, and says how many."""
+        return cls._perform(calls.delete_all("sandboxes", metadata), **opts)
+
+    @classmethod
+    def delete_snapshots(cls, metadata: Pairs, **opts: Unpack[ApiParams]) -> int:
+        """Deletes every snapshot that has all these pairs, and says how many."""
+        return cls._perform(calls.delete_all("snapshots", metadata), **opts)
+
+    @classmethod
+    def watch_events(
+        cls,
+        metadata: Pairs | None = None,
+        *,
+        types: Sequence[str] = (),
+        after: int | None = None,
+        **opts: Unpack[ApiParams],
+    ) -> Iterator[Event]:
+        """The events of all sandboxes that match, with no gap: from now on, or `after` a position."""
+        config = ConnectionConfig(**cls._resolve_api_params(**opts))
+
+        def follow(position: int) -> Iterator[Event]:
+            while True:
+                events, position = guard.patiently(calls.events_after(position, metadata, types), config)
+                yield from events
+
+        return follow(cls._perform(calls.position(), **opts) if after is None else after)
+
+    @classmethod
+    def _fork(
+        cls,
+        sandbox_id: str,
+        timeout: int | None = None,
+        count: int | None = None,
+        logger: logging.Logger | None = None,
+        *,
+        spread: bool = False,
+        metadata: ChildPairs = None,
+        envs: ChildPairs = None,
+        **opts: Unpack[ApiParams],
+    ) -> builtins.list[Self | Exception]:
+        params = cls._resolve_api_params(**opts)
+        call = calls.fork(sandbox_id, timeout, count, spread, metadata, envs)
+        return [
+            cls(**replies.options(it["sandbox"], params, logger))
+            if "sandbox" in it
+            else replies.failure(it["error"])
+            for it in call.perform(ConnectionConfig(logger=logger, **params))
+        ]
+
+    # E2B's name for `Sandbox.fork(id)`.
+    _cls_fork_sandbox = _fork
+
+    @classmethod
+    def _perform(cls, call: calls.Call[T], **opts: Unpack[ApiParams]) -> T:
+        config = ConnectionConfig(**cls._resolve_api_params(**opts))
+        result: T = guard.Judge(lambda: config).call(call.perform, config)
+        return result
+
+    def _ask(self, call: calls.Call[T], opts: ApiParams) -> T:
+        config = ConnectionConfig(**self.connection_config.get_api_params(**opts))
+        result: T = self._judge.call(call.perform, config)
+        return result
 
 
-class Sandbox:
-    def __init__(self, login: Login) -> None:
-        self.id = ""
-        self._login = login
-        self._token = ""
-        self._fault = ""
-        self._renewing: asyncio.Task[None] | None = None
-        # A pool of its own, since httpx scans its whole pool for each request.
-        self._http = httpx.AsyncClient(
-            base_url=login.url,
-            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
-            limits=httpx.Limits(max_connections=None),
-            verify=_tls(login),
-            trust_env=not login.is_local,
-        )
-
-    async def create(self, spec: Mapping[str, object], on_full: Callable[[], None]) -> None:
-        """Waits for room for any time. Needs no idempotency key: a lost reply's sandbox is ended."""
-        body = {**spec, "timeout": LEASE_SECONDS, "autoPause": False}
-        made = await self._call("POST", "/v2/sandboxes", body, on_full)
-        self.id, self._token = made["sandboxID"], made["envdAccessToken"]
-        self._renewing = asyncio.create_task(self._renew())
-
-    async def aclose(self) -> None:
-        """Kills the sandbox. If that fails, the end of its lease does."""
-        try:
-            if self._renewing:
-                self._renewing.cancel()
-                with contextlib.suppress(AenvError, TimeoutError):
-                    async with asyncio.timeout(CONNECT_SECONDS):
-                        await self._call("DELETE", route("/sandboxes/{}", self.id))
-        finally:
-            await self._http.aclose()
-
-    async def set_egress(self, policy: Mapping[str, object]) -> None:
-        async with self._blaming():
-            await self._call("PUT", route("/sandboxes/{}/network", self.id), policy)
-
-    async def check(self) -> str:
-        """Raises if the platform has broken the sandbox. Returns the reason if the guest has ended it."""
-        reason = ""
-        if not self._fault:
-            try:
-                events = await self._call("GET", route("/sandboxes/{}/events", self.id))
-            except (NotFound, PlatformFault) as error:
-                self._fault = str(error)
-            else:
-                reason = next((event["reason"] for event in events if "reason" in event), "")
-                blamed = [event for event in events if event["platformFault"]]
-                if (reason and reason not in _OWN_ENDS) or (events and events[-1]["type"] == "paused"):
-                    blamed.append(events[-1])
-                for event in blamed[:1]:
-                    self._fault = ", ".join(filter(None, map(event.get, ("type", "reason", "detail"))))
-        if self._fault:
-            raise PlatformFault(f"the platform broke sandbox {self.id}: {self._fault}")
-        return reason
-
-    @contextlib.asynccontextmanager
-    async def start(self, command: Command) -> AsyncIterator["Process"]:
-        """The process runs on after the block, as one of `docker exec` does when its client has gone."""
-        program, *arguments = command.argv
-        config = {"cmd": program, "args": arguments, "cwd": command.cwd}
-        variables = {"envs": dict(command.env), "unsetEnvs": command.unset}
-        message = json.dumps({"process": config | variables, "tag": command.tag, "stdin": command.stdin})
-        content = envd.FRAME_HEAD.pack(0, len(message)) + message.encode()
-        async with self._blaming():
-            try:
-                reply = await self._to_envd("Start", "application/connect+json", content, command.user)
-            except httpx.HTTPError as error:
-                # The gateway answers for a guest that does not. A request that it lost leaves no event.
-                raise PlatformFault(self._silence(error)) from None
-            async with contextlib.aclosing(reply), contextlib.aclosing(_events(reply)) as events:
-                with envd.checking():
-                    pid = int((await anext(events))["start"]["pid"])
-                yield Process(functools.partial(self._tell, pid), events)
-
-    async def _tell(self, pid: int, method: str, fields: Mapping[str, object]) -> bool:
-        content = json.dumps({"process": {"pid": pid}, **fields}).encode()
-        async with contextlib.aclosing(await self._to_envd(method, "application/json", content)) as reply:
-            if reply.is_success:
-                await _start_of(reply)
-            return reply.is_success
-
-    async def _to_envd(
-        self, method: str, content_type: str, content: bytes, user: str = ""
-    ) -> httpx.Response:
-        """Tries again only while the request cannot have reached envd."""
-        headers = envd.headers(self.id, self._token, content_type, user) | {"Keepalive-Ping-Interval": "50"}
-        request = self._http.build_request(
-            "POST", f"/process.Process/{method}", headers=headers, content=content
-        )
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while True:
-            try:
-                reply = await self._http.send(request, stream=True)
-            except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-                if time.monotonic() > deadline:
-                    raise PlatformFault(self._silence(error)) from None
-            else:
-                if reply.status_code not in (429, 503):
-                    return reply
-                async with contextlib.aclosing(reply):
-                    complaint = await _start_of(reply)
-                if _FULL not in complaint and time.monotonic() > deadline:
-                    raise AenvError(f"cannot reach sandbox {self.id}: {complaint}")
-                await self.check()
-            await asyncio.sleep(_RETRY_SECONDS)
-
-    async def _call(
-        self, method: str, path: str, body: object = None, on_full: Callable[[], None] | None = None
-    ) -> Any:
-        """Only a call that may wait for room may also be silent for any time."""
-        timeout = httpx.Timeout(None if on_full else PATIENCE_SECONDS, connect=CONNECT_SECONDS)
-        key, deadline = {"X-API-Key": self._login.key}, time.monotonic() + PATIENCE_SECONDS
-        while True:
-            try:
-                reply = await self._http.request(method, path, json=body, headers=key, timeout=timeout)
-            except httpx.HTTPError as error:
-                trouble = self._silence(error)
-            else:
-                if reply.is_success:
-                    return reply.json() if reply.content else None
-                refusal = api.refusal(self._login, reply)
-                if on_full and reply.status_code == 429 and _FULL in str(refusal):
-                    on_full()
-                    deadline = time.monotonic() + PATIENCE_SECONDS
-                elif reply.status_code < 500:
-                    raise refusal
-                trouble = str(refusal)
-            if time.monotonic() > deadline:
-                raise PlatformFault(trouble)
-            await asyncio.sleep(_RETRY_SECONDS)
-
-    def _silence(self, error: httpx.HTTPError) -> str:
-        return f"no answer from {self._login.url} ({error!r}): {self._login.cure}"
-
-    @contextlib.asynccontextmanager
-    async def _blaming(self) -> AsyncIterator[None]:
-        if self._fault:
-            await self.check()
-        try:
-            yield
-        except (AenvError, httpx.HTTPError) as error:
-            if isinstance(error, PlatformFault):
-                self._fault = self._fault or str(error)
-            if reason := await self.check():
-                raise AenvError(f"sandbox {self.id} has ended by its own doing, as {reason}") from None
-            if isinstance(error, httpx.HTTPError):
-                raise AenvError(f"the connection to sandbox {self.id} broke ({error!r})") from None
-            raise
-
-    async def _renew(self) -> None:
-        while True:
-            await asyncio.sleep(LEASE_SECONDS / 10)
-            # If the sandbox has ended, the next use of it says so.
-            with contextlib.suppress(AenvError):
-                await self._call(
-                    "POST", route("/sandboxes/{}/refreshes", self.id), {"duration": LEASE_SECONDS}
-                )
-
-
-@dataclass
-class Process:
-    _tell: Callable[[str, Mapping[str, object]], Awaitable[bool]]
-    _events: AsyncIterator[dict[str, Any]]
-    # As a shell gives it. It is set when `output` ends.
-    exit_code: int = 0
-
-    async def output(self) -> AsyncIterator[tuple[str, bytes]]:
-        """Pieces of `stdout` and `stderr`, until the process ends."""
-        ended = False
-        async for event in self._events:
-            with envd.checking():
-                pieces = [(name, base64.b64decode(data)) for name, data in event.get("data", {}).items()]
-                if "end" in event:
-                    ended, self.exit_code = True, envd.exit_code(event["end"])
-            for piece in pieces:
-                yield piece
-        if not ended:
-            raise AenvError("the sandbox closed the connection before the command had ended")
-
-    async def write(self, data: bytes) -> bool:
-        """False if the process reads no more."""
-        return await self._tell("SendInput", {"input": {"stdin": base64.b64encode(data).decode()}})
-
-    async def close_input(self) -> bool:
-        return await self._tell("CloseStdin", {})
-
-    async def kill(self) -> None:
-        await self._tell("SendSignal", {"signal": "SIGNAL_SIGKILL"})
-
-
-async def _events(reply: httpx.Response) -> AsyncGenerator[dict[str, Any], None]:
-    if not reply.is_success:
-        raise AenvError(f"cannot start the command: {await _start_of(reply)}")
-    held, has_started = bytearray(), False
-    async for piece in reply.aiter_raw():
-        held += piece
-        with envd.checking():
-            messages = [dict(message) for message in envd.take_frames(held)]
-            complaints = [str(message["error"]["message"]) for message in messages if "error" in message]
-        for message in messages:
-            if "event" in message:
-                has_started = True
-                yield message["event"]
-        if complaints:
-            raise (AenvError if has_started else NotStarted)(complaints[0])
-    if not has_started:
-        raise AenvError("the sandbox closed the connection before the command had started")
-
-
-async def _start_of(reply: httpx.Response) -> str:
-    """No more of a body than an error takes."""
-    body = b""
-    async for piece in reply.aiter_raw():
-        if len(body := body + piece) > _QUOTED_BYTES:
-            break
-    return body[:_QUOTED_BYTES].decode(errors="replace")
+_WITH_TWO_FORMS = guard.judge_class_methods(Sandbox)
