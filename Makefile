@@ -11,7 +11,7 @@ ROUNDS ?= 20
 
 .PHONY: setup demo test test-twins test-firecracker test-deploy test-kubernetes bench bench-firecracker lint protos requirements
 
-.venv/installed: pyproject.toml requirements.txt
+.venv/installed: pyproject.toml requirements.txt services/gateway/package-lock.json
 	scripts/make_venv.sh
 	touch $@
 

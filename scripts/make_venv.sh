@@ -20,4 +20,5 @@ if [ ! -x .venv/bin/uv ]; then
     "$python" -m venv .venv
     .venv/bin/python -m pip install --quiet --disable-pip-version-check uv
 fi
-.venv/bin/uv pip install --quiet --python .venv/bin/python --compile-bytecode -r requirements.txt -e .
+.venv/bin/uv pip install --quiet --python .venv/bin/python --compile-bytecode -r requirements.txt \
+    --reinstall-package aenv -e .

@@ -4,7 +4,13 @@ import runpy
 
 from aenv_cli.setup.host import install_packages, missing
 
-PACKAGES = {"e2fsprogs": "e2fsck", "fio": "fio", "iptables": "iptables", "procps": "ps"}
+PACKAGES = {
+    "chromium": "chromium",
+    "e2fsprogs": "e2fsck",
+    "fio": "fio",
+    "iptables": "iptables",
+    "procps": "ps",
+}
 
 if __name__ == "__main__":
     if lacking := missing(PACKAGES):

@@ -16,13 +16,14 @@ def options(made: Mapping[str, Any], params: ApiParams, logger: logging.Logger |
     headers = {"E2b-Sandbox-Id": made["sandboxID"], "E2b-Sandbox-Port": str(ConnectionConfig.envd_port)}
     if token := made.get("envdAccessToken"):
         headers["X-Access-Token"] = token
+    settings: dict[str, Any] = {"logger": logger, **params}
     return SandboxOpts(
         sandbox_id=made["sandboxID"],
         sandbox_domain=made["domain"],
         envd_version=Version(made["envdVersion"]),
         envd_access_token=token,
         traffic_access_token=made.get("trafficAccessToken"),
-        connection_config=ConnectionConfig(extra_sandbox_headers=headers, logger=logger, **params),
+        connection_config=ConnectionConfig(extra_sandbox_headers=headers, **settings),
     )
 
 

@@ -35,6 +35,8 @@ def source(scratch):
         if (prepare.CHECKOUT / name).exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(prepare.CHECKOUT / name, folder / name)
+    # A build would fetch these, and has no route out here.
+    shutil.copytree(prepare.CHECKOUT / prepare.LIBRARIES, folder / prepare.LIBRARIES)
     return folder
 
 

@@ -1,6 +1,8 @@
-"""The example of rollouts, run against a deployment."""
+"""The example of rollouts, run against a deployment, which must also serve its dashboard."""
 
 import sys
+
+import httpx
 
 from tests.deploy.prepare import CHECKOUT
 from tests.framework.docker import run
@@ -11,3 +13,5 @@ def run_the_example(url, key):
     printed = run(sys.executable, CHECKOUT / "examples" / "rollouts.py", env=variables)
     assert "reward 1" in printed
     assert "files changed in the parent: 0" in printed
+    for name in ("", "main.js", "vendor/xterm.js"):
+        assert httpx.get(f"{url}/ui/{name}").status_code == 200

@@ -18,6 +18,7 @@ from aenv_core.config import load_settings
 from tests.framework import conda
 
 CHECKOUT = Path(__file__).parents[2]
+LIBRARIES = "services/gateway/aenv_gateway/dashboard/static/vendor"
 HOST_PACKAGES = {"docker.io": "dockerd", "git": "git", "mmdebstrap": "mmdebstrap", "shellcheck": "shellcheck"}
 CONDA_PACKAGES = ["docker-compose", "etcd", "kubernetes-client", "kubernetes-server"]
 # Its systemd still runs under cgroup v1, which some hosts have.

@@ -28,7 +28,7 @@ def test_an_installed_package_sets_up_and_runs_the_example(origin, source, cache
             "user.email=test@localhost",
         ]
         run(*git, "init", "--bare")
-        run(*git, f"--work-tree={source}", "add", "--all")
+        run(*git, f"--work-tree={source}", "add", "--all", "--force")
         run(*git, f"--work-tree={source}", "commit", "--message=All")
         package = f"git+file://{tmp_path}/aenv.git"
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")

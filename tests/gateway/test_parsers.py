@@ -11,7 +11,7 @@ import pytest
 from aenv_gateway.api.requests import MetadataFilter
 from aenv_gateway.errors import HttpError
 from aenv_gateway.proxy.reply import MAX_HELD_BYTES, BadReply, Frames, Reply
-from aenv_gateway.proxy.target import find_target
+from aenv_gateway.proxy.target import Target, find_target
 
 
 def pieces(data, rng):
@@ -97,8 +97,8 @@ ROUTED = {b"e2b-sandbox-id": b"abc", b"e2b-sandbox-port": b"80"}
         (b"/proxy/proxy/a", ROUTED, ("abc", 80, b"/proxy/a")),
         (b"/proxying", ROUTED, ("abc", 80, b"/proxying")),
         (b"/a", {b"x-agentenv-sandbox-id": b"abc", b"x-agentenv-target-port": b"81"}, ("abc", 81, b"/a")),
-        (b"/proxy/a", {b"host": b"82-DEF.Sandboxes.test.:8443", **ROUTED}, ("def", 82, b"/proxy/a")),
-        (b"/a", {b"host": b"82-def-aenv.sandboxes.test"}, ("def", 82, b"/a")),
+        (b"/proxy/a", {b"host": b"82-DEF.Sandboxes.test.:8443", **ROUTED}, ("def", 82, b"/proxy/a", True)),
+        (b"/a", {b"host": b"82-def-aenv.sandboxes.test"}, ("def", 82, b"/a", True)),
         (b"/sandboxes/abc/connect", ROUTED, ("abc", 80, b"/sandboxes/abc/connect")),
         (b"/sandboxes/abc/connect", ROUTED | {b"e2b-sandbox-port": b"49983"}, None),
         (b"/a", {b"host": b"api.sandboxes.test"}, None),
@@ -106,7 +106,7 @@ ROUTED = {b"e2b-sandbox-id": b"abc", b"e2b-sandbox-port": b"80"}
     ],
 )
 def test_a_request_names_its_sandbox_by_host_or_by_headers(path, headers, expected):
-    assert find_target(path, headers, b"sandboxes.test") == expected
+    assert find_target(path, headers, b"sandboxes.test") == (expected and Target(*expected))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Puts the gateway together: one port for the REST API and for sandbox traffic."""
+"""Puts the gateway together: one port for the REST API, the dashboard and sandbox traffic."""
 
 import asyncio
 import contextlib
@@ -22,6 +22,7 @@ from aenv_core.v1.templates_pb2_grpc import TemplatesStub
 from aenv_gateway.api.app import rest_api
 from aenv_gateway.api.operations import Backend
 from aenv_gateway.connection import IDLE_SECONDS, ClientConnection
+from aenv_gateway.dashboard.app import Dashboard
 from aenv_gateway.proxy.app import Proxy
 from aenv_gateway.proxy.directory import Directory
 from aenv_gateway.proxy.search import Search
@@ -64,10 +65,13 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             api = rest_api(
                 Backend(scheduler, templates, directory, tunnels, domain, api_key, settings.deadline_scale)
             )
+            dashboard = Dashboard()
 
             async def app(scope: Scope, receive: Receive, send: Send) -> None:
                 # Sandbox traffic comes first, or the API's own /health would answer for a dead sandbox.
-                if not await proxy.serve(scope, receive, send):
+                if not (
+                    await proxy.serve(scope, receive, send) or await dashboard.serve(scope, receive, send)
+                ):
                     await api(scope, receive, send)
 
             config = uvicorn.Config(

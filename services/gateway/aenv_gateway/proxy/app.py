@@ -148,7 +148,7 @@ class Proxy:
                 client.cut()
                 return
             try:
-                await Exchange(scope, receive, send, self._tunnels, tunnel).run(
+                await Exchange(scope, receive, send, self._tunnels, tunnel, target).run(
                     head, has_body=has_body, chunked=chunked
                 )
                 return

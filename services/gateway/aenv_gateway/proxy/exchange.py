@@ -8,7 +8,7 @@ from starlette.types import Receive, Scope, Send
 from aenv_core.guest import ENVD_PORT
 from aenv_core.sockets import reset_once_delivered
 from aenv_gateway.connection import ClientConnection
-from aenv_gateway.proxy.access import is_our_credential
+from aenv_gateway.proxy.access import ACCESS_HEADER, is_our_credential
 from aenv_gateway.proxy.directory import Route
 from aenv_gateway.proxy.reply import BadReply, Frames, Reply, end_frame
 from aenv_gateway.proxy.target import ID_HEADERS, PORT_HEADERS, Target
@@ -28,6 +28,18 @@ _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authorization proxy-connection te trailer transfer-encoding upgrade".split()
 )
 _NOT_FOR_GUESTS = _HOP_BY_HOP | {*ID_HEADERS, *PORT_HEADERS, b"expect", b"host"}
+# Under the gateway's own host name, a guest's reply must get none of that origin's powers. A browser runs
+# its page in an origin that is nobody's, and no cache takes it for one of the dashboard's files.
+_ABOUT_THE_ORIGIN = frozenset(
+    b"alt-svc clear-site-data nel report-to service-worker-allowed strict-transport-security".split()
+)
+_CONFINED: Headers = [
+    (
+        b"content-security-policy",
+        b"sandbox allow-downloads allow-forms allow-modals allow-popups allow-scripts",
+    ),
+    (b"vary", b", ".join((*ID_HEADERS, *PORT_HEADERS, ACCESS_HEADER))),
+]
 
 
 class NoReply(Exception):
@@ -35,7 +47,10 @@ class NoReply(Exception):
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, tunnels: Tunnels, tunnel: Tunnel) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, tunnels: Tunnels, tunnel: Tunnel, target: Target
+    ) -> None:
+        self._own_origin = target.own_origin
         self._client: ClientConnection = scope["connection"]
         self._receive = receive
         self._send = send
@@ -91,6 +106,8 @@ class Exchange:
         reply = self._reply
         frames = Frames() if self._is_connect_stream() else None
         headers = _reply_headers(reply.headers, keep_length=not frames and reply.status not in (204, 304))
+        if not self._own_origin:
+            headers = [*(it for it in headers if it[0] not in _ABOUT_THE_ORIGIN), *_CONFINED]
         await self._send({"type": "http.response.start", "status": reply.status, "headers": headers})
 
         while True:

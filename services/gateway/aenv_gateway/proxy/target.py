@@ -19,6 +19,8 @@ class Target(NamedTuple):
     port: int
     # As the guest sees it, still percent-encoded and without the query.
     path: bytes
+    # It was asked for under a host name of its own, and not under the gateway's, which the dashboard has.
+    own_origin: bool = False
 
 
 def plain_id(sandbox_id: str) -> str:
@@ -29,7 +31,7 @@ def find_target(path: bytes, headers: dict[bytes, bytes], domain: bytes) -> Targ
     """By host name, or else by headers. `domain` has no port."""
     label, _, parent = headers.get(b"host", b"").lower().partition(b":")[0].partition(b".")
     if parent.removesuffix(b".") == domain and (match := _HOST_LABEL.fullmatch(label)):
-        return _target(match[2], match[1], path)
+        return _target(match[2], match[1], path)._replace(own_origin=True)
 
     sandbox_id = headers.get(ID_HEADERS[0]) or headers.get(ID_HEADERS[1])
     prefixed = path == _PREFIX or path.startswith(_PREFIX + b"/")
