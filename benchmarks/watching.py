@@ -1,4 +1,4 @@
-"""What it costs to see what rollouts did: the record of commands, changed files, and the dashboard at scale."""
+"""What watching rollouts costs: the record of commands, changed files, and the dashboard at scale."""
 
 import asyncio
 import statistics
@@ -19,6 +19,7 @@ from tests.gateway.process import gateway_process
 from tests.scheduler.plane import TOKEN, Plane
 from tests.scheduler.scale import populate
 
+API_KEY = "benchmark-key"
 BLOCKS, IN_A_BLOCK = 30, 100
 SANDBOXES, NODES = 50_000, 500
 FILES = "for n in $(seq 2000); do mkdir -p many/$n; for f in {1..50}; do echo >many/$n/$f; done; done"
@@ -58,7 +59,7 @@ def changes():
 
 def dashboard(url):
     with chromium() as browser:
-        sign_in(page := browser.new_page(), url, "key", "/snapshots")
+        sign_in(page := browser.new_page(), url, API_KEY, "/snapshots")
         for view, shown in (
             ("/", f"{SANDBOXES:,}"),
             ("/sandboxes", "Next page"),
@@ -90,7 +91,7 @@ async def at_scale():
             # Or its simulated nodes would soon count as silent, and not be asked.
             scheduler.deps.fleet.is_silent = lambda node: False
             variables = {
-                "AENV_API_KEY": "key",
+                "AENV_API_KEY": API_KEY,
                 "AENV_CLUSTER_TOKEN": TOKEN,
                 "AENV_SCHEDULER_ADDRESS": scheduler.address,
             }

@@ -126,3 +126,5 @@ class CommandTap:
                 raise frame.error.error()
             for event in frame.events():
                 recording.note(event, self._sandbox.guest)
+            if frame.event.end:
+                self.finish()
