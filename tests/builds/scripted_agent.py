@@ -12,7 +12,7 @@ from pathlib import Path
 from harbor.agents.base import BaseAgent
 from harbor.agents.capabilities import AgentCapabilities
 
-from aenv.harbor.sandbox import Command
+from aenv.trial import Command
 
 FOLDER = Path(os.environ["SCRIPT_FOLDER"])
 SOLVE = "touch /logs/artifacts/solved"

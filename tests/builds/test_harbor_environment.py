@@ -10,9 +10,9 @@ from datetime import UTC, datetime
 import e2b
 import pytest
 
-import aenv.harbor.sandbox
+import aenv.trial
 from aenv import PlatformFault
-from aenv.harbor.sandbox import Command, Sandbox
+from aenv.trial import Command, Sandbox
 from aenv_cli.client import login
 from tests.builds.test_harbor import ENVIRONMENT, run_trials
 from tests.contract.test_blame import WIPE_THE_STACK
@@ -249,7 +249,7 @@ def test_attempts_wait_for_room_and_share_one_build_but_no_secret(own_cluster, t
 
 
 async def test_a_sandbox_lives_as_long_as_its_client_and_no_longer(cluster, monkeypatch):
-    monkeypatch.setattr(aenv.harbor.sandbox, "LEASE_SECONDS", round(6 * SCALE))
+    monkeypatch.setattr(aenv.trial, "LEASE_SECONDS", round(6 * SCALE))
     async with contextlib.aclosing(Sandbox(login.find())) as sandbox:
         await sandbox.create({"templateID": "base"}, lambda: None)
         first_end = datetime.fromisoformat(cluster.detail(sandbox.id)["endAt"])

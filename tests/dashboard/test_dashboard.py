@@ -191,7 +191,7 @@ def test_one_sandbox_shows_what_it_did_as_text_and_takes_a_shell_a_fork_and_a_ki
     expect(tree.locator("a.id")).to_have_count(2)
     press(page, "Kill", confirm=True)
     expect(page.get_by_role("heading", level=1)).to_contain_text("killed")
-    tree.locator("a.id").last.click()
+    tree.locator("a.id").nth(1).click()
     expect(page.get_by_role("heading", level=1)).to_contain_text("running")
     expect(tree).to_contain_text(f"{sandbox.sandbox_id} killed")
     page.get_by_role("link", name="Timeline").click()

@@ -273,7 +273,7 @@ async def test_listing_filters_and_pages(plane, scheduler, node):
         {"metadata": both, "template": "x"},
     ):
         assert await scheduler.listed(**nothing) == []
-    for bad in ({"page_token": "x"}, {"page_size": 1001}, {"states": [sandbox_pb2.SANDBOX_STATE_ENDED]}):
+    for bad in ({"page_token": "x"}, {"page_size": 1001}, {"states": [sandbox_pb2.SANDBOX_STATE_STARTING]}):
         with pytest.raises(InvalidArgument):
             await scheduler.listed(**bad)
 

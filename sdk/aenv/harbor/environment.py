@@ -16,7 +16,7 @@ from harbor.models.task.config import NetworkMode, NetworkPolicy, TaskOS
 
 from aenv import PlatformFault
 from aenv.harbor import startup, templates, transfers, trials
-from aenv.harbor.sandbox import NotStarted, Process, Sandbox
+from aenv.trial import NotStarted, Process, Sandbox
 from aenv_cli.client import login
 from aenv_cli.client.api import Api
 from aenv_core.errors import AenvError, Unsupported, WrongState

@@ -11,7 +11,7 @@ from typing import Any
 
 from harbor.environments.base import HealthcheckError
 
-from aenv.harbor.sandbox import Command, NotStarted, Process, Sandbox
+from aenv.trial import Command, NotStarted, Process, Sandbox
 from aenv_core.errors import AenvError, first_error
 from aenv_core.guest import START_TAG
 

@@ -15,7 +15,7 @@ from typing import IO
 
 from harbor.environments.tar_transfer import extract_dir
 
-from aenv.harbor.sandbox import Command, Sandbox
+from aenv.trial import Command, Sandbox
 from aenv_core.errors import AenvError
 
 _PIECE_BYTES = 1 << 20

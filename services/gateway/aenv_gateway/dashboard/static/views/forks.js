@@ -8,27 +8,25 @@ import { html, Labels, Loaded, SandboxLink, State } from "../parts.js";
 const EVERY_STATE = "running,paused,ended";
 const MOST_ANCESTORS = 20;
 
-/** From the oldest ancestor that is still known, down to the sandbox. */
-async function lineOf(sandbox, signal) {
-  const line = [sandbox];
-  while (line[0].parentID && line.length <= MOST_ANCESTORS) {
-    const [parent] = await get("/v2/sandboxes", { sandboxID: line[0].parentID, state: EVERY_STATE }, signal);
-    if (!parent) break;
-    line.unshift(parent);
+/** From the oldest that is still known, down to the parent. */
+async function ancestorsOf({ parentID }, signal) {
+  const found = [];
+  while (parentID && found.length < MOST_ANCESTORS) {
+    const [parent] = await get("/v2/sandboxes", { sandboxID: parentID, state: EVERY_STATE }, signal);
+    if (parent) found.unshift(parent);
+    parentID = parent?.parentID;
   }
-  return line;
+  return found;
 }
 
 export function Forks({ sandbox }) {
-  const loaded = useLoad((signal) => lineOf(sandbox, signal), [sandbox.sandboxID, sandbox.state]);
-  return html`
-    <${Loaded} state=${loaded} what="the fork tree">
-      ${(line) => html`
-        <div class="card tree">
-          ${line[0].parentID && html`<p class="quiet">Forked from <${SandboxLink} id=${line[0].parentID} tab="/forks" /></p>`}
-          <ul aria-label="Fork tree"><${Branch} sandbox=${line[0]} line=${line} /></ul>
-        </div>`}
-    <//>`;
+  const loaded = useLoad((signal) => ancestorsOf(sandbox, signal), [sandbox.sandboxID]);
+  const tree = (line) => html`
+    <div class="card tree">
+      ${line[0].parentID && html`<p class="quiet">Forked from <${SandboxLink} id=${line[0].parentID} tab="/forks" /></p>`}
+      <ul aria-label="Fork tree"><${Branch} sandbox=${line[0]} line=${line} /></ul>
+    </div>`;
+  return html`<${Loaded} state=${loaded} what="the fork tree">${(ancestors) => tree([...ancestors, sandbox])}<//>`;
 }
 
 function Branch({ sandbox, line, inherited = {} }) {

@@ -2,6 +2,7 @@
 
 E2B's commands go through a login shell, decode their output and end with their stream, so these talk to envd
 themselves. As in the client, only the events or a gateway that does not answer make a `PlatformFault`.
+The Harbor environment is built on this, which itself needs no Harbor.
 """
 
 import asyncio
