@@ -46,7 +46,7 @@ class Command(_message.Message):
     """
     user: _builtins.str
     cwd: _builtins.str
-    """Empty: the user's home."""
+    """As the client or the template gave it. "~" is the user's home."""
     terminal: _builtins.bool
     pid: _builtins.int
     """0 if it never started."""
