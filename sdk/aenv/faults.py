@@ -13,7 +13,7 @@ from aenv.records import Event
 from aenv_core.errors import AenvError
 from aenv_core.ids import platform_mark
 
-_FULL = "maximum number of concurrent"
+FULL = "maximum number of concurrent"
 
 
 class PlatformFault(AenvError):
@@ -43,7 +43,7 @@ def in_events(sandbox_id: str, events: Iterable[Event]) -> PlatformFault | None:
 def of_api(error: Exception, *, about_a_guest: bool) -> PlatformFault | None:
     """Of a call to the API. A guest can make one about it slow, or fail it with a 500."""
     status = getattr(error, "status_code", None) or 0
-    if status == 429 and (about_a_guest or _FULL in str(error)):
+    if status == 429 and (about_a_guest or FULL in str(error)):
         return ClusterFull(str(error))
     failed = status >= 500 or isinstance(error, httpx.TransportError)
     if status in (502, 503, 504) or (failed and not about_a_guest) or _was_never_sent(error):

@@ -24,7 +24,7 @@ from aenv.records import Event
 
 T = TypeVar("T")
 
-# How long the gateway or the scheduler may be away while a verdict is wanted.
+# How long a service may be away before a verdict or a trial is given up.
 PATIENCE_SECONDS = 60
 RETRY_SECONDS = 1
 _HANDLES = (

@@ -20,6 +20,8 @@ import httpx
 
 from aenv import AsyncSandbox, ClusterFull, ClusterUnavailable, PlatformFault
 from aenv.cluster import prepare_transports
+from aenv.faults import FULL
+from aenv.guard import PATIENCE_SECONDS, RETRY_SECONDS
 from aenv_cli.client import envd
 from aenv_cli.client.api import CONNECT_SECONDS
 from aenv_cli.client.login import Login
@@ -30,11 +32,7 @@ T = TypeVar("T")
 
 # How long a sandbox outlives a client that has crashed.
 LEASE_SECONDS = 300
-# How long a gateway or a node may be away before the trial is given up.
-PATIENCE_SECONDS = 60
-_RETRY_SECONDS = 1
 _QUOTED_BYTES = 2000
-_FULL = "maximum number of concurrent"
 # The ends that a guest brings on itself. It can neither kill its sandbox nor let the lease run out.
 _OWN_ENDS = ("out_of_memory", "guest_crashed")
 # Loading the authorities takes long enough to hold up other trials.
@@ -176,10 +174,10 @@ class Sandbox:
                     return reply
                 async with contextlib.aclosing(reply):
                     complaint = await _start_of(reply)
-                if _FULL not in complaint and time.monotonic() > deadline:
+                if FULL not in complaint and time.monotonic() > deadline:
                     raise AenvError(f"cannot reach sandbox {self.id}: {complaint}")
                 await self.check()
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(RETRY_SECONDS)
 
     def _silence(self, error: httpx.HTTPError) -> str:
         return f"no answer from {self._login.url} ({error!r}): {self._login.cure}"
@@ -221,7 +219,7 @@ async def _patiently(call: Callable[[], Awaitable[T]], on_full: Callable[[], Non
                 raise PlatformFault(str(trouble)) from None
         except (e2b.SandboxException, e2b.AuthenticationException) as error:
             raise AenvError(str(error)) from None
-        await asyncio.sleep(_RETRY_SECONDS)
+        await asyncio.sleep(RETRY_SECONDS)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -196,7 +196,7 @@ def tree() -> None:
             )
 
 
-def each(names: list[str], act: Callable[[str], object]) -> None:
+def each(names: list[str], act: Callable[[str], object]) -> NoReturn:
     """A failure for one sandbox does not hold back the rest, unless the cluster is the cause."""
     failed = False
     for name in names:

@@ -16,7 +16,7 @@ from typing import Any
 from harbor.environments.base import SandboxBuildFailedError
 
 from aenv import PlatformFault
-from aenv.trial import PATIENCE_SECONDS
+from aenv.guard import PATIENCE_SECONDS
 from aenv_cli.client import builds, route
 from aenv_cli.client.api import Api
 from aenv_cli.client.login import Login

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from aenv_core.errors import NotFound
+from aenv_core.sandboxes import reason_name
 from aenv_core.v1 import sandbox_pb2 as pb
 from aenv_core.v1 import scheduler_pb2
 from aenv_core.v1.nodelet_pb2 import Target
@@ -327,7 +328,7 @@ def existing(entry: Entry | None, sandbox_id: str) -> Entry:
     if entry is None or entry.state == STARTING:
         raise NotFound(f"the sandbox {sandbox_id[:64]} was not found")
     if entry.state == ENDED:
-        reason = pb.EndReason.Name(entry.status.end_reason).removeprefix("END_REASON_").lower()
+        reason = reason_name(entry.status.end_reason)
         detail = f": {entry.status.end_detail}" if entry.status.end_detail else ""
         raise NotFound(f"the sandbox {sandbox_id} was not found, as it has ended ({reason}){detail}")
     return entry

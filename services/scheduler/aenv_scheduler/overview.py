@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import heapq
 import math
 import time
 from collections import Counter, defaultdict
@@ -12,6 +11,7 @@ from cachetools import TTLCache
 from google.protobuf.empty_pb2 import Empty
 from sqlalchemy import Connection
 
+from aenv_core import sandboxes
 from aenv_core.errors import AenvError, InvalidArgument
 from aenv_core.tasks import SingleFlight
 from aenv_core.v1.sandbox_pb2 import Metric
@@ -25,7 +25,6 @@ from aenv_scheduler.timeouts import Timeouts
 
 DEFAULT_SECONDS, LEAST_SECONDS, MOST_SECONDS = 900, 60, 3600
 MOST_PERIODS = 90
-HEAVIEST = 10
 # However many watch, the nodes are asked no more often.
 HEAVIEST_SECONDS = 3
 # Latencies are counted in bins, each this much wider than the one before.
@@ -103,11 +102,7 @@ class Overviews:
 
         busy = [name for name, it in fleet.nodes.items() if it.row.usage.running and not fleet.is_silent(it)]
         await asyncio.gather(*map(ask, busy))
-        by_memory = sorted(metrics, key=lambda name: -metrics[name].memory_used_bytes)
-        by_cpu = heapq.nlargest(
-            HEAVIEST, metrics, lambda name: metrics[name].cpu_used_percent * metrics[name].cpu_count
-        )
-        chosen = {*by_memory[:HEAVIEST], *by_cpu}
+        chosen = sandboxes.heaviest(metrics)
         entries = await self._database.read(lambda connection: transaction.find_many(connection, chosen))
         heaviest = self._heaviest[None] = [
             Overview.Heavy(
@@ -117,7 +112,7 @@ class Overviews:
                 metadata=entry.sandbox.spec.metadata,
                 metric=metrics[entry.id],
             )
-            for entry in map(entries.get, by_memory)
+            for entry in map(entries.get, chosen)
             if entry and entry.state == RUNNING
         ]
         return heaviest

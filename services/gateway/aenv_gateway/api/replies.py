@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from aenv_core.guest import ENVD_VERSION
+from aenv_core.sandboxes import reason_name
 from aenv_core.v1 import sandbox_pb2, scheduler_pb2
 from aenv_gateway.api.requests import FOREVER_SECONDS
 from aenv_gateway.proxy.target import CLIENT_ID
@@ -30,7 +31,7 @@ def _time(stamp: Timestamp) -> datetime:
 
 
 def _reason(reason: sandbox_pb2.EndReason.ValueType) -> str | None:
-    return sandbox_pb2.EndReason.Name(reason).removeprefix("END_REASON_").lower() if reason else None
+    return reason_name(reason) if reason else None
 
 
 class Model(BaseModel):

@@ -36,15 +36,12 @@ def _find(given: object, parsed: object, prefix: str) -> Iterator[str]:
             yield from _find(item, model, f"{prefix}{index}.")
     elif isinstance(given, dict) and isinstance(parsed, BaseModel | None):
         taken = _attributes(type(parsed)) if parsed else {}
+        # A model that keeps unknown names wants them all refused.
+        is_strict = parsed and parsed.model_extra
         for name, value in given.items():
             if name in taken:
                 yield from _find(value, getattr(parsed, taken[name]), f"{prefix}{name}.")
-            elif (_plain(name) in _known() or (parsed and parsed.model_extra)) and value not in (
-                None,
-                "",
-                [],
-                {},
-            ):
+            elif (is_strict or _plain(name) in _known()) and value not in (None, "", [], {}):
                 yield prefix + name
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import heapq
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from aenv_core.errors import AenvError, NoCapacity, Unavailable, Uncapturable, WrongState
 from aenv_core.rpc import to_failure
+from aenv_core.sandboxes import heaviest
 from aenv_core.v1 import nodelet_pb2 as pb
 from aenv_core.v1 import sandbox_pb2
 from aenv_core.v1.nodelet_pb2_grpc import NodeletServicer
@@ -27,7 +27,6 @@ from aenv_nodelet.sandboxes.states import Verb
 from aenv_nodelet.sandboxes.upkeep import pause_all
 
 SETTLE_SECONDS = 2
-HEAVIEST = 10
 
 
 class NodeletService(NodeletServicer):
@@ -120,11 +119,7 @@ class NodeletService(NodeletServicer):
     async def GetHeaviest(self, request: Empty, context: Any) -> sandbox_pb2.LatestMetrics:
         awake = (it for it in self._sandboxes.by_id.values() if it.running_guest)
         latest = {it.id: metric for it in awake if (metric := it.journal.latest)}
-        by_memory = heapq.nlargest(HEAVIEST, latest, lambda it: latest[it].memory_used_bytes)
-        by_cpu = heapq.nlargest(
-            HEAVIEST, latest, lambda it: latest[it].cpu_used_percent * latest[it].cpu_count
-        )
-        return sandbox_pb2.LatestMetrics(metrics={it: latest[it] for it in (*by_memory, *by_cpu)})
+        return sandbox_pb2.LatestMetrics(metrics={it: latest[it] for it in heaviest(latest)})
 
     async def FlushHistory(self, request: pb.DescribeRequest, context: Any) -> Empty:
         sandbox = self._sandboxes.by_id.get(request.sandbox_id)

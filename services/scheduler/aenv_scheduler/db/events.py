@@ -11,7 +11,8 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, bindparam, insert, select, update
 
-from aenv_core.v1.sandbox_pb2 import EndReason, Sandbox
+from aenv_core.sandboxes import reason_name
+from aenv_core.v1.sandbox_pb2 import Sandbox
 from aenv_core.v1.scheduler_pb2 import (
     EVENT_TYPE_CREATED,
     EVENT_TYPE_ENDED,
@@ -78,8 +79,7 @@ def _tally(connection: Connection, placed: list[Event]) -> None:
         if event.type == EVENT_TYPE_CREATED:
             counts[slot, tallies.STARTED] += 1
         elif event.type == EVENT_TYPE_ENDED:
-            reason = EndReason.Name(event.reason).removeprefix("END_REASON_").lower()
-            counts[slot, f"{tallies.ENDED} {reason}"] += 1
+            counts[slot, f"{tallies.ENDED} {reason_name(event.reason)}"] += 1
             counts[slot, tallies.FAULTED] += event.sandbox_id in faulted
     tallies.add(connection, counts)
 
