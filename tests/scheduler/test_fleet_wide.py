@@ -162,6 +162,24 @@ async def test_history_is_bounded_takes_no_older_copy_and_goes_with_the_events(s
         await scheduler.api.ListCommands(request)
 
 
+async def test_a_command_that_no_node_saw_end_ends_with_its_sandbox(scheduler, node):
+    sandbox = await scheduler.create()
+    done, left = (Command(sandbox_id=sandbox.id, pid=pid, started_at={"seconds": pid}) for pid in (1, 2))
+    done.exit_code, done.ended_at.seconds = 3, 5
+    items = [History.Item(sandbox_id=sandbox.id, revision=1, command=it) for it in (done, left)]
+    await node.registry.PutHistory(History(items=items))
+    request = ListCommandsRequest(sandbox_id=sandbox.id)
+    assert list((await scheduler.api.ListCommands(request)).commands) == [done, left]
+
+    await scheduler.kill(sandbox)
+
+    first, second = (await scheduler.api.ListCommands(request)).commands
+    assert first == done
+    assert second.ended_at == (await scheduler.deps.directory.find(sandbox.id)).status.stopped_at
+    assert second.error == "its end was not seen, and its sandbox has ended (killed)"
+    assert not second.HasField("exit_code")
+
+
 @on_both
 async def test_the_overview_counts_what_every_replica_did(plane, scheduler, node):
     starved, broken, paused, light, heavy = [await scheduler.create() for _ in range(5)]

@@ -5,11 +5,13 @@ import random
 import re
 from collections.abc import Iterator
 
+from google.protobuf.timestamp_pb2 import Timestamp
 from sqlalchemy import Connection
 
 from aenv_core import rpc
 from aenv_core.errors import AenvError, InvalidArgument, Unavailable, Unsupported
 from aenv_core.runtimes import runtime_of
+from aenv_core.sandboxes import reason_name
 from aenv_core.v1.history_pb2 import (
     Command,
     ListChangesRequest,
@@ -22,7 +24,7 @@ from aenv_core.v1.sandbox_pb2 import GetLogsRequest, GetLogsResponse, LogEntry
 from aenv_scheduler import checkpoints, limits
 from aenv_scheduler.db import history, transaction
 from aenv_scheduler.dependencies import Dependencies
-from aenv_scheduler.entry import PAUSED, RUNNING, Entry
+from aenv_scheduler.entry import ENDED, PAUSED, RUNNING, Entry
 from aenv_scheduler.operations.running import OUTDATED, caught_up, unclaimed
 
 MAX_ANCESTORS = 1000
@@ -55,9 +57,10 @@ async def commands(deps: Dependencies, request: ListCommandsRequest) -> ListComm
                 reached, last = True, min(int(token[2]), history.END_OF_TIME)
                 after, before = (0, last) if request.newest_first else (last, before)
             if reached:
-                yield from history.commands(
+                found = history.commands(
                     connection, owner.id, after, before, size + 1, newest_first=request.newest_first
                 )
+                yield from (_settled(command, owner) for command in found)
 
     def page(connection: Connection) -> ListCommandsResponse:
         parents = {it.id: it.sandbox.parent_id for it, _ in line if it.sandbox.parent_id}
@@ -72,6 +75,15 @@ async def commands(deps: Dependencies, request: ListCommandsRequest) -> ListComm
         return response
 
     return await deps.database.read(page)
+
+
+def _settled(command: Command, owner: Entry) -> Command:
+    """No node closes the record of a command after its own loss or restart, or a move of the sandbox."""
+    if owner.state == ENDED and not command.HasField("ended_at"):
+        status = owner.status
+        command.ended_at.CopyFrom(max(command.started_at, status.stopped_at, key=Timestamp.ToNanoseconds))
+        command.error = f"its end was not seen, and its sandbox has ended ({reason_name(status.end_reason)})"
+    return command
 
 
 def _line(connection: Connection, entry: Entry, inherited: bool) -> list[tuple[Entry, int]]:
