@@ -19,7 +19,7 @@ from aenv_nodelet.pressure.decide import (
     lacking_mib,
     refusal,
 )
-from aenv_nodelet.pressure.measurement import SERVICES_MIB, Measurement, Supply
+from aenv_nodelet.pressure.measurement import SERVICES_MIB, Granted, Measurement, Supply
 
 STALLED = 10
 
@@ -138,9 +138,10 @@ def test_stored_sandboxes_are_forgotten_down_to_the_limit_a_few_at_a_time():
 
 
 def test_the_kernels_limits_leave_the_services_room_and_take_nothing_that_is_held():
-    for node, *_ in situations(7):
-        division, free = limits.divide(node), min(node.enforced).free_mib
+    for node, load, *_ in situations(7):
+        division, free = limits.divide(node, Granted(load.granted_mib)), min(node.enforced).free_mib
         assert division.guests > node.held_mib
+        assert division.guests >= min(node.held_mib + load.granted_mib, node.limit_mib)
         assert node.services_mib is None or division.services > node.services_mib
         if node.memory_budget.last_mib >= 0:
             assert division.guests - node.held_mib <= free - SERVICES_MIB[0]

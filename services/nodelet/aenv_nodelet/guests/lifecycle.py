@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Iterator
 from pathlib import Path
 
 import structlog
@@ -63,7 +63,8 @@ class Guests:
         self.throttling = deps.throttling
         # By cell: the guests that have been started, and have a machine.
         self.running: dict[str, Guest] = {}
-        # How many of them are microVMs of each size.
+        self._loading: set[Guest] = set()
+        # How many of those that run are microVMs of each size.
         self._microvms: Counter[int] = Counter()
         self._state_mib: LRUCache[str, int] = LRUCache(MAX_REMEMBERED)
         deps.records.mkdir(exist_ok=True, mode=0o700)
@@ -80,6 +81,15 @@ class Guests:
     def largest_microvm_mib(self) -> int:
         """No capture takes more memory than this."""
         return max(+self._microvms, default=0)
+
+    @property
+    def loaded_mib(self) -> int:
+        """What the guests that are being started have taken of their claims so far."""
+        held = 0
+        for guest in self._loading:
+            with contextlib.suppress(OSError):  # it is going
+                held += guest.cell.cgroup.memory_held()
+        return held >> 20
 
     async def start(
         self,
@@ -137,8 +147,9 @@ class Guests:
             try:
                 await self._cells.furnish(guest.cell.id)
                 guest.renew(await self._runtime.prepare(guest.cell), record)
-                await guest.load(source.machine.id, reusable=False)
-                await guest.proceed(egress)
+                with self._counted_as_loading(guest):
+                    await guest.load(source.machine.id, reusable=False)
+                    await guest.proceed(egress)
             except BaseException:
                 await self.suspend(guest)
                 raise
@@ -243,8 +254,17 @@ class Guests:
         async with self._start_turns:
             guest = Guest(self._deps, *await self.pool.take(), record)
             async with self._stopped_on_failure(guest):
-                await guest.load(source.machine.id, reusable=reusable)
-                yield guest
+                with self._counted_as_loading(guest):
+                    await guest.load(source.machine.id, reusable=reusable)
+                    yield guest
+
+    @contextlib.contextmanager
+    def _counted_as_loading(self, guest: Guest) -> Iterator[None]:
+        self._loading.add(guest)
+        try:
+            yield
+        finally:
+            self._loading.remove(guest)
 
     def _add(self, guest: Guest) -> Guest:
         self.running[guest.cell.id] = guest

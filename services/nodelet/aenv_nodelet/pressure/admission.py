@@ -19,10 +19,10 @@ from aenv_nodelet.linux.cgroups import Cgroup
 from aenv_nodelet.linux.processes import cores
 from aenv_nodelet.pressure.decide import Load, Waiting, disk_refusal, refusal, shortfall
 from aenv_nodelet.pressure.forecast import DiskForecast
-from aenv_nodelet.pressure.measurement import Measurement, Supply
+from aenv_nodelet.pressure.measurement import Granted, Measurement, Supply
 
 CAPTURES_PER_CORE = 4
-# The node is measured again this long after an admission, by when a thaw or a warm start has answered.
+# The node is measured again this long after it gave room, by when a thaw or a warm start has answered.
 REMEASURE_SECONDS = 0.005
 
 
@@ -47,7 +47,7 @@ class Admission:
         # Claims that are being used, and those that ended after the last measurement.
         self._granted: list[Claim] = []
         self._spent: list[Claim] = []
-        self.measure(capture_mib=0)
+        self.measure(capture_mib=0, loaded_mib=0)
         self.capacity = Capacity(
             cpu_count=min(int(cores() * self._settings.cpu_overcommit), (1 << 32) - 1),
             memory_mib=int(self.measured.enforced[0].total_mib * self._settings.memory_overcommit),
@@ -76,7 +76,15 @@ class Admission:
         waited = any(time.monotonic() - waiter.arrived > 1 for waiter in self._line[:1])
         return "its memory is in use" if self.contended or waited else ""
 
-    def measure(self, capture_mib: int) -> None:
+    @property
+    def granted(self) -> Granted:
+        claims = [*self._granted, *self._spent]
+        capture_mib = sum(it.memory_mib for it in claims if it.purpose is Purpose.CAPTURE)
+        start_mib = sum(it.memory_mib for it in claims) - capture_mib
+        return Granted(max(start_mib - self._loaded_mib, 0), capture_mib)
+
+    def measure(self, capture_mib: int, loaded_mib: int) -> None:
+        """`loaded_mib` is what the guests that are being started hold already."""
         info = dict(re.findall(r"(MemTotal|MemAvailable): *(\d+)", Path("/proc/meminfo").read_text()))
         host = Supply(int(info["MemAvailable"]) >> 10, int(info["MemTotal"]) >> 10)
         limit, disk, use = self._settings.memory_limit, os.statvfs(self._data), self._cgroup.memory_use()
@@ -93,11 +101,12 @@ class Admission:
             max_mib=self._settings.max_memory >> 20,
             stalled_percent=_stalled_percent(),
         )
+        self._loaded_mib = loaded_mib
         self._spent.clear()
 
     def admit(self, holder: str, wanted: Resources, *, is_new: bool = True) -> None:
         """One that is not new may hold the very disk that is short, so it goes on while there is any."""
-        asyncio.get_running_loop().call_later(REMEASURE_SECONDS, self.changed.set)
+        self._measure_soon()
         node, forecast = self.measured, self.forecast
         limit = refusal(node, self.capacity, self.reserved, wanted)
         if limit := limit or disk_refusal(node, forecast.coming_mib if is_new else None):
@@ -139,6 +148,8 @@ class Admission:
             await self._queue(claim, seconds)
         else:
             self._granted.append(claim)
+            if claim.memory_mib:
+                self._measure_soon()  # which also tells the kernel and the throttler of the grant
         try:
             yield
         finally:
@@ -189,6 +200,9 @@ class Admission:
         if not waiter.granted.result():
             raise NoCapacity("its node is stopping")
 
+    def _measure_soon(self) -> None:
+        asyncio.get_running_loop().call_later(REMEASURE_SECONDS, self.changed.set)
+
     def _give_back(self, claim: Claim) -> None:
         self._granted.remove(claim)
         self._spent.append(claim)
@@ -196,10 +210,9 @@ class Admission:
             self.changed.set()
 
     def _taken(self) -> Load:
-        claims = [*self._granted, *self._spent]
         return Load(
-            granted_mib=sum(it.memory_mib for it in claims),
-            granted_disk_mib=sum(it.disk_mib for it in claims),
+            granted_mib=self.granted.total_mib,
+            granted_disk_mib=sum(it.disk_mib for it in (*self._granted, *self._spent)),
             captures_left=CAPTURES_PER_CORE * cores()
             - sum(it.purpose is Purpose.CAPTURE for it in self._granted),
         )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from aenv_nodelet.guests.throttler import DISK, MEMORY
 from aenv_nodelet.guests.throttling import Throttling
 from aenv_nodelet.linux.cgroups import Cgroup
-from aenv_nodelet.pressure.measurement import STEP_MIB, Measurement
+from aenv_nodelet.pressure.measurement import STEP_MIB, Granted, Measurement
 
 # Of a cap, what neither group gets, so that a third party in it can grow for a tick.
 SLACK_MIB = 32
@@ -25,15 +25,15 @@ class Division(NamedTuple):
     services: int = 0
 
 
-def divide(node: Measurement) -> Division:
+def divide(node: Measurement, granted: Granted) -> Division:
     memory, guests = node.memory_budget, node.limit_mib
     if memory.last_mib < 0:
         # Others have taken the memory. The control loop chooses which guest gives way, not the kernel.
         guests = node.held_mib + memory.floor_mib
     if node.services_mib is None:
         return Division(guests)
-    # Each side may take half of what is spare before the next tick.
-    guests -= max(memory.spare_mib, 0) // 2
+    # Each side may take half of what is spare before the next tick. What is granted is not spare.
+    guests -= max(memory.spare_mib - granted.total_mib, 0) // 2
     left = node.held_mib + min(node.enforced).free_mib - guests - SLACK_MIB
     return Division(guests, node.services_mib + max(left, MIN_SERVICES_MIB))
 
@@ -47,8 +47,8 @@ class Limits:
         self._enforced_mib = 1 << 40
         self._changed = asyncio.Event()
 
-    def follow(self, node: Measurement) -> None:
-        wanted = divide(node)
+    def follow(self, node: Measurement, granted: Granted) -> None:
+        wanted = divide(node, granted)
         if self._services or abs(wanted.guests - self._enforced_mib) >= STEP_MIB:
             self._wanted = wanted
             self._changed.set()
@@ -57,7 +57,11 @@ class Limits:
             MEMORY: node.memory_budget.headroom_mib - kept << 20,
             DISK: node.disk_budget.headroom_mib << 20,
         }
-        self._throttling.set_limits(min(node.limit_mib, self._enforced_mib) - kept << 20, headroom)
+        # A restore or a capture cannot be throttled, so the guests that run must leave it its memory.
+        limit = min(node.limit_mib, wanted.guests, self._enforced_mib)
+        self._throttling.set_limits(
+            limit - granted.start_mib - max(kept, granted.capture_mib) << 20, headroom
+        )
 
     async def enforce_forever(self) -> None:
         try:

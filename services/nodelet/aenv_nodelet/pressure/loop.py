@@ -58,9 +58,8 @@ class ControlLoop:
         sandboxes, admission, hibernation = self._sandboxes, self._admission, self._hibernation
         guests = sandboxes.deps.guests
         with contextlib.suppress(OSError):  # as when it is out of descriptors: the last measurement stands
-            admission.measure(self._contention.largest_capture_mib(admission.measured))
+            admission.measure(self._contention.largest_capture_mib(admission.measured), guests.loaded_mib)
         node = admission.measured
-        self._limits.follow(node)
         load = admission.load()
         unwanted_mib = unwanted_frozen_mib(node, load._replace(wanted_mib=self._wanted_mib), self._policy)
         going_mib = frozen.make_room(sandboxes, admission, unwanted_mib)
@@ -76,6 +75,7 @@ class ControlLoop:
 
         admission.contended = load.wanted_mib > 0
         admission.grant(decision.grants)
+        self._limits.follow(node, admission.granted)
         for candidate in candidates:
             if candidate.id in decision.looks:
                 hibernation.look(candidate, pressed=decision.looks[candidate.id])

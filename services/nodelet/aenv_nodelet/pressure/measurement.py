@@ -42,6 +42,18 @@ class Budget(NamedTuple):
         return self.free_mib - self.floor_mib
 
 
+class Granted(NamedTuple):
+    """Memory that claims under way have been given, and that the measurement does not show yet."""
+
+    # Wakes count as starts.
+    start_mib: int = 0
+    capture_mib: int = 0
+
+    @property
+    def total_mib(self) -> int:
+        return self.start_mib + self.capture_mib
+
+
 class Measurement(NamedTuple):
     # The limits on memory that others have set: the host's first, then those of enclosing cgroups.
     enforced: Sequence[Supply]
