@@ -122,6 +122,8 @@ async def test_a_backup_catches_up_and_destroys_nothing(plane, scheduler, node):
     other.reporting = True
 
     assert not (await resuming).resumed
+    # A resume need not wait for this if its sandbox is known to run. Upkeep does.
+    await scheduler.deps.directory.until_trusted()
     await upkeep.process_due(scheduler.deps, time.time() + 3600)
     assert [await scheduler.get(sandbox) for sandbox in alive] == before
     for sandbox in (killed, deleted):
@@ -129,6 +131,22 @@ async def test_a_backup_catches_up_and_destroys_nothing(plane, scheduler, node):
     for sandbox in (moved, woken, rewritten):
         assert plane.data((await scheduler.resume(sandbox)).sandbox) == "newer"
     assert len(node.running()) + len(other.running()) == await scheduler.promised() == len(alive)
+
+
+async def test_a_backup_of_a_moment_ago_keeps_the_sandbox_whose_create_it_shows_as_under_way(plane):
+    scheduler, node = await plane.scheduler(), await plane.node()
+    gate = node.hold("Start", "after")
+    creating = asyncio.create_task(scheduler.create())
+    await gate.reached.wait()
+    await scheduler.deps.claims.renew()
+    backup = await plane.back_up(scheduler)
+    gate.opened.set()
+    born, later = await creating, await scheduler.create()
+    await plane.until_marked(scheduler)
+
+    await plane.replace_database(scheduler, backup)
+
+    assert set(await scheduler.listed()) == {born.id, later.id}
 
 
 @pytest.mark.parametrize("restored", [False, True])

@@ -118,13 +118,13 @@ class Recovery:
             await adoption.end_if_gone(deps, sandbox_id, stale.get(sandbox_id, ()))
 
     def _deliver_started(self, transaction: Transaction) -> None:
-        """A create that the backup shows as under way, and whose sandbox runs, has most likely returned."""
-        connection = transaction.connection
-        live = self._deps.claims.live(connection)
+        """A create that the backup shows as under way, and whose sandbox runs, has most likely returned.
+
+        Its claim tells nothing, since a recent backup shows that as held too.
+        """
         started = select(sandboxes.c.id).filter_by(unborn=True, pending=False, bound=True)
-        for entry in transaction.lock(connection.scalars(started).all()).values():
-            if entry.claim not in live:
-                entry.unborn, entry.claim = False, ""
+        for entry in transaction.lock(transaction.connection.scalars(started).all()).values():
+            entry.unborn, entry.claim = False, ""
 
     async def _any_paused(self) -> bool:
         request = ListRefsRequest(prefix="paused/", limit=1)
