@@ -3,7 +3,7 @@
 PYTHON := $(CURDIR)/.venv/bin/python
 # Root leaves no bytecode in a checkout that another user owns.
 ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PYTHONDONTWRITEBYTECODE=1)
-PYTEST := $(PYTHON) -m pytest -p no:cacheprovider --durations=15
+PYTEST := $(PYTHON) -m pytest -p no:cacheprovider --durations=15 --tb=short
 # Tests spend much of their time waiting, so there is one more worker than there are CPUs, up to eight.
 WORKERS ?= $(shell seq 2 8 | head -n $$(nproc) | tail -n 1)
 PARALLEL := --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -20,6 +21,8 @@ from aenv_core.rpc import Connection
 from tests.framework.waiting import SCALE, until
 
 RUNTIME = os.environ.get("AENV_TEST_RUNTIME", "container")
+# A sandbox's end is logged as information too, and is routine only if a test asked for it.
+_ROUTINE = re.compile(r'^(?!.*"event": "ended: (?!it was killed")).*"level": "info"')
 
 
 class NativeHost:
@@ -182,6 +185,6 @@ class Cluster:
         """The last lines of each service's log that are not routine."""
         lines = []
         for path in sorted(self.home.glob("logs/*.log")):
-            odd = [line for line in path.read_text().splitlines() if '"level": "info"' not in line]
+            odd = [line for line in path.read_text().splitlines() if not _ROUTINE.search(line)]
             lines += [line.replace("\\n", "\n") for line in odd[-10:]]
         return "\n".join(lines)
