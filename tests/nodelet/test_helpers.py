@@ -72,7 +72,18 @@ async def test_a_block_server_that_hangs_is_replaced_and_its_calls_fail(node):
 
     assert await node.service.lost() == ["disk"]
     assert read(await node.service.open_disk("disk", [], MIB), 0, 512) == bytes(512)
-    assert (status_of(hung), gate()) == ({}, "the server of its disk or memory died")
+    assert gate() == "the server of its disk or memory died"
+    await eventually(lambda: not status_of(hung), "it is reaped")
+
+
+async def test_a_child_that_dies_while_it_is_traced_is_reaped_once_its_tracer_lets_go():
+    child = Process.spawn(["sleep", "999"], output=subprocess.DEVNULL)
+
+    with faults.hung(child.pid):
+        await child.kill()
+
+    assert child.returncode == -signal.SIGKILL
+    await eventually(lambda: not status_of(child.pid), "it is reaped")
 
 
 async def test_a_block_server_that_outlives_sigkill_holds_up_neither_its_readers_nor_the_node(

@@ -42,9 +42,8 @@ class Process:
         self.returncode: int | None = None
         # For one that died of SIGKILL: see `exits.is_own_doing`.
         self.killed_itself = False
-        # By us. A child that dies while it is traced cannot be, until its tracer lets go.
-        self.reaped = False
-        asyncio.get_running_loop().add_reader(self._fd, self._reap)
+        self._reaped = False
+        asyncio.get_running_loop().add_reader(self._fd, self._note_end)
 
     @classmethod
     def spawn(
@@ -132,14 +131,22 @@ class Process:
         self.send_signal(signal.SIGKILL)
         await set_or_timeout(self._ended, seconds)
 
-    def _reap(self) -> None:
+    def reap(self) -> None:
+        """For one that has ended. A child that died while it was traced is tried until its tracer lets go."""
+        if self._reaped:
+            return
+        with contextlib.suppress(ChildProcessError):
+            if not (status := os.waitid(os.P_PIDFD, self._fd, os.WEXITED | os.WNOHANG)):
+                asyncio.get_running_loop().call_later(LOOK_SECONDS, self.reap)
+                return
+            self.returncode = status.si_status * (1 if status.si_code == os.CLD_EXITED else -1)
+        self._reaped = True
+        os.close(self._fd)
+
+    def _note_end(self) -> None:
         asyncio.get_running_loop().remove_reader(self._fd)
         self.is_dying()
-        with contextlib.suppress(ChildProcessError):
-            if status := os.waitid(os.P_PIDFD, self._fd, os.WEXITED | os.WNOHANG):
-                self.reaped = True
-                self.returncode = status.si_status * (1 if status.si_code == os.CLD_EXITED else -1)
-        os.close(self._fd)
+        self.reap()
         os.close(self._stat)
         self._ended.set()
 

@@ -389,10 +389,7 @@ class Container:
         await self._close_criu()
         if self._init:
             await self._init.kill()
-            if not self._init.reaped:
-                # It died while CRIU traced it, and could not be reaped then.
-                with contextlib.suppress(ChildProcessError):
-                    os.waitpid(self._init.pid, os.WNOHANG)
+            self._init.reap()  # it may have died while CRIU traced it
         await self._threads.settle()
         # A helper of CRIU's is no child of ours, and may take longer to die than CRIU did.
         while self._cell.cgroup.processes():
