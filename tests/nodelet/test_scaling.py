@@ -71,7 +71,7 @@ async def fake_node(folder, running, stored, **node):
             record.paused.disk.layers.add(id=new_part_id())
         records.save(record)
     admission = Admission(settings, Mock(ceilings=lambda below: [], memory_use=lambda: UNUSED), folder)
-    fake_guests = Mock(recover=AsyncMock(return_value=guests), largest_microvm_mib=0)
+    fake_guests = Mock(recover=AsyncMock(return_value=guests), largest_microvm_mib=0, loaded_mib=0)
     fake_guests.throttling.throttled = {}
     fakes = fake_guests, Mock(), Mock()
     sandboxes = Sandboxes(
