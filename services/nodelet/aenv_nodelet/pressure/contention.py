@@ -162,3 +162,8 @@ class Contention:
             self._not_before[runner.id] = time.monotonic() + seconds * self._scale
         finally:
             del self._preempting[runner.id]
+        if sandbox.sleep.preempted and mib > runner.held_mib:
+            # Its claim ends with its wake, before it has grown into the memory that it waited for.
+            await sandbox.delay.over.wait()
+            now = time.monotonic()
+            self._reservations[runner.id] = Reservation(runner.held_mib, mib, now, now)
