@@ -12,7 +12,7 @@ from aenv_cli.cluster import commands as cluster
 from aenv_cli.root import as_root
 from aenv_cli.serve import serve
 from aenv_cli.setup.commands import doctor, setup
-from aenv_cli.verbs import history, inside, nodes, sandboxes, templates
+from aenv_cli.verbs import history, inside, networks, nodes, sandboxes, templates
 from aenv_cli.verbs.auth import auth
 from aenv_cli.verbs.top import top
 from aenv_core.errors import AenvError
@@ -65,6 +65,7 @@ app.add_typer(templates.app, name="template")
 app.add_typer(templates.app, name="templates", hidden=True)
 app.add_typer(templates.snapshots, name="snapshot")
 app.add_typer(templates.snapshots, name="snap", hidden=True)
+app.add_typer(networks.app, name="network")
 app.add_typer(nodes.app, name="node")
 app.add_typer(store.app, name="store")
 

@@ -18,8 +18,11 @@ ENVD_VERSION = "0.6.4"
 # What Docker gives an image that sets no PATH.
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-# The tag of a template's start command: the one command that does not keep a sandbox from hibernating.
+# The tags of a template's start command and of a main process. Neither keeps a sandbox from hibernating.
 START_TAG = "aenv-start-command"
+MAIN_TAG = "aenv-main-process"
+# A command whose tag begins so is the one kind that outlives the main process.
+TOOL_TAG = "aenv-tool"
 # A sandbox with "false" under this key of its metadata never hibernates.
 HIBERNATE_KEY = "aenv.hibernate"
 

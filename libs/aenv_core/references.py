@@ -1,5 +1,6 @@
 """The names of OCI images, read as Docker reads them."""
 
+import hashlib
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -10,6 +11,8 @@ from aenv_core.errors import InvalidArgument
 DOCKER_HUB = "docker.io"
 # Says that a name is an image's, where it could be a template's too.
 IMAGE_PREFIX = "docker://"
+# Of the templates that are images to `aenv docker`.
+IMAGES_NAMESPACE = "docker"
 MAX_LENGTH = 512
 DIGEST = r"sha256:[0-9a-f]{64}"
 
@@ -66,3 +69,9 @@ def listed(patterns: Iterable[str], registry: str, repository: str) -> bool:
         if host_fits and (not path or fnmatchcase(f"{repository}/", f"{path}/*")):
             return True
     return False
+
+
+def template_of(image: Reference) -> str:
+    """The template that holds this image for `aenv docker`. An image's name is too long and free for one."""
+    hint = re.sub(r"[^\w.-]", "-", f"{image.repository.rpartition('/')[2]}-{image.tag}")[:100]
+    return f"{IMAGES_NAMESPACE}/{hint}-{hashlib.sha256(str(image).encode()).hexdigest()[:16]}"

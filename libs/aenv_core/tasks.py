@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
 import structlog
@@ -79,6 +79,13 @@ class SingleFlight(Generic[K, T]):
     async def cancel(self) -> None:
         await self._tasks.cancel()
         self._calls.clear()  # a call that was cancelled before its first step has not removed itself
+
+
+async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
+    """As `asyncio.gather`, but raises the first error only once all have ended, so none is left halfway."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]
 
 
 async def set_or_timeout(event: asyncio.Event, seconds: float | None) -> None:

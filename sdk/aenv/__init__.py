@@ -17,11 +17,13 @@ from e2b import *  # type: ignore[assignment]  # noqa: F403
 from aenv.async_sandbox import AsyncSandbox
 from aenv.bound import E2B, AsyncSecret, AsyncTemplate, AsyncVolume, Secret, Template, Volume
 from aenv.faults import ClusterFull, ClusterUnavailable, PlatformFault
+from aenv.network import AsyncNetwork, Network
 from aenv.records import Change, Command, Event
 from aenv.sandbox import Sandbox
 
 __all__ = [
     "E2B",
+    "AsyncNetwork",
     "AsyncSandbox",
     "AsyncSecret",
     "AsyncTemplate",
@@ -31,6 +33,7 @@ __all__ = [
     "ClusterUnavailable",
     "Command",
     "Event",
+    "Network",
     "PlatformFault",
     "Sandbox",
     "Secret",

@@ -105,6 +105,10 @@ def fork(
     return Call("POST", route("/sandboxes/{}/fork", sandbox_id), _as_it_is, body)
 
 
+def on_network(method: str, name: str, verb: str = "", body: object = None) -> Call[Any]:
+    return Call(method, route("/networks/{}", name) + (verb and f"/{verb}"), _as_it_is, body)
+
+
 def checkpoint(
     sandbox_id: str, name: str | None, metadata: Pairs | None, retention: int | None, durable: bool
 ) -> Call[e2b.SnapshotInfo]:

@@ -25,6 +25,7 @@ from aenv_nodelet.pressure.loop import ControlLoop
 from aenv_nodelet.runtimes.container.meminfo import UNUSED
 from aenv_nodelet.sandboxes.deps import SandboxDeps
 from aenv_nodelet.sandboxes.index import Sandboxes
+from aenv_nodelet.sandboxes.networks import Networks
 from aenv_nodelet.sandboxes.records import Records
 from aenv_nodelet.warm.pool import WarmPool
 from tests.framework.waiting import eventually
@@ -49,7 +50,7 @@ def counting_lines():
 def fake_guest():
     guest = Mock(last_traffic=time.monotonic(), used=asyncio.Event())
     guest.machine.wait = asyncio.Event().wait
-    guest.cell.network.set_policy = AsyncMock()
+    guest.cell.network.set_policy = guest.cell.network.join = AsyncMock()
     return guest
 
 
@@ -83,6 +84,7 @@ async def fake_node(folder, running, stored, **node):
             Mock(),
             Mock(),
             Mock(),
+            Networks(Mock(find=lambda _: None), folder / "peers", Mock(), 1),
             admission,
             folder / "requests",
             1,

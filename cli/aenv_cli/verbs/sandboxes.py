@@ -9,7 +9,7 @@ import typer
 from aenv_cli.client import output, route
 from aenv_cli.verbs import arguments as takes
 from aenv_cli.verbs.arguments import gateway
-from aenv_core.errors import AenvError, NotFound, Unauthenticated, Unavailable, WrongState
+from aenv_core.errors import AenvError, InvalidArgument, NotFound, Unauthenticated, Unavailable, WrongState
 
 DEFAULT_SECONDS = 300
 
@@ -34,10 +34,16 @@ def start(
     ] = None,
     env: takes.Variables = None,
     metadata: takes.Metadata = None,
+    network: Annotated[str | None, typer.Option(metavar="NAME", help="A private network to join.")] = None,
+    aliases: Annotated[
+        list[str] | None, typer.Option("--alias", metavar="NAME", help="Its host name in that network.")
+    ] = None,
 ) -> None:
     """Start a sandbox, and open a shell in it."""
     from aenv_cli.verbs.inside import open_shell
 
+    if aliases and network is None:
+        raise InvalidArgument("--alias needs --network")
     order = {
         "image" if cold else "templateID": template,
         "timeout": timeout,
@@ -46,6 +52,7 @@ def start(
         "diskSizeMB": disk_size_mb,
         "envVars": takes.pairs(env, "--env"),
         "metadata": takes.pairs(metadata, "--metadata"),
+        "privateNetwork": None if network is None else {"name": network, "aliases": aliases},
     }
     api = gateway()
     try:

@@ -1,5 +1,6 @@
 """The routes of the port that E2B's clients reach."""
 
+from aenv_envd.commands.main import Main
 from aenv_envd.commands.service import ProcessService
 from aenv_envd.errors import NOT_FOUND, Refusal
 from aenv_envd.files.download import download
@@ -8,13 +9,13 @@ from aenv_envd.files.upload import upload
 from aenv_envd.sandbox import Sandbox
 from aenv_envd.system import activity
 from aenv_envd.system.usage import Usage
-from aenv_envd.web import rpc
+from aenv_envd.web import rpc, websocket
 from aenv_envd.web.connection import Request
 from aenv_envd.web.replies import reply, to_json
 
 
 class Api:
-    def __init__(self, sandbox: Sandbox, processes: ProcessService, usage: Usage) -> None:
+    def __init__(self, sandbox: Sandbox, processes: ProcessService, main: Main, usage: Usage) -> None:
         self._sandbox = sandbox
         self._usage = usage
         files = FilesystemService(sandbox)
@@ -24,6 +25,7 @@ class Api:
             "/process.Process/SendInput": processes.send_input,
             "/process.Process/SendSignal": processes.send_signal,
             "/process.Process/CloseStdin": processes.close_stdin,
+            "/aenv.Main/SendSignal": main.send_signal,
             "/filesystem.Filesystem/Stat": files.stat,
             "/filesystem.Filesystem/MakeDir": files.make_dir,
             "/filesystem.Filesystem/Move": files.move,
@@ -37,6 +39,7 @@ class Api:
             "/process.Process/Start": processes.start,
             "/process.Process/Connect": processes.connect,
             "/process.Process/StreamInput": processes.stream_input,
+            "/aenv.Main/Follow": main.follow,
             "/filesystem.Filesystem/WatchDir": files.watch_dir,
         }
 
@@ -60,6 +63,9 @@ class Api:
             case "GET", "/metrics":
                 self._sandbox.check_token(request)
                 await reply(request, 200, to_json(self._usage.metrics()))
+            case "GET", "/tunnel":
+                self._sandbox.check_token(request)
+                await websocket.tunnel(request)
             case _:
                 raise Refusal(NOT_FOUND, f"envd has no route {request.method} {request.path}")
 

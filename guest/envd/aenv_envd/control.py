@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable
 
 from aenv_envd import journal
+from aenv_envd.commands.main import Main
 from aenv_envd.commands.table import CommandTable
 from aenv_envd.errors import INVALID, NOT_FOUND, Refusal, attempt
 from aenv_envd.sandbox import Sandbox
-from aenv_envd.system import activity, free_space, image, kernel
+from aenv_envd.system import activity, addresses, free_space, image, kernel
 from aenv_envd.system.page_cache import PageCache
 from aenv_envd.system.timers import Timers
 from aenv_envd.system.usage import Usage
@@ -28,12 +29,14 @@ class Control:
         sandbox: Sandbox,
         usage: Usage,
         commands: CommandTable,
+        main: Main,
         drop_all_but: Callable[[Connection], None],
         is_at_work: Callable[[Connection], bool],
     ) -> None:
         self._sandbox = sandbox
         self._usage = usage
         self._commands = commands
+        self._main = main
         self._drop_all_but = drop_all_but
         self._is_at_work = is_at_work
         self._randomness = kernel.Randomness()
@@ -49,6 +52,11 @@ class Control:
                 await reply(request, 204)
             case "POST", "/clock":
                 kernel.set_clock((await _message(request)).number("timeNs", _LATEST_TIME))
+                await reply(request, 204)
+            case "POST", "/addresses":
+                message = await _message(request)
+                with attempt("set the addresses in the private network"):
+                    addresses.replace(message.texts("old"), message.texts("new"))
                 await reply(request, 204)
             case "POST", "/sync":
                 with attempt("flush the file systems"):
@@ -70,6 +78,10 @@ class Control:
             case "GET", "/logs":
                 since = Message(request.query).number("since", _LATEST_TIME)
                 await reply(request, 200, to_json(journal.entries(since)))
+            case "GET", "/exit":
+                request.is_work = False
+                state = await self._main.await_end(Message(request.query).number("after"))
+                await reply(request, 200, to_json({"run": state["run"], "status": state["end"]["status"]}))
             case "POST", "/outcomes":
                 message = await _message(request)
                 size, pids = (

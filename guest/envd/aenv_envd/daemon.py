@@ -6,6 +6,7 @@ from typing import Any
 
 from aenv_envd import guest, journal
 from aenv_envd.api import Api
+from aenv_envd.commands.main import Main
 from aenv_envd.commands.service import ProcessService
 from aenv_envd.commands.spawn import Spawner
 from aenv_envd.commands.table import CommandTable
@@ -25,18 +26,19 @@ async def _serve() -> None:
     asyncio.get_running_loop().set_exception_handler(_log_and_carry_on)
     sandbox, usage = Sandbox(), Usage()
     commands = CommandTable(usage)
-    first_process.reap_children(commands.on_exit)
+    main_process = Main(commands)
+    first_process.reap_children(main_process.on_exit)
 
     def drop_all_but(connection: Connection) -> None:
         for server in servers:
             server.drop_connections(but=connection)
 
     def is_at_work(asking: Connection) -> bool:
-        tags = (command.tag for command in commands.running.values())
-        return any(tag != guest.START_TAG for tag in tags) or any(it.is_serving(but=asking) for it in servers)
+        tags = {command.tag for command in commands.running.values()} - {guest.START_TAG, guest.MAIN_TAG}
+        return bool(tags) or any(it.is_serving(but=asking) for it in servers)
 
-    api = Api(sandbox, ProcessService(sandbox, commands, Spawner()), usage)
-    control = Control(sandbox, usage, commands, drop_all_but, is_at_work)
+    api = Api(sandbox, ProcessService(sandbox, commands, Spawner(), main_process), main_process, usage)
+    control = Control(sandbox, usage, commands, main_process, drop_all_but, is_at_work)
     servers = (
         Server(guest.ENVD_PORT, api.handle),
         Server(guest.CONTROL_PORT, control.handle, only_from=guest.ROUTER_ADDRESS),

@@ -18,6 +18,9 @@ COMMANDS = 1024
 RECORD_BYTES = 1 * MIB
 ALL_RECORDS_BYTES = 16 * MIB
 DELIVERED_BYTES = 64 * KIB
+# The output of the main process, over all its runs.
+MAIN_LOG_BYTES = 8 * MIB
+LAST_OFFSET = 2**62
 # The ended commands that are remembered: those whose end nobody has received, and the others.
 UNCLAIMED_ENDS = 1024
 CLAIMED_ENDS = 64

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x61\x65nv/v1/build.proto\x12\x07\x61\x65nv.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xdb\x01\n\tBlueprint\x12\x0f\n\x05image\x18\x01 \x01(\tH\x00\x12\x12\n\x08template\x18\x02 \x01(\tH\x00\x12)\n\ndockerfile\x18\x07 \x01(\x0b\x32\x13.aenv.v1.DockerfileH\x00\x12%\n\x05login\x18\x03 \x01(\x0b\x32\x16.aenv.v1.RegistryLogin\x12!\n\x05steps\x18\x04 \x03(\x0b\x32\x12.aenv.v1.BuildStep\x12\x15\n\rstart_command\x18\x05 \x01(\t\x12\x15\n\rready_command\x18\x06 \x01(\tB\x06\n\x04\x62\x61se\"\xc5\x02\n\nDockerfile\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x02 \x01(\t\x12\x17\n\x0fpartial_context\x18\x03 \x01(\x08\x12\x35\n\targuments\x18\x04 \x03(\x0b\x32\".aenv.v1.Dockerfile.ArgumentsEntry\x12\x31\n\x07secrets\x18\x05 \x03(\x0b\x32 .aenv.v1.Dockerfile.SecretsEntry\x12\x0e\n\x06target\x18\x06 \x01(\t\x12\r\n\x05\x66orce\x18\x07 \x01(\x08\x12\x14\n\x0cmanual_start\x18\x08 \x01(\x08\x1a\x30\n\x0e\x41rgumentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cSecretsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xa8\x02\n\x0bImageConfig\x12\x12\n\nentrypoint\x18\x01 \x03(\t\x12\x0b\n\x03\x63md\x18\x02 \x03(\t\x12\r\n\x05shell\x18\x03 \x03(\t\x12)\n\x0bhealthcheck\x18\x04 \x01(\x0b\x32\x14.aenv.v1.Healthcheck\x12\x10\n\x08on_build\x18\x05 \x03(\t\x12\x30\n\x06labels\x18\x06 \x03(\x0b\x32 .aenv.v1.ImageConfig.LabelsEntry\x12\x15\n\rexposed_ports\x18\x07 \x03(\t\x12\x0f\n\x07volumes\x18\x08 \x03(\t\x12\x13\n\x0bstop_signal\x18\t \x01(\t\x12\x0e\n\x06\x61uthor\x18\n \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x89\x01\n\x0bHealthcheck\x12\x0c\n\x04test\x18\x01 \x03(\t\x12\x13\n\x0binterval_ns\x18\x02 \x01(\x04\x12\x12\n\ntimeout_ns\x18\x03 \x01(\x04\x12\x17\n\x0fstart_period_ns\x18\x04 \x01(\x04\x12\x19\n\x11start_interval_ns\x18\x05 \x01(\x04\x12\x0f\n\x07retries\x18\x06 \x01(\r\"3\n\rRegistryLogin\x12\x10\n\x08username\x18\x01 \x01(\t\x12\x10\n\x08password\x18\x02 \x01(\t\"\xbd\x03\n\tBuildStep\x12%\n\x03run\x18\x01 \x01(\x0b\x32\x16.aenv.v1.BuildStep.RunH\x00\x12\'\n\x04\x63opy\x18\x02 \x01(\x0b\x32\x17.aenv.v1.BuildStep.CopyH\x00\x12%\n\x03\x65nv\x18\x03 \x01(\x0b\x32\x16.aenv.v1.BuildStep.EnvH\x00\x12\x11\n\x07workdir\x18\x04 \x01(\tH\x00\x12\x0e\n\x04user\x18\x05 \x01(\tH\x00\x12\r\n\x05\x66orce\x18\x06 \x01(\x08\x1a$\n\x03Run\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x1a\x64\n\x04\x43opy\x12\x0c\n\x04hash\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65stination\x18\x03 \x01(\t\x12\r\n\x05owner\x18\x04 \x01(\t\x12\x11\n\x04mode\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_mode\x1aq\n\x03\x45nv\x12\x38\n\tvariables\x18\x01 \x03(\x0b\x32%.aenv.v1.BuildStep.Env.VariablesEntry\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06\x61\x63tion\"g\n\rBuildLogEntry\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05level\x18\x02 \x01(\t\x12\x0c\n\x04step\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\"E\n\x0c\x42uildFailure\x12\x0c\n\x04step\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x16\n\x0eplatform_fault\x18\x03 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x61\x65nv/v1/build.proto\x12\x07\x61\x65nv.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xdb\x01\n\tBlueprint\x12\x0f\n\x05image\x18\x01 \x01(\tH\x00\x12\x12\n\x08template\x18\x02 \x01(\tH\x00\x12)\n\ndockerfile\x18\x07 \x01(\x0b\x32\x13.aenv.v1.DockerfileH\x00\x12%\n\x05login\x18\x03 \x01(\x0b\x32\x16.aenv.v1.RegistryLogin\x12!\n\x05steps\x18\x04 \x03(\x0b\x32\x12.aenv.v1.BuildStep\x12\x15\n\rstart_command\x18\x05 \x01(\t\x12\x15\n\rready_command\x18\x06 \x01(\tB\x06\n\x04\x62\x61se\"\xbb\x03\n\nDockerfile\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x02 \x01(\t\x12\x17\n\x0fpartial_context\x18\x03 \x01(\x08\x12\x35\n\targuments\x18\x04 \x03(\x0b\x32\".aenv.v1.Dockerfile.ArgumentsEntry\x12\x31\n\x07secrets\x18\x05 \x03(\x0b\x32 .aenv.v1.Dockerfile.SecretsEntry\x12\x0e\n\x06target\x18\x06 \x01(\t\x12\r\n\x05\x66orce\x18\x07 \x01(\x08\x12\x14\n\x0cmanual_start\x18\x08 \x01(\x08\x12\x14\n\x0clocal_images\x18\t \x01(\x08\x12/\n\x06labels\x18\n \x03(\x0b\x32\x1f.aenv.v1.Dockerfile.LabelsEntry\x1a\x30\n\x0e\x41rgumentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cSecretsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa8\x02\n\x0bImageConfig\x12\x12\n\nentrypoint\x18\x01 \x03(\t\x12\x0b\n\x03\x63md\x18\x02 \x03(\t\x12\r\n\x05shell\x18\x03 \x03(\t\x12)\n\x0bhealthcheck\x18\x04 \x01(\x0b\x32\x14.aenv.v1.Healthcheck\x12\x10\n\x08on_build\x18\x05 \x03(\t\x12\x30\n\x06labels\x18\x06 \x03(\x0b\x32 .aenv.v1.ImageConfig.LabelsEntry\x12\x15\n\rexposed_ports\x18\x07 \x03(\t\x12\x0f\n\x07volumes\x18\x08 \x03(\t\x12\x13\n\x0bstop_signal\x18\t \x01(\t\x12\x0e\n\x06\x61uthor\x18\n \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x89\x01\n\x0bHealthcheck\x12\x0c\n\x04test\x18\x01 \x03(\t\x12\x13\n\x0binterval_ns\x18\x02 \x01(\x04\x12\x12\n\ntimeout_ns\x18\x03 \x01(\x04\x12\x17\n\x0fstart_period_ns\x18\x04 \x01(\x04\x12\x19\n\x11start_interval_ns\x18\x05 \x01(\x04\x12\x0f\n\x07retries\x18\x06 \x01(\r\"3\n\rRegistryLogin\x12\x10\n\x08username\x18\x01 \x01(\t\x12\x10\n\x08password\x18\x02 \x01(\t\"\xbd\x03\n\tBuildStep\x12%\n\x03run\x18\x01 \x01(\x0b\x32\x16.aenv.v1.BuildStep.RunH\x00\x12\'\n\x04\x63opy\x18\x02 \x01(\x0b\x32\x17.aenv.v1.BuildStep.CopyH\x00\x12%\n\x03\x65nv\x18\x03 \x01(\x0b\x32\x16.aenv.v1.BuildStep.EnvH\x00\x12\x11\n\x07workdir\x18\x04 \x01(\tH\x00\x12\x0e\n\x04user\x18\x05 \x01(\tH\x00\x12\r\n\x05\x66orce\x18\x06 \x01(\x08\x1a$\n\x03Run\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x1a\x64\n\x04\x43opy\x12\x0c\n\x04hash\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65stination\x18\x03 \x01(\t\x12\r\n\x05owner\x18\x04 \x01(\t\x12\x11\n\x04mode\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_mode\x1aq\n\x03\x45nv\x12\x38\n\tvariables\x18\x01 \x03(\x0b\x32%.aenv.v1.BuildStep.Env.VariablesEntry\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06\x61\x63tion\"g\n\rBuildLogEntry\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05level\x18\x02 \x01(\t\x12\x0c\n\x04step\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\"E\n\x0c\x42uildFailure\x12\x0c\n\x04step\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x16\n\x0eplatform_fault\x18\x03 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,6 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DOCKERFILE_ARGUMENTSENTRY']._serialized_options = b'8\001'
   _globals['_DOCKERFILE_SECRETSENTRY']._loaded_options = None
   _globals['_DOCKERFILE_SECRETSENTRY']._serialized_options = b'8\001'
+  _globals['_DOCKERFILE_LABELSENTRY']._loaded_options = None
+  _globals['_DOCKERFILE_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_IMAGECONFIG_LABELSENTRY']._loaded_options = None
   _globals['_IMAGECONFIG_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_BUILDSTEP_ENV_VARIABLESENTRY']._loaded_options = None
@@ -43,31 +45,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BLUEPRINT']._serialized_start=66
   _globals['_BLUEPRINT']._serialized_end=285
   _globals['_DOCKERFILE']._serialized_start=288
-  _globals['_DOCKERFILE']._serialized_end=613
-  _globals['_DOCKERFILE_ARGUMENTSENTRY']._serialized_start=517
-  _globals['_DOCKERFILE_ARGUMENTSENTRY']._serialized_end=565
-  _globals['_DOCKERFILE_SECRETSENTRY']._serialized_start=567
-  _globals['_DOCKERFILE_SECRETSENTRY']._serialized_end=613
-  _globals['_IMAGECONFIG']._serialized_start=616
-  _globals['_IMAGECONFIG']._serialized_end=912
-  _globals['_IMAGECONFIG_LABELSENTRY']._serialized_start=867
-  _globals['_IMAGECONFIG_LABELSENTRY']._serialized_end=912
-  _globals['_HEALTHCHECK']._serialized_start=915
-  _globals['_HEALTHCHECK']._serialized_end=1052
-  _globals['_REGISTRYLOGIN']._serialized_start=1054
-  _globals['_REGISTRYLOGIN']._serialized_end=1105
-  _globals['_BUILDSTEP']._serialized_start=1108
-  _globals['_BUILDSTEP']._serialized_end=1553
-  _globals['_BUILDSTEP_RUN']._serialized_start=1290
-  _globals['_BUILDSTEP_RUN']._serialized_end=1326
-  _globals['_BUILDSTEP_COPY']._serialized_start=1328
-  _globals['_BUILDSTEP_COPY']._serialized_end=1428
-  _globals['_BUILDSTEP_ENV']._serialized_start=1430
-  _globals['_BUILDSTEP_ENV']._serialized_end=1543
-  _globals['_BUILDSTEP_ENV_VARIABLESENTRY']._serialized_start=1495
-  _globals['_BUILDSTEP_ENV_VARIABLESENTRY']._serialized_end=1543
-  _globals['_BUILDLOGENTRY']._serialized_start=1555
-  _globals['_BUILDLOGENTRY']._serialized_end=1658
-  _globals['_BUILDFAILURE']._serialized_start=1660
-  _globals['_BUILDFAILURE']._serialized_end=1729
+  _globals['_DOCKERFILE']._serialized_end=731
+  _globals['_DOCKERFILE_ARGUMENTSENTRY']._serialized_start=588
+  _globals['_DOCKERFILE_ARGUMENTSENTRY']._serialized_end=636
+  _globals['_DOCKERFILE_SECRETSENTRY']._serialized_start=638
+  _globals['_DOCKERFILE_SECRETSENTRY']._serialized_end=684
+  _globals['_DOCKERFILE_LABELSENTRY']._serialized_start=686
+  _globals['_DOCKERFILE_LABELSENTRY']._serialized_end=731
+  _globals['_IMAGECONFIG']._serialized_start=734
+  _globals['_IMAGECONFIG']._serialized_end=1030
+  _globals['_IMAGECONFIG_LABELSENTRY']._serialized_start=686
+  _globals['_IMAGECONFIG_LABELSENTRY']._serialized_end=731
+  _globals['_HEALTHCHECK']._serialized_start=1033
+  _globals['_HEALTHCHECK']._serialized_end=1170
+  _globals['_REGISTRYLOGIN']._serialized_start=1172
+  _globals['_REGISTRYLOGIN']._serialized_end=1223
+  _globals['_BUILDSTEP']._serialized_start=1226
+  _globals['_BUILDSTEP']._serialized_end=1671
+  _globals['_BUILDSTEP_RUN']._serialized_start=1408
+  _globals['_BUILDSTEP_RUN']._serialized_end=1444
+  _globals['_BUILDSTEP_COPY']._serialized_start=1446
+  _globals['_BUILDSTEP_COPY']._serialized_end=1546
+  _globals['_BUILDSTEP_ENV']._serialized_start=1548
+  _globals['_BUILDSTEP_ENV']._serialized_end=1661
+  _globals['_BUILDSTEP_ENV_VARIABLESENTRY']._serialized_start=1613
+  _globals['_BUILDSTEP_ENV_VARIABLESENTRY']._serialized_end=1661
+  _globals['_BUILDLOGENTRY']._serialized_start=1673
+  _globals['_BUILDLOGENTRY']._serialized_end=1776
+  _globals['_BUILDFAILURE']._serialized_start=1778
+  _globals['_BUILDFAILURE']._serialized_end=1847
 # @@protoc_insertion_point(module_scope)

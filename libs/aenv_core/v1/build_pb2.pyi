@@ -116,6 +116,26 @@ class Dockerfile(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TEXT_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
     PARTIAL_CONTEXT_FIELD_NUMBER: _builtins.int
@@ -124,6 +144,8 @@ class Dockerfile(_message.Message):
     TARGET_FIELD_NUMBER: _builtins.int
     FORCE_FIELD_NUMBER: _builtins.int
     MANUAL_START_FIELD_NUMBER: _builtins.int
+    LOCAL_IMAGES_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     context: _builtins.str
     """The hash that the context's tar archive was uploaded under. Empty: there are no files."""
@@ -135,11 +157,17 @@ class Dockerfile(_message.Message):
     """Run every step, even if the cache has its result."""
     manual_start: _builtins.bool
     """Sandboxes do not run ENTRYPOINT and CMD, which are only kept in the configuration."""
+    local_images: _builtins.bool
+    """A name means the image that `aenv docker` has pulled or built under it, if there is one."""
     @_builtins.property
     def arguments(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def secrets(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
         """For `RUN --mount=type=secret`, by id."""
+
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Laid over the result's."""
 
     def __init__(
         self,
@@ -152,10 +180,12 @@ class Dockerfile(_message.Message):
         target: _builtins.str = ...,
         force: _builtins.bool = ...,
         manual_start: _builtins.bool = ...,
+        local_images: _builtins.bool = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "context", b"context", "force", b"force", "manual_start", b"manual_start", "partial_context", b"partial_context", "secrets", b"secrets", "target", b"target", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "context", b"context", "force", b"force", "labels", b"labels", "local_images", b"local_images", "manual_start", b"manual_start", "partial_context", b"partial_context", "secrets", b"secrets", "target", b"target", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -72,6 +72,11 @@ class NodeletStub:
                 request_serializer=aenv_dot_v1_dot_nodelet__pb2.NodeSetEgressRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.Update = channel.unary_unary(
+                '/aenv.v1.Nodelet/Update',
+                request_serializer=aenv_dot_v1_dot_nodelet__pb2.NodeUpdateRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.Capture = channel.unary_unary(
                 '/aenv.v1.Nodelet/Capture',
                 request_serializer=aenv_dot_v1_dot_nodelet__pb2.CaptureRequest.SerializeToString,
@@ -91,6 +96,16 @@ class NodeletStub:
                 '/aenv.v1.Nodelet/Fork',
                 request_serializer=aenv_dot_v1_dot_nodelet__pb2.NodeForkRequest.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodeForkResponse.FromString,
+                _registered_method=True)
+        self.PauseNetwork = channel.unary_unary(
+                '/aenv.v1.Nodelet/PauseNetwork',
+                request_serializer=aenv_dot_v1_dot_nodelet__pb2.NodePauseNetworkRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_nodelet__pb2.Outcomes.FromString,
+                _registered_method=True)
+        self.ForkNetwork = channel.unary_unary(
+                '/aenv.v1.Nodelet/ForkNetwork',
+                request_serializer=aenv_dot_v1_dot_nodelet__pb2.NodeForkNetworkRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodeForkNetworkResponse.FromString,
                 _registered_method=True)
         self.Rollback = channel.unary_unary(
                 '/aenv.v1.Nodelet/Rollback',
@@ -191,6 +206,13 @@ class NodeletServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Update(self, request, context):
+        """Replaces the metadata and the membership of a running sandbox.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Capture(self, request, context):
         """Captures a running sandbox and returns once the store has the manifest. The caller names it.
         """
@@ -215,6 +237,20 @@ class NodeletServicer:
 
     def Fork(self, request, context):
         """Captures a running sandbox once, and starts each child from that on this node.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PauseNetwork(self, request, context):
+        """Stops the running members of a private network at one instant, and then pauses each.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForkNetwork(self, request, context):
+        """Captures the running members of a private network at one instant.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -319,6 +355,11 @@ def add_NodeletServicer_to_server(servicer, server):
                     request_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodeSetEgressRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
+            'Update': grpc.unary_unary_rpc_method_handler(
+                    servicer.Update,
+                    request_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodeUpdateRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
             'Capture': grpc.unary_unary_rpc_method_handler(
                     servicer.Capture,
                     request_deserializer=aenv_dot_v1_dot_nodelet__pb2.CaptureRequest.FromString,
@@ -338,6 +379,16 @@ def add_NodeletServicer_to_server(servicer, server):
                     servicer.Fork,
                     request_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodeForkRequest.FromString,
                     response_serializer=aenv_dot_v1_dot_nodelet__pb2.NodeForkResponse.SerializeToString,
+            ),
+            'PauseNetwork': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseNetwork,
+                    request_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodePauseNetworkRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_nodelet__pb2.Outcomes.SerializeToString,
+            ),
+            'ForkNetwork': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForkNetwork,
+                    request_deserializer=aenv_dot_v1_dot_nodelet__pb2.NodeForkNetworkRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_nodelet__pb2.NodeForkNetworkResponse.SerializeToString,
             ),
             'Rollback': grpc.unary_unary_rpc_method_handler(
                     servicer.Rollback,
@@ -564,6 +615,33 @@ class Nodelet:
             _registered_method=True)
 
     @staticmethod
+    def Update(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Nodelet/Update',
+            aenv_dot_v1_dot_nodelet__pb2.NodeUpdateRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Capture(request,
             target,
             options=(),
@@ -661,6 +739,60 @@ class Nodelet:
             '/aenv.v1.Nodelet/Fork',
             aenv_dot_v1_dot_nodelet__pb2.NodeForkRequest.SerializeToString,
             aenv_dot_v1_dot_nodelet__pb2.NodeForkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PauseNetwork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Nodelet/PauseNetwork',
+            aenv_dot_v1_dot_nodelet__pb2.NodePauseNetworkRequest.SerializeToString,
+            aenv_dot_v1_dot_nodelet__pb2.Outcomes.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForkNetwork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Nodelet/ForkNetwork',
+            aenv_dot_v1_dot_nodelet__pb2.NodeForkNetworkRequest.SerializeToString,
+            aenv_dot_v1_dot_nodelet__pb2.NodeForkNetworkResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class NodeletStub:
     SetDeadline: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.SetDeadlineRequest, _sandbox_pb2.SandboxStatus]
     SetEgress: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.NodeSetEgressRequest, _empty_pb2.Empty]
     """Replaces the policy of a running sandbox."""
+    Update: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.NodeUpdateRequest, _empty_pb2.Empty]
+    """Replaces the metadata and the membership of a running sandbox."""
     Capture: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.CaptureRequest, _nodelet_pb2.CaptureResponse]
     """Captures a running sandbox and returns once the store has the manifest. The caller names it."""
     TakeCheckpoint: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.TakeCheckpointRequest, _sandbox_pb2.RuntimeInfo]
@@ -49,6 +51,10 @@ class NodeletStub:
     """Stores a checkpoint now, or drops it. Returns once the node does not hold it, and will write no ref for it."""
     Fork: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.NodeForkRequest, _nodelet_pb2.NodeForkResponse]
     """Captures a running sandbox once, and starts each child from that on this node."""
+    PauseNetwork: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.NodePauseNetworkRequest, _nodelet_pb2.Outcomes]
+    """Stops the running members of a private network at one instant, and then pauses each."""
+    ForkNetwork: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.NodeForkNetworkRequest, _nodelet_pb2.NodeForkNetworkResponse]
+    """Captures the running members of a private network at one instant."""
     Rollback: _aio.UnaryUnaryMultiCallable[_nodelet_pb2.NodeRollbackRequest, _sandbox_pb2.SandboxStatus]
     """Starts a guest from the manifest, and only then stops the one that a running sandbox has."""
     GetMetrics: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetMetricsRequest, _sandbox_pb2.GetMetricsResponse]
@@ -135,6 +141,14 @@ class NodeletServicer(metaclass=_abc_1.ABCMeta):
         """Replaces the policy of a running sandbox."""
 
     @_abc_1.abstractmethod
+    def Update(
+        self,
+        request: _nodelet_pb2.NodeUpdateRequest,
+        context: _aio.ServicerContext[_nodelet_pb2.NodeUpdateRequest, _abc.Awaitable[_empty_pb2.Empty]],
+    ) -> _abc.Awaitable[_empty_pb2.Empty]:
+        """Replaces the metadata and the membership of a running sandbox."""
+
+    @_abc_1.abstractmethod
     def Capture(
         self,
         request: _nodelet_pb2.CaptureRequest,
@@ -167,6 +181,22 @@ class NodeletServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_nodelet_pb2.NodeForkRequest, _abc.Awaitable[_nodelet_pb2.NodeForkResponse]],
     ) -> _abc.Awaitable[_nodelet_pb2.NodeForkResponse]:
         """Captures a running sandbox once, and starts each child from that on this node."""
+
+    @_abc_1.abstractmethod
+    def PauseNetwork(
+        self,
+        request: _nodelet_pb2.NodePauseNetworkRequest,
+        context: _aio.ServicerContext[_nodelet_pb2.NodePauseNetworkRequest, _abc.Awaitable[_nodelet_pb2.Outcomes]],
+    ) -> _abc.Awaitable[_nodelet_pb2.Outcomes]:
+        """Stops the running members of a private network at one instant, and then pauses each."""
+
+    @_abc_1.abstractmethod
+    def ForkNetwork(
+        self,
+        request: _nodelet_pb2.NodeForkNetworkRequest,
+        context: _aio.ServicerContext[_nodelet_pb2.NodeForkNetworkRequest, _abc.Awaitable[_nodelet_pb2.NodeForkNetworkResponse]],
+    ) -> _abc.Awaitable[_nodelet_pb2.NodeForkNetworkResponse]:
+        """Captures the running members of a private network at one instant."""
 
     @_abc_1.abstractmethod
     def Rollback(

@@ -179,6 +179,68 @@ class RuntimeInfo(_message.Message):
 Global___RuntimeInfo: _TypeAlias = RuntimeInfo  # noqa: Y015
 
 @_typing.final
+class Membership(_message.Message):
+    """A sandbox's place in a private network. A network exists while it has members, and those that run share
+    a node.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NETWORK_FIELD_NUMBER: _builtins.int
+    INTERFACES_FIELD_NUMBER: _builtins.int
+    network: _builtins.str
+    """1 to 128 of [A-Za-z0-9._-], not starting with a dot."""
+    @_builtins.property
+    def interfaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Interface]:
+        """At most 8, each in a subnet of its own. With none the sandbox only stays on the network's node."""
+
+    def __init__(
+        self,
+        *,
+        network: _builtins.str = ...,
+        interfaces: _abc.Iterable[Global___Interface] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["interfaces", b"interfaces", "network", b"network"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Membership: _TypeAlias = Membership  # noqa: Y015
+
+@_typing.final
+class Interface(_message.Message):
+    """Two members reach each other, and know each other's aliases, where they have the same subnet."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUBNET_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
+    subnet: _builtins.str
+    """A private IPv4 block. Empty in a request: 172.30.0.0/16."""
+    address: _builtins.str
+    """Empty in a request: the lowest that is free."""
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Host names. Several members may have the same."""
+
+    def __init__(
+        self,
+        *,
+        subnet: _builtins.str = ...,
+        address: _builtins.str = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "aliases", b"aliases", "subnet", b"subnet"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Interface: _TypeAlias = Interface  # noqa: Y015
+
+@_typing.final
 class EgressPolicy(_message.Message):
     """Where a sandbox may connect to. The host, other sandboxes and private ranges stay closed whatever
     this says; only a node's settings open those.
@@ -272,6 +334,8 @@ class SandboxSpec(_message.Message):
     OPEN_ENVD_FIELD_NUMBER: _builtins.int
     REQUEST_HOST_FIELD_NUMBER: _builtins.int
     DRIVES_FIELD_NUMBER: _builtins.int
+    PRIVATE_NETWORK_FIELD_NUMBER: _builtins.int
+    REPORT_EXIT_FIELD_NUMBER: _builtins.int
     template: _builtins.str
     """The name or id of a template or snapshot, with an optional ":tag". Or an OCI image, whose name begins
     with "docker://", or with its registry if no template has that name.
@@ -287,6 +351,8 @@ class SandboxSpec(_message.Message):
     """envd and the code interpreter are served without a token."""
     request_host: _builtins.str
     """The Host header that the sandbox's servers see; "${PORT}" stands for the port. Empty: the client's."""
+    report_exit: _builtins.bool
+    """The end of its main process, which envd starts on request, makes an event."""
     @_builtins.property
     def resources(self) -> Global___Resources: ...
     @_builtins.property
@@ -303,6 +369,10 @@ class SandboxSpec(_message.Message):
     def drives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Drive]:
         """At most 8. A snapshot with memory takes none."""
 
+    @_builtins.property
+    def private_network(self) -> Global___Membership:
+        """A member is forked only with its whole network."""
+
     def __init__(
         self,
         *,
@@ -318,10 +388,12 @@ class SandboxSpec(_message.Message):
         open_envd: _builtins.bool = ...,
         request_host: _builtins.str = ...,
         drives: _abc.Iterable[Global___Drive] | None = ...,
+        private_network: Global___Membership | None = ...,
+        report_exit: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_retention_seconds", b"_retention_seconds", "egress", b"egress", "resources", b"resources", "retention_seconds", b"retention_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_retention_seconds", b"_retention_seconds", "egress", b"egress", "private_network", b"private_network", "resources", b"resources", "retention_seconds", b"retention_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retention_seconds", b"_retention_seconds", "auto_resume", b"auto_resume", "drives", b"drives", "egress", b"egress", "env", b"env", "metadata", b"metadata", "on_expiry", b"on_expiry", "open_envd", b"open_envd", "private_traffic", b"private_traffic", "request_host", b"request_host", "resources", b"resources", "retention_seconds", b"retention_seconds", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retention_seconds", b"_retention_seconds", "auto_resume", b"auto_resume", "drives", b"drives", "egress", b"egress", "env", b"env", "metadata", b"metadata", "on_expiry", b"on_expiry", "open_envd", b"open_envd", "private_network", b"private_network", "private_traffic", b"private_traffic", "report_exit", b"report_exit", "request_host", b"request_host", "resources", b"resources", "retention_seconds", b"retention_seconds", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__retention_seconds: _TypeAlias = _typing.Literal["retention_seconds"]  # noqa: Y015
     _WhichOneofArgType__retention_seconds: _TypeAlias = _typing.Literal["_retention_seconds", b"_retention_seconds"]  # noqa: Y015
@@ -477,6 +549,8 @@ class Notice(_message.Message):
         """It is at its own memory limit, and spends its time reading back what it had to drop."""
         KIND_INTERRUPTED: Notice._Kind.ValueType  # 5
         """A request to it was cut off, as a service stopped or its node was drained. This is the platform's fault."""
+        KIND_EXITED: Notice._Kind.ValueType  # 6
+        """Its main process has ended."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: Notice.Kind.ValueType  # 0
@@ -490,6 +564,8 @@ class Notice(_message.Message):
     """It is at its own memory limit, and spends its time reading back what it had to drop."""
     KIND_INTERRUPTED: Notice.Kind.ValueType  # 5
     """A request to it was cut off, as a service stopped or its node was drained. This is the platform's fault."""
+    KIND_EXITED: Notice.Kind.ValueType  # 6
+    """Its main process has ended."""
 
     KIND_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int

@@ -92,6 +92,11 @@ class SchedulerStub:
                 request_serializer=aenv_dot_v1_dot_scheduler__pb2.SetEgressRequest.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
                 _registered_method=True)
+        self.UpdateSandbox = channel.unary_unary(
+                '/aenv.v1.Scheduler/UpdateSandbox',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.UpdateSandboxRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+                _registered_method=True)
         self.SetRetention = channel.unary_unary(
                 '/aenv.v1.Scheduler/SetRetention',
                 request_serializer=aenv_dot_v1_dot_scheduler__pb2.SetRetentionRequest.SerializeToString,
@@ -165,6 +170,36 @@ class SchedulerStub:
         self.DeleteSnapshots = channel.unary_unary(
                 '/aenv.v1.Scheduler/DeleteSnapshots',
                 request_serializer=aenv_dot_v1_dot_scheduler__pb2.DeleteSnapshotsRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_scheduler__pb2.Deleted.FromString,
+                _registered_method=True)
+        self.GetNetwork = channel.unary_unary(
+                '/aenv.v1.Scheduler/GetNetwork',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.NetworkName.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_scheduler__pb2.Network.FromString,
+                _registered_method=True)
+        self.ListNetworks = channel.unary_unary(
+                '/aenv.v1.Scheduler/ListNetworks',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.ListNetworksRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_scheduler__pb2.ListNetworksResponse.FromString,
+                _registered_method=True)
+        self.PauseNetwork = channel.unary_unary(
+                '/aenv.v1.Scheduler/PauseNetwork',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.PauseNetworkRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_scheduler__pb2.Network.FromString,
+                _registered_method=True)
+        self.ResumeNetwork = channel.unary_unary(
+                '/aenv.v1.Scheduler/ResumeNetwork',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.ResumeNetworkRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_scheduler__pb2.Network.FromString,
+                _registered_method=True)
+        self.ForkNetwork = channel.unary_unary(
+                '/aenv.v1.Scheduler/ForkNetwork',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.ForkNetworkRequest.SerializeToString,
+                response_deserializer=aenv_dot_v1_dot_scheduler__pb2.ForkNetworkResponse.FromString,
+                _registered_method=True)
+        self.KillNetwork = channel.unary_unary(
+                '/aenv.v1.Scheduler/KillNetwork',
+                request_serializer=aenv_dot_v1_dot_scheduler__pb2.NetworkName.SerializeToString,
                 response_deserializer=aenv_dot_v1_dot_scheduler__pb2.Deleted.FromString,
                 _registered_method=True)
         self.ListNodes = channel.unary_unary(
@@ -259,6 +294,13 @@ class SchedulerServicer:
 
     def SetEgress(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateSandbox(self, request, context):
+        """Changes the metadata of a running sandbox, or its place in a private network.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -367,6 +409,49 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetNetwork(self, request, context):
+        """NOT_FOUND if no running or paused sandbox names it. So are the four calls after ListNetworks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListNetworks(self, request, context):
+        """By name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PauseNetwork(self, request, context):
+        """Pauses the members that run, at one instant. This and the next two pass over members with no interface.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeNetwork(self, request, context):
+        """As ResumeSandbox, for each member.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForkNetwork(self, request, context):
+        """Copies the members, which must all run, at one instant and with the connections among them. Each copy is
+        a new network, which starts whole or not at all.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def KillNetwork(self, request, context):
+        """Ends every member.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListNodes(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -447,6 +532,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     request_deserializer=aenv_dot_v1_dot_scheduler__pb2.SetEgressRequest.FromString,
                     response_serializer=aenv_dot_v1_dot_sandbox__pb2.Sandbox.SerializeToString,
             ),
+            'UpdateSandbox': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateSandbox,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.UpdateSandboxRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_sandbox__pb2.Sandbox.SerializeToString,
+            ),
             'SetRetention': grpc.unary_unary_rpc_method_handler(
                     servicer.SetRetention,
                     request_deserializer=aenv_dot_v1_dot_scheduler__pb2.SetRetentionRequest.FromString,
@@ -520,6 +610,36 @@ def add_SchedulerServicer_to_server(servicer, server):
             'DeleteSnapshots': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteSnapshots,
                     request_deserializer=aenv_dot_v1_dot_scheduler__pb2.DeleteSnapshotsRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_scheduler__pb2.Deleted.SerializeToString,
+            ),
+            'GetNetwork': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetNetwork,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.NetworkName.FromString,
+                    response_serializer=aenv_dot_v1_dot_scheduler__pb2.Network.SerializeToString,
+            ),
+            'ListNetworks': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListNetworks,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.ListNetworksRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_scheduler__pb2.ListNetworksResponse.SerializeToString,
+            ),
+            'PauseNetwork': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseNetwork,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.PauseNetworkRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_scheduler__pb2.Network.SerializeToString,
+            ),
+            'ResumeNetwork': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeNetwork,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.ResumeNetworkRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_scheduler__pb2.Network.SerializeToString,
+            ),
+            'ForkNetwork': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForkNetwork,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.ForkNetworkRequest.FromString,
+                    response_serializer=aenv_dot_v1_dot_scheduler__pb2.ForkNetworkResponse.SerializeToString,
+            ),
+            'KillNetwork': grpc.unary_unary_rpc_method_handler(
+                    servicer.KillNetwork,
+                    request_deserializer=aenv_dot_v1_dot_scheduler__pb2.NetworkName.FromString,
                     response_serializer=aenv_dot_v1_dot_scheduler__pb2.Deleted.SerializeToString,
             ),
             'ListNodes': grpc.unary_unary_rpc_method_handler(
@@ -834,6 +954,33 @@ class Scheduler:
             target,
             '/aenv.v1.Scheduler/SetEgress',
             aenv_dot_v1_dot_scheduler__pb2.SetEgressRequest.SerializeToString,
+            aenv_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateSandbox(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/UpdateSandbox',
+            aenv_dot_v1_dot_scheduler__pb2.UpdateSandboxRequest.SerializeToString,
             aenv_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
             options,
             channel_credentials,
@@ -1239,6 +1386,168 @@ class Scheduler:
             target,
             '/aenv.v1.Scheduler/DeleteSnapshots',
             aenv_dot_v1_dot_scheduler__pb2.DeleteSnapshotsRequest.SerializeToString,
+            aenv_dot_v1_dot_scheduler__pb2.Deleted.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetNetwork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/GetNetwork',
+            aenv_dot_v1_dot_scheduler__pb2.NetworkName.SerializeToString,
+            aenv_dot_v1_dot_scheduler__pb2.Network.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListNetworks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/ListNetworks',
+            aenv_dot_v1_dot_scheduler__pb2.ListNetworksRequest.SerializeToString,
+            aenv_dot_v1_dot_scheduler__pb2.ListNetworksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PauseNetwork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/PauseNetwork',
+            aenv_dot_v1_dot_scheduler__pb2.PauseNetworkRequest.SerializeToString,
+            aenv_dot_v1_dot_scheduler__pb2.Network.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeNetwork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/ResumeNetwork',
+            aenv_dot_v1_dot_scheduler__pb2.ResumeNetworkRequest.SerializeToString,
+            aenv_dot_v1_dot_scheduler__pb2.Network.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForkNetwork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/ForkNetwork',
+            aenv_dot_v1_dot_scheduler__pb2.ForkNetworkRequest.SerializeToString,
+            aenv_dot_v1_dot_scheduler__pb2.ForkNetworkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def KillNetwork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/aenv.v1.Scheduler/KillNetwork',
+            aenv_dot_v1_dot_scheduler__pb2.NetworkName.SerializeToString,
             aenv_dot_v1_dot_scheduler__pb2.Deleted.FromString,
             options,
             channel_credentials,

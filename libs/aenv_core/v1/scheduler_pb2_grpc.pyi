@@ -49,6 +49,8 @@ class SchedulerStub:
     deadline. If the new guest does not start, the old one runs on.
     """
     SetEgress: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SetEgressRequest, _sandbox_pb2.Sandbox]
+    UpdateSandbox: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.UpdateSandboxRequest, _sandbox_pb2.Sandbox]
+    """Changes the metadata of a running sandbox, or its place in a private network."""
     SetRetention: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SetRetentionRequest, _sandbox_pb2.Sandbox]
     GetMetrics: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetMetricsRequest, _sandbox_pb2.GetMetricsResponse]
     GetLatestMetrics: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SandboxIds, _sandbox_pb2.LatestMetrics]
@@ -81,6 +83,20 @@ class SchedulerStub:
     """Sandboxes that started from it are not affected."""
     DeleteSnapshots: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.DeleteSnapshotsRequest, _scheduler_pb2.Deleted]
     """As KillSandboxes."""
+    GetNetwork: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.NetworkName, _scheduler_pb2.Network]
+    """NOT_FOUND if no running or paused sandbox names it. So are the four calls after ListNetworks."""
+    ListNetworks: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ListNetworksRequest, _scheduler_pb2.ListNetworksResponse]
+    """By name."""
+    PauseNetwork: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.PauseNetworkRequest, _scheduler_pb2.Network]
+    """Pauses the members that run, at one instant. This and the next two pass over members with no interface."""
+    ResumeNetwork: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ResumeNetworkRequest, _scheduler_pb2.Network]
+    """As ResumeSandbox, for each member."""
+    ForkNetwork: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ForkNetworkRequest, _scheduler_pb2.ForkNetworkResponse]
+    """Copies the members, which must all run, at one instant and with the connections among them. Each copy is
+    a new network, which starts whole or not at all.
+    """
+    KillNetwork: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.NetworkName, _scheduler_pb2.Deleted]
+    """Ends every member."""
     ListNodes: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _scheduler_pb2.ListNodesResponse]
     DrainNode: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.NodeId, _scheduler_pb2.Node]
     """Places nothing more on a node, and moves its running sandboxes to others under the same ids. Returns
@@ -178,6 +194,14 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
         request: _scheduler_pb2.SetEgressRequest,
         context: _aio.ServicerContext[_scheduler_pb2.SetEgressRequest, _abc.Awaitable[_sandbox_pb2.Sandbox]],
     ) -> _abc.Awaitable[_sandbox_pb2.Sandbox]: ...
+
+    @_abc_1.abstractmethod
+    def UpdateSandbox(
+        self,
+        request: _scheduler_pb2.UpdateSandboxRequest,
+        context: _aio.ServicerContext[_scheduler_pb2.UpdateSandboxRequest, _abc.Awaitable[_sandbox_pb2.Sandbox]],
+    ) -> _abc.Awaitable[_sandbox_pb2.Sandbox]:
+        """Changes the metadata of a running sandbox, or its place in a private network."""
 
     @_abc_1.abstractmethod
     def SetRetention(
@@ -300,6 +324,56 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_scheduler_pb2.DeleteSnapshotsRequest, _abc.Awaitable[_scheduler_pb2.Deleted]],
     ) -> _abc.Awaitable[_scheduler_pb2.Deleted]:
         """As KillSandboxes."""
+
+    @_abc_1.abstractmethod
+    def GetNetwork(
+        self,
+        request: _scheduler_pb2.NetworkName,
+        context: _aio.ServicerContext[_scheduler_pb2.NetworkName, _abc.Awaitable[_scheduler_pb2.Network]],
+    ) -> _abc.Awaitable[_scheduler_pb2.Network]:
+        """NOT_FOUND if no running or paused sandbox names it. So are the four calls after ListNetworks."""
+
+    @_abc_1.abstractmethod
+    def ListNetworks(
+        self,
+        request: _scheduler_pb2.ListNetworksRequest,
+        context: _aio.ServicerContext[_scheduler_pb2.ListNetworksRequest, _abc.Awaitable[_scheduler_pb2.ListNetworksResponse]],
+    ) -> _abc.Awaitable[_scheduler_pb2.ListNetworksResponse]:
+        """By name."""
+
+    @_abc_1.abstractmethod
+    def PauseNetwork(
+        self,
+        request: _scheduler_pb2.PauseNetworkRequest,
+        context: _aio.ServicerContext[_scheduler_pb2.PauseNetworkRequest, _abc.Awaitable[_scheduler_pb2.Network]],
+    ) -> _abc.Awaitable[_scheduler_pb2.Network]:
+        """Pauses the members that run, at one instant. This and the next two pass over members with no interface."""
+
+    @_abc_1.abstractmethod
+    def ResumeNetwork(
+        self,
+        request: _scheduler_pb2.ResumeNetworkRequest,
+        context: _aio.ServicerContext[_scheduler_pb2.ResumeNetworkRequest, _abc.Awaitable[_scheduler_pb2.Network]],
+    ) -> _abc.Awaitable[_scheduler_pb2.Network]:
+        """As ResumeSandbox, for each member."""
+
+    @_abc_1.abstractmethod
+    def ForkNetwork(
+        self,
+        request: _scheduler_pb2.ForkNetworkRequest,
+        context: _aio.ServicerContext[_scheduler_pb2.ForkNetworkRequest, _abc.Awaitable[_scheduler_pb2.ForkNetworkResponse]],
+    ) -> _abc.Awaitable[_scheduler_pb2.ForkNetworkResponse]:
+        """Copies the members, which must all run, at one instant and with the connections among them. Each copy is
+        a new network, which starts whole or not at all.
+        """
+
+    @_abc_1.abstractmethod
+    def KillNetwork(
+        self,
+        request: _scheduler_pb2.NetworkName,
+        context: _aio.ServicerContext[_scheduler_pb2.NetworkName, _abc.Awaitable[_scheduler_pb2.Deleted]],
+    ) -> _abc.Awaitable[_scheduler_pb2.Deleted]:
+        """Ends every member."""
 
     @_abc_1.abstractmethod
     def ListNodes(

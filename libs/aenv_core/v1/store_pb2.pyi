@@ -377,6 +377,7 @@ class MachineState(_message.Message):
     LAG_MS_FIELD_NUMBER: _builtins.int
     CLOCKS_RUN_FROM_MS_FIELD_NUMBER: _builtins.int
     TIMELESS_FIELD_NUMBER: _builtins.int
+    ADDRESSES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The UUID that the runtime's files were saved under."""
     captured_at_ms: _builtins.int
@@ -415,6 +416,10 @@ class MachineState(_message.Message):
     def ancestors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The `id` of the last captures that the guest came through, oldest first. They need not exist."""
 
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that the guest has in a private network, each with its prefix length. Its sockets need them."""
+
     def __init__(
         self,
         *,
@@ -430,10 +435,11 @@ class MachineState(_message.Message):
         lag_ms: _builtins.int = ...,
         clocks_run_from_ms: _builtins.int = ...,
         timeless: _builtins.bool = ...,
+        addresses: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory", "runtime", b"runtime", "state", b"state", "tools", b"tools"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "ancestors", b"ancestors", "captured_at_ms", b"captured_at_ms", "clocks_run_from_ms", b"clocks_run_from_ms", "id", b"id", "lag_ms", b"lag_ms", "memory", b"memory", "pages", b"pages", "runtime", b"runtime", "state", b"state", "timeless", b"timeless", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "admissions", b"admissions", "ancestors", b"ancestors", "captured_at_ms", b"captured_at_ms", "clocks_run_from_ms", b"clocks_run_from_ms", "id", b"id", "lag_ms", b"lag_ms", "memory", b"memory", "pages", b"pages", "runtime", b"runtime", "state", b"state", "timeless", b"timeless", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -28,51 +28,59 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x61\x65nv/v1/templates.proto\x12\x07\x61\x65nv.v1\x1a\x13\x61\x65nv/v1/build.proto\x1a\x15\x61\x65nv/v1/sandbox.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd1\x02\n\x05\x42uild\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08template\x18\x02 \x01(\t\x12\x0c\n\x04tags\x18\x03 \x03(\t\x12%\n\tresources\x18\x04 \x01(\x0b\x32\x12.aenv.v1.Resources\x12\x19\n\x11min_free_disk_mib\x18\x05 \x01(\r\x12\"\n\x05state\x18\x06 \x01(\x0e\x32\x13.aenv.v1.BuildState\x12&\n\x07\x66\x61ilure\x18\x07 \x01(\x0b\x32\x15.aenv.v1.BuildFailure\x12.\n\ncreated_at\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x66inished_at\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rmax_cpu_count\x18\n \x01(\r\x12\x16\n\x0emax_memory_mib\x18\x0b \x01(\r\"\xa1\x01\n\x12\x43reateBuildRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04tags\x18\x02 \x03(\t\x12\x11\n\tcpu_count\x18\x03 \x01(\r\x12\x12\n\nmemory_mib\x18\x04 \x01(\r\x12\x19\n\x11min_free_disk_mib\x18\x05 \x01(\r\x12\x15\n\rmax_cpu_count\x18\x06 \x01(\r\x12\x16\n\x0emax_memory_mib\x18\x07 \x01(\r\"\x19\n\tFilesHash\x12\x0c\n\x04hash\x18\x01 \x01(\t\"6\n\nFilesPiece\x12\x0c\n\x04hash\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\"L\n\x11StartBuildRequest\x12\x10\n\x08\x62uild_id\x18\x01 \x01(\t\x12%\n\tblueprint\x18\x02 \x01(\x0b\x32\x12.aenv.v1.Blueprint\"^\n\x0fGetBuildRequest\x12\x10\n\x08\x62uild_id\x18\x01 \x01(\t\x12\x12\n\nlog_offset\x18\x02 \x01(\r\x12\x11\n\tlog_limit\x18\x03 \x01(\r\x12\x12\n\nlog_levels\x18\x04 \x03(\t\"V\n\x10GetBuildResponse\x12\x1d\n\x05\x62uild\x18\x01 \x01(\x0b\x32\x0e.aenv.v1.Build\x12#\n\x03log\x18\x02 \x03(\x0b\x32\x16.aenv.v1.BuildLogEntry\"\x7f\n\x11ListBuildsRequest\x12\x10\n\x08template\x18\x01 \x01(\t\x12#\n\x06states\x18\x02 \x03(\x0e\x32\x13.aenv.v1.BuildState\x12\x0c\n\x04tags\x18\x03 \x03(\t\x12\x11\n\tpage_size\x18\x04 \x01(\r\x12\x12\n\npage_token\x18\x05 \x01(\t\"M\n\x12ListBuildsResponse\x12\x1e\n\x06\x62uilds\x18\x01 \x03(\x0b\x32\x0e.aenv.v1.Build\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x1c\n\x0cTemplateName\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xe2\x01\n\x08Template\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x04tags\x18\x02 \x03(\x0b\x32\x15.aenv.v1.Template.Tag\x12\x13\n\x0b\x62uild_count\x18\x03 \x01(\r\x12)\n\x0clatest_state\x18\x04 \x01(\x0e\x32\x13.aenv.v1.BuildState\x1a\x63\n\x03Tag\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1d\n\x05\x62uild\x18\x02 \x01(\x0b\x32\x0e.aenv.v1.Build\x12/\n\x0b\x61ssigned_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xaf\x01\n\x0eTemplateConfig\x12-\n\x03\x65nv\x18\x01 \x03(\x0b\x32 .aenv.v1.TemplateConfig.EnvEntry\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0f\n\x07workdir\x18\x03 \x01(\t\x12#\n\x05image\x18\x04 \x01(\x0b\x32\x14.aenv.v1.ImageConfig\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"=\n\x14ListTemplatesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"V\n\x15ListTemplatesResponse\x12$\n\ttemplates\x18\x01 \x03(\x0b\x32\x11.aenv.v1.Template\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\")\n\x0bTagsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04tags\x18\x02 \x03(\t*\x8b\x01\n\nBuildState\x12\x1b\n\x17\x42UILD_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13\x42UILD_STATE_WAITING\x10\x01\x12\x18\n\x14\x42UILD_STATE_BUILDING\x10\x02\x12\x15\n\x11\x42UILD_STATE_READY\x10\x03\x12\x16\n\x12\x42UILD_STATE_FAILED\x10\x04\x32\x84\x06\n\tTemplates\x12:\n\x0b\x43reateBuild\x12\x1b.aenv.v1.CreateBuildRequest\x1a\x0e.aenv.v1.Build\x12\x37\n\tFindFiles\x12\x12.aenv.v1.FilesHash\x1a\x16.google.protobuf.Empty\x12\x39\n\x08PutFiles\x12\x13.aenv.v1.FilesPiece\x1a\x16.google.protobuf.Empty(\x01\x12@\n\nStartBuild\x12\x1a.aenv.v1.StartBuildRequest\x1a\x16.google.protobuf.Empty\x12?\n\x08GetBuild\x12\x18.aenv.v1.GetBuildRequest\x1a\x19.aenv.v1.GetBuildResponse\x12\x45\n\nListBuilds\x12\x1a.aenv.v1.ListBuildsRequest\x1a\x1b.aenv.v1.ListBuildsResponse\x12\x37\n\x0bGetTemplate\x12\x15.aenv.v1.TemplateName\x1a\x11.aenv.v1.Template\x12\x43\n\x11GetTemplateConfig\x12\x15.aenv.v1.TemplateName\x1a\x17.aenv.v1.TemplateConfig\x12N\n\rListTemplates\x12\x1d.aenv.v1.ListTemplatesRequest\x1a\x1e.aenv.v1.ListTemplatesResponse\x12?\n\x0e\x44\x65leteTemplate\x12\x15.aenv.v1.TemplateName\x1a\x16.google.protobuf.Empty\x12\x32\n\nAssignTags\x12\x14.aenv.v1.TagsRequest\x1a\x0e.aenv.v1.Build\x12:\n\nRemoveTags\x12\x14.aenv.v1.TagsRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x61\x65nv/v1/templates.proto\x12\x07\x61\x65nv.v1\x1a\x13\x61\x65nv/v1/build.proto\x1a\x15\x61\x65nv/v1/sandbox.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc2\x03\n\x05\x42uild\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08template\x18\x02 \x01(\t\x12\x0c\n\x04tags\x18\x03 \x03(\t\x12%\n\tresources\x18\x04 \x01(\x0b\x32\x12.aenv.v1.Resources\x12\x19\n\x11min_free_disk_mib\x18\x05 \x01(\r\x12\"\n\x05state\x18\x06 \x01(\x0e\x32\x13.aenv.v1.BuildState\x12&\n\x07\x66\x61ilure\x18\x07 \x01(\x0b\x32\x15.aenv.v1.BuildFailure\x12.\n\ncreated_at\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x66inished_at\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rmax_cpu_count\x18\n \x01(\r\x12\x16\n\x0emax_memory_mib\x18\x0b \x01(\r\x12.\n\x08metadata\x18\x0c \x03(\x0b\x32\x1c.aenv.v1.Build.MetadataEntry\x12\x0e\n\x06\x64igest\x18\r \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8f\x02\n\x12\x43reateBuildRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04tags\x18\x02 \x03(\t\x12\x11\n\tcpu_count\x18\x03 \x01(\r\x12\x12\n\nmemory_mib\x18\x04 \x01(\r\x12\x19\n\x11min_free_disk_mib\x18\x05 \x01(\r\x12\x15\n\rmax_cpu_count\x18\x06 \x01(\r\x12\x16\n\x0emax_memory_mib\x18\x07 \x01(\r\x12;\n\x08metadata\x18\x08 \x03(\x0b\x32).aenv.v1.CreateBuildRequest.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x19\n\tFilesHash\x12\x0c\n\x04hash\x18\x01 \x01(\t\"6\n\nFilesPiece\x12\x0c\n\x04hash\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\"L\n\x11StartBuildRequest\x12\x10\n\x08\x62uild_id\x18\x01 \x01(\t\x12%\n\tblueprint\x18\x02 \x01(\x0b\x32\x12.aenv.v1.Blueprint\"^\n\x0fGetBuildRequest\x12\x10\n\x08\x62uild_id\x18\x01 \x01(\t\x12\x12\n\nlog_offset\x18\x02 \x01(\r\x12\x11\n\tlog_limit\x18\x03 \x01(\r\x12\x12\n\nlog_levels\x18\x04 \x03(\t\"V\n\x10GetBuildResponse\x12\x1d\n\x05\x62uild\x18\x01 \x01(\x0b\x32\x0e.aenv.v1.Build\x12#\n\x03log\x18\x02 \x03(\x0b\x32\x16.aenv.v1.BuildLogEntry\"\x7f\n\x11ListBuildsRequest\x12\x10\n\x08template\x18\x01 \x01(\t\x12#\n\x06states\x18\x02 \x03(\x0e\x32\x13.aenv.v1.BuildState\x12\x0c\n\x04tags\x18\x03 \x03(\t\x12\x11\n\tpage_size\x18\x04 \x01(\r\x12\x12\n\npage_token\x18\x05 \x01(\t\"M\n\x12ListBuildsResponse\x12\x1e\n\x06\x62uilds\x18\x01 \x03(\x0b\x32\x0e.aenv.v1.Build\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x1c\n\x0cTemplateName\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xe2\x01\n\x08Template\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x04tags\x18\x02 \x03(\x0b\x32\x15.aenv.v1.Template.Tag\x12\x13\n\x0b\x62uild_count\x18\x03 \x01(\r\x12)\n\x0clatest_state\x18\x04 \x01(\x0e\x32\x13.aenv.v1.BuildState\x1a\x63\n\x03Tag\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1d\n\x05\x62uild\x18\x02 \x01(\x0b\x32\x0e.aenv.v1.Build\x12/\n\x0b\x61ssigned_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xaf\x01\n\x0eTemplateConfig\x12-\n\x03\x65nv\x18\x01 \x03(\x0b\x32 .aenv.v1.TemplateConfig.EnvEntry\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\x0f\n\x07workdir\x18\x03 \x01(\t\x12#\n\x05image\x18\x04 \x01(\x0b\x32\x14.aenv.v1.ImageConfig\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"P\n\x14ListTemplatesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t\"V\n\x15ListTemplatesResponse\x12$\n\ttemplates\x18\x01 \x03(\x0b\x32\x11.aenv.v1.Template\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\")\n\x0bTagsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04tags\x18\x02 \x03(\t*\x8b\x01\n\nBuildState\x12\x1b\n\x17\x42UILD_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13\x42UILD_STATE_WAITING\x10\x01\x12\x18\n\x14\x42UILD_STATE_BUILDING\x10\x02\x12\x15\n\x11\x42UILD_STATE_READY\x10\x03\x12\x16\n\x12\x42UILD_STATE_FAILED\x10\x04\x32\x84\x06\n\tTemplates\x12:\n\x0b\x43reateBuild\x12\x1b.aenv.v1.CreateBuildRequest\x1a\x0e.aenv.v1.Build\x12\x37\n\tFindFiles\x12\x12.aenv.v1.FilesHash\x1a\x16.google.protobuf.Empty\x12\x39\n\x08PutFiles\x12\x13.aenv.v1.FilesPiece\x1a\x16.google.protobuf.Empty(\x01\x12@\n\nStartBuild\x12\x1a.aenv.v1.StartBuildRequest\x1a\x16.google.protobuf.Empty\x12?\n\x08GetBuild\x12\x18.aenv.v1.GetBuildRequest\x1a\x19.aenv.v1.GetBuildResponse\x12\x45\n\nListBuilds\x12\x1a.aenv.v1.ListBuildsRequest\x1a\x1b.aenv.v1.ListBuildsResponse\x12\x37\n\x0bGetTemplate\x12\x15.aenv.v1.TemplateName\x1a\x11.aenv.v1.Template\x12\x43\n\x11GetTemplateConfig\x12\x15.aenv.v1.TemplateName\x1a\x17.aenv.v1.TemplateConfig\x12N\n\rListTemplates\x12\x1d.aenv.v1.ListTemplatesRequest\x1a\x1e.aenv.v1.ListTemplatesResponse\x12?\n\x0e\x44\x65leteTemplate\x12\x15.aenv.v1.TemplateName\x1a\x16.google.protobuf.Empty\x12\x32\n\nAssignTags\x12\x14.aenv.v1.TagsRequest\x1a\x0e.aenv.v1.Build\x12:\n\nRemoveTags\x12\x14.aenv.v1.TagsRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'aenv.v1.templates_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_BUILD_METADATAENTRY']._loaded_options = None
+  _globals['_BUILD_METADATAENTRY']._serialized_options = b'8\001'
+  _globals['_CREATEBUILDREQUEST_METADATAENTRY']._loaded_options = None
+  _globals['_CREATEBUILDREQUEST_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_TEMPLATECONFIG_ENVENTRY']._loaded_options = None
   _globals['_TEMPLATECONFIG_ENVENTRY']._serialized_options = b'8\001'
-  _globals['_BUILDSTATE']._serialized_start=1831
-  _globals['_BUILDSTATE']._serialized_end=1970
+  _globals['_BUILDSTATE']._serialized_start=2073
+  _globals['_BUILDSTATE']._serialized_end=2212
   _globals['_BUILD']._serialized_start=143
-  _globals['_BUILD']._serialized_end=480
-  _globals['_CREATEBUILDREQUEST']._serialized_start=483
-  _globals['_CREATEBUILDREQUEST']._serialized_end=644
-  _globals['_FILESHASH']._serialized_start=646
-  _globals['_FILESHASH']._serialized_end=671
-  _globals['_FILESPIECE']._serialized_start=673
-  _globals['_FILESPIECE']._serialized_end=727
-  _globals['_STARTBUILDREQUEST']._serialized_start=729
-  _globals['_STARTBUILDREQUEST']._serialized_end=805
-  _globals['_GETBUILDREQUEST']._serialized_start=807
-  _globals['_GETBUILDREQUEST']._serialized_end=901
-  _globals['_GETBUILDRESPONSE']._serialized_start=903
-  _globals['_GETBUILDRESPONSE']._serialized_end=989
-  _globals['_LISTBUILDSREQUEST']._serialized_start=991
-  _globals['_LISTBUILDSREQUEST']._serialized_end=1118
-  _globals['_LISTBUILDSRESPONSE']._serialized_start=1120
-  _globals['_LISTBUILDSRESPONSE']._serialized_end=1197
-  _globals['_TEMPLATENAME']._serialized_start=1199
-  _globals['_TEMPLATENAME']._serialized_end=1227
-  _globals['_TEMPLATE']._serialized_start=1230
-  _globals['_TEMPLATE']._serialized_end=1456
-  _globals['_TEMPLATE_TAG']._serialized_start=1357
-  _globals['_TEMPLATE_TAG']._serialized_end=1456
-  _globals['_TEMPLATECONFIG']._serialized_start=1459
-  _globals['_TEMPLATECONFIG']._serialized_end=1634
-  _globals['_TEMPLATECONFIG_ENVENTRY']._serialized_start=1592
-  _globals['_TEMPLATECONFIG_ENVENTRY']._serialized_end=1634
-  _globals['_LISTTEMPLATESREQUEST']._serialized_start=1636
-  _globals['_LISTTEMPLATESREQUEST']._serialized_end=1697
-  _globals['_LISTTEMPLATESRESPONSE']._serialized_start=1699
-  _globals['_LISTTEMPLATESRESPONSE']._serialized_end=1785
-  _globals['_TAGSREQUEST']._serialized_start=1787
-  _globals['_TAGSREQUEST']._serialized_end=1828
-  _globals['_TEMPLATES']._serialized_start=1973
-  _globals['_TEMPLATES']._serialized_end=2745
+  _globals['_BUILD']._serialized_end=593
+  _globals['_BUILD_METADATAENTRY']._serialized_start=546
+  _globals['_BUILD_METADATAENTRY']._serialized_end=593
+  _globals['_CREATEBUILDREQUEST']._serialized_start=596
+  _globals['_CREATEBUILDREQUEST']._serialized_end=867
+  _globals['_CREATEBUILDREQUEST_METADATAENTRY']._serialized_start=546
+  _globals['_CREATEBUILDREQUEST_METADATAENTRY']._serialized_end=593
+  _globals['_FILESHASH']._serialized_start=869
+  _globals['_FILESHASH']._serialized_end=894
+  _globals['_FILESPIECE']._serialized_start=896
+  _globals['_FILESPIECE']._serialized_end=950
+  _globals['_STARTBUILDREQUEST']._serialized_start=952
+  _globals['_STARTBUILDREQUEST']._serialized_end=1028
+  _globals['_GETBUILDREQUEST']._serialized_start=1030
+  _globals['_GETBUILDREQUEST']._serialized_end=1124
+  _globals['_GETBUILDRESPONSE']._serialized_start=1126
+  _globals['_GETBUILDRESPONSE']._serialized_end=1212
+  _globals['_LISTBUILDSREQUEST']._serialized_start=1214
+  _globals['_LISTBUILDSREQUEST']._serialized_end=1341
+  _globals['_LISTBUILDSRESPONSE']._serialized_start=1343
+  _globals['_LISTBUILDSRESPONSE']._serialized_end=1420
+  _globals['_TEMPLATENAME']._serialized_start=1422
+  _globals['_TEMPLATENAME']._serialized_end=1450
+  _globals['_TEMPLATE']._serialized_start=1453
+  _globals['_TEMPLATE']._serialized_end=1679
+  _globals['_TEMPLATE_TAG']._serialized_start=1580
+  _globals['_TEMPLATE_TAG']._serialized_end=1679
+  _globals['_TEMPLATECONFIG']._serialized_start=1682
+  _globals['_TEMPLATECONFIG']._serialized_end=1857
+  _globals['_TEMPLATECONFIG_ENVENTRY']._serialized_start=1815
+  _globals['_TEMPLATECONFIG_ENVENTRY']._serialized_end=1857
+  _globals['_LISTTEMPLATESREQUEST']._serialized_start=1859
+  _globals['_LISTTEMPLATESREQUEST']._serialized_end=1939
+  _globals['_LISTTEMPLATESRESPONSE']._serialized_start=1941
+  _globals['_LISTTEMPLATESRESPONSE']._serialized_end=2027
+  _globals['_TAGSREQUEST']._serialized_start=2029
+  _globals['_TAGSREQUEST']._serialized_end=2070
+  _globals['_TEMPLATES']._serialized_start=2215
+  _globals['_TEMPLATES']._serialized_end=2987
 # @@protoc_insertion_point(module_scope)

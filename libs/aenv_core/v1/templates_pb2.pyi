@@ -53,6 +53,26 @@ Global___BuildState: _TypeAlias = BuildState  # noqa: Y015
 class Build(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
     TAGS_FIELD_NUMBER: _builtins.int
@@ -64,6 +84,8 @@ class Build(_message.Message):
     FINISHED_AT_FIELD_NUMBER: _builtins.int
     MAX_CPU_COUNT_FIELD_NUMBER: _builtins.int
     MAX_MEMORY_MIB_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """A UUID. "<template>:<id>" starts a ready build for 7 days, and after that while it has a tag."""
     template: _builtins.str
@@ -73,6 +95,8 @@ class Build(_message.Message):
     max_cpu_count: _builtins.int
     """The most that a sandbox of it may ask for. 0: no limit of its own."""
     max_memory_mib: _builtins.int
+    digest: _builtins.str
+    """In GetTemplate and ListTemplates: that of its manifest. Builds with the same digest are the same."""
     @_builtins.property
     def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those that it was created with; in ListBuilds, those that point at it now."""
@@ -87,6 +111,8 @@ class Build(_message.Message):
     def created_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def finished_at(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
@@ -101,10 +127,12 @@ class Build(_message.Message):
         finished_at: _timestamp_pb2.Timestamp | None = ...,
         max_cpu_count: _builtins.int = ...,
         max_memory_mib: _builtins.int = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "failure", b"failure", "finished_at", b"finished_at", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "failure", b"failure", "finished_at", b"finished_at", "id", b"id", "max_cpu_count", b"max_cpu_count", "max_memory_mib", b"max_memory_mib", "min_free_disk_mib", b"min_free_disk_mib", "resources", b"resources", "state", b"state", "tags", b"tags", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "digest", b"digest", "failure", b"failure", "finished_at", b"finished_at", "id", b"id", "max_cpu_count", b"max_cpu_count", "max_memory_mib", b"max_memory_mib", "metadata", b"metadata", "min_free_disk_mib", b"min_free_disk_mib", "resources", b"resources", "state", b"state", "tags", b"tags", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -114,6 +142,26 @@ Global___Build: _TypeAlias = Build  # noqa: Y015
 class CreateBuildRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     TAGS_FIELD_NUMBER: _builtins.int
     CPU_COUNT_FIELD_NUMBER: _builtins.int
@@ -121,6 +169,7 @@ class CreateBuildRequest(_message.Message):
     MIN_FREE_DISK_MIB_FIELD_NUMBER: _builtins.int
     MAX_CPU_COUNT_FIELD_NUMBER: _builtins.int
     MAX_MEMORY_MIB_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """With an optional ":tag"."""
     cpu_count: _builtins.int
@@ -133,6 +182,10 @@ class CreateBuildRequest(_message.Message):
     def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """More tags. With none at all, it gets "default"."""
 
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Up to 32 labels, of 16 KiB in all."""
+
     def __init__(
         self,
         *,
@@ -143,10 +196,11 @@ class CreateBuildRequest(_message.Message):
         min_free_disk_mib: _builtins.int = ...,
         max_cpu_count: _builtins.int = ...,
         max_memory_mib: _builtins.int = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_count", b"cpu_count", "max_cpu_count", b"max_cpu_count", "max_memory_mib", b"max_memory_mib", "memory_mib", b"memory_mib", "min_free_disk_mib", b"min_free_disk_mib", "name", b"name", "tags", b"tags"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_count", b"cpu_count", "max_cpu_count", b"max_cpu_count", "max_memory_mib", b"max_memory_mib", "memory_mib", b"memory_mib", "metadata", b"metadata", "min_free_disk_mib", b"min_free_disk_mib", "name", b"name", "tags", b"tags"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -471,18 +525,22 @@ class ListTemplatesRequest(_message.Message):
 
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    NAMESPACE_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """0 means 100. At most 1,000."""
     page_token: _builtins.str
+    namespace: _builtins.str
+    """Only the names that begin with this and a slash."""
     def __init__(
         self,
         *,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        namespace: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["namespace", b"namespace", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

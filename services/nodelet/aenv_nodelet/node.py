@@ -27,6 +27,7 @@ from aenv_core.v1.collection_pb2_grpc import CollectionStub
 from aenv_core.v1.guest_pb2_grpc import add_GuestServicer_to_server
 from aenv_core.v1.nodelet_pb2 import NodeInfo
 from aenv_core.v1.nodelet_pb2_grpc import NodeRegistryStub, add_NodeletServicer_to_server
+from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 from aenv_core.v1.store_pb2_grpc import StoreStub
 from aenv_nodelet.api.guest import GuestService
 from aenv_nodelet.api.nodelet import NodeletService
@@ -59,6 +60,7 @@ from aenv_nodelet.sandboxes import upkeep
 from aenv_nodelet.sandboxes.checkpoints import Checkpoints
 from aenv_nodelet.sandboxes.deps import SandboxDeps
 from aenv_nodelet.sandboxes.index import Sandboxes
+from aenv_nodelet.sandboxes.networks import Networks
 from aenv_nodelet.sandboxes.outbox import Outbox
 from aenv_nodelet.sandboxes.records import Records
 from aenv_nodelet.warm.pool import WarmPool
@@ -134,6 +136,7 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
                 checkpoints,
                 outbox,
                 comparers,
+                Networks(network.hubs, folders.run / "peers", scheduler.stub(SchedulerStub), scale),
                 admission,
                 folders.run / "requests",
                 scale,

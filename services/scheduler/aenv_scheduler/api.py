@@ -22,12 +22,16 @@ from aenv_scheduler.operations import (
     asking,
     bulk,
     draining,
+    forking,
+    forking_networks,
     history,
+    networks,
     resuming,
     running,
     snapshots,
     starting,
     stream,
+    updating,
 )
 
 T = TypeVar("T")
@@ -48,7 +52,7 @@ class Scheduler(SchedulerServicer):
     async def ForkSandbox(self, request: pb.ForkSandboxRequest, context: object) -> pb.ForkSandboxResponse:
         return await self._run_to_end(
             "fork",
-            lambda hung_up: starting.fork(self._deps, request, hung_up),
+            lambda hung_up: forking.fork(self._deps, request, hung_up),
             orphans=None
             if request.idempotency_key
             else lambda made: [one.sandbox.id for one in made.children],
@@ -92,7 +96,10 @@ class Scheduler(SchedulerServicer):
             return await self._changed(running.roll_back(self._deps, request))
 
     async def SetEgress(self, request: pb.SetEgressRequest, context: object) -> Sandbox:
-        return await self._changed(running.set_egress(self._deps, request))
+        return await self._changed(updating.set_egress(self._deps, request))
+
+    async def UpdateSandbox(self, request: pb.UpdateSandboxRequest, context: object) -> Sandbox:
+        return await self._changed(updating.update(self._deps, request))
 
     async def SetRetention(self, request: pb.SetRetentionRequest, context: object) -> Sandbox:
         given = request.HasField("retention_seconds")
@@ -188,6 +195,30 @@ class Scheduler(SchedulerServicer):
 
     async def DeleteSnapshots(self, request: pb.DeleteSnapshotsRequest, context: object) -> pb.Deleted:
         return await self._tasks.finish(bulk.delete_snapshots(self._deps, request))
+
+    async def GetNetwork(self, request: pb.NetworkName, context: object) -> pb.Network:
+        return await networks.get(self._deps, request.name)
+
+    async def ListNetworks(self, request: pb.ListNetworksRequest, context: object) -> pb.ListNetworksResponse:
+        return await networks.page(self._deps, request)
+
+    async def PauseNetwork(self, request: pb.PauseNetworkRequest, context: object) -> pb.Network:
+        return await self._run_to_end("pause", lambda _: networks.pause(self._deps, request))
+
+    async def ResumeNetwork(self, request: pb.ResumeNetworkRequest, context: object) -> pb.Network:
+        return await self._run_to_end("resume", lambda hung_up: networks.resume(self._deps, request, hung_up))
+
+    async def ForkNetwork(self, request: pb.ForkNetworkRequest, context: object) -> pb.ForkNetworkResponse:
+        return await self._run_to_end(
+            "fork",
+            lambda hung_up: forking_networks.fork(self._deps, request, hung_up),
+            orphans=None
+            if request.idempotency_key
+            else lambda made: [member.id for copy in made.copies for member in copy.network.members],
+        )
+
+    async def KillNetwork(self, request: pb.NetworkName, context: object) -> pb.Deleted:
+        return await self._tasks.finish(networks.kill(self._deps, request.name))
 
     async def ListNodes(self, request: Empty, context: object) -> pb.ListNodesResponse:
         fleet = self._deps.fleet

@@ -12,7 +12,7 @@ from aenv_core.errors import NotFound, TimedOut, Unavailable
 from aenv_core.tasks import set_or_timeout
 from aenv_core.v1.sandbox_pb2 import Sandbox
 from aenv_scheduler.db.database import Database
-from aenv_scheduler.db.transaction import Transaction, find
+from aenv_scheduler.db.transaction import Transaction, find, members
 from aenv_scheduler.entry import STARTING, Entry, existing
 from aenv_scheduler.fleet import Fleet
 from aenv_scheduler.timeouts import Timeouts
@@ -50,6 +50,13 @@ class Directory:
 
     async def find(self, sandbox_id: str) -> Entry | None:
         return await self._database.look_up(lambda connection: find(connection, sandbox_id))
+
+    async def members(self, network: str) -> list[Entry]:
+        """With those that are starting. None, and at no cost, for a sandbox that is in no network."""
+        if not network:
+            return []
+        await self.until_trusted()
+        return await self._database.look_up(lambda connection: members(connection, network))
 
     async def peek(self, sandbox_id: str) -> Entry:
         """A running or paused sandbox's entry."""

@@ -30,6 +30,7 @@ _NOTICE_EVENTS = {
     pb.Notice.KIND_OOM_KILL: scheduler_pb2.EVENT_TYPE_OOM_KILL,
     pb.Notice.KIND_THRASHING: scheduler_pb2.EVENT_TYPE_THRASHING,
     pb.Notice.KIND_INTERRUPTED: scheduler_pb2.EVENT_TYPE_INTERRUPTED,
+    pb.Notice.KIND_EXITED: scheduler_pb2.EVENT_TYPE_EXITED,
 }
 _OUR_FAULT = (pb.Notice.KIND_STARVED, pb.Notice.KIND_INTERRUPTED)
 
@@ -94,6 +95,14 @@ class Entry:
     @property
     def node_id(self) -> str:
         return self.sandbox.node_id
+
+    @property
+    def membership(self) -> pb.Membership:
+        return self.sandbox.spec.private_network
+
+    @property
+    def network(self) -> str:
+        return self.membership.network
 
     @property
     def status(self) -> pb.SandboxStatus:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import permutations
 
-from aenv_core import egress
+from aenv_core import egress, networks
 from aenv_core.errors import InvalidArgument
 from aenv_core.guest import HIBERNATE_KEY
 from aenv_core.tables import MAX_CPU_COUNT, MAX_DISK_MIB, MAX_MEMORY_MIB, MIN_MEMORY_MIB
@@ -22,7 +22,9 @@ MAX_ENV_BYTES = 512 << 10
 MAX_DRIVES = 8
 MAX_PATH_BYTES = 1024
 MAX_FORKS = 128
-# Each pair is a ref in the store.
+# Over all copies of a private network.
+MAX_FORKED_MEMBERS = 512
+# Each pair of a snapshot's is a ref in the store.
 MAX_SNAPSHOT_PAIRS = 32
 MAX_SNAPSHOT_METADATA_BYTES = 16 << 10
 MAX_GUEST_PATH_BYTES = 4096
@@ -50,6 +52,13 @@ def check_spec(spec: SandboxSpec) -> None:
             "optional port, in which only ${PORT} is replaced"
         )
     egress.validate(spec.egress)
+    if spec.private_network.ByteSize():
+        networks.validate(spec.private_network)
+
+
+def check_labels(metadata: Mapping[str, str]) -> None:
+    """A snapshot's or a build's."""
+    check_metadata(metadata, MAX_SNAPSHOT_PAIRS, MAX_SNAPSHOT_METADATA_BYTES)
 
 
 def check_metadata(

@@ -11,6 +11,7 @@ import hashlib
 import json
 import math
 import time
+from collections.abc import Mapping
 
 from aenv_core.errors import NotFound
 from aenv_core.manifests import CHECKPOINT_PREFIX
@@ -31,7 +32,7 @@ def new(snapshot_id: str, sandbox: Sandbox, name: str, manifest: str, request: C
     labels = {size: str(getattr(sandbox.spec.resources, size)) for size in _SIZES}
     labels |= {"template_id": snapshot_id, "sandbox_id": sandbox.id, "name": name}
     labels |= {"kind": "disk" if request.disk_only else "memory", "taken": str(time.time_ns())}
-    labels |= {_PAIR + key: value for key, value in request.metadata.items()}
+    labels |= labels_of(request.metadata)
     if request.retention_seconds:
         labels["expires"] = str(math.ceil(time.time()) + request.retention_seconds)
     return Ref(name=f"snapshots/{snapshot_id}", manifest=manifest, labels=labels)
@@ -48,6 +49,10 @@ def places(ref: Ref) -> list[str]:
 
 def folder_of(pair: tuple[str, str]) -> str:
     return f"labelled/{hashlib.sha256(json.dumps(pair).encode()).hexdigest()[:32]}/"
+
+
+def labels_of(metadata: Mapping[str, str]) -> dict[str, str]:
+    return {_PAIR + key: value for key, value in metadata.items()}
 
 
 def metadata_of(ref: Ref) -> dict[str, str]:

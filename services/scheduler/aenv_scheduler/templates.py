@@ -120,6 +120,8 @@ class Templates:
         """A folder's refs that begin with `stem`. The store reads all that it lists, so pages start small."""
         start = after or stem
         request = ListRefsRequest(prefix=folder, after=start and folder + start, limit=_FIRST_PAGE)
+        if stem.endswith("/"):
+            request.prefix, request.after = folder + stem, after and folder + after
         while True:
             listed = await self._store.ListRefs(request, timeout=self._timeout)
             for ref in listed.refs:

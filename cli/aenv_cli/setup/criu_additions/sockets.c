@@ -13,15 +13,20 @@
 
 #include "aenv.h"
 
+/* 169.254/16, which has the guest's address towards the outside. Any other is loopback's or a private network's. */
+#define LINK_LOCAL_NET 0xa9fe
+
 /*
- * An end of a TCP connection within the guest that no process holds: it is not yet accepted, or is closed with
- * bytes unsent. A restore would leave the other end waiting for ever.
+ * An end of a TCP connection within the guest or its private network that no process holds: it is not yet accepted,
+ * or is closed with bytes unsent. A restore would leave the other end waiting for ever.
  */
 bool aenv_is_unowned_connection(const struct inet_diag_msg *socket)
 {
 	const struct inet_diag_sockid *id = &socket->id;
-	uint32_t peer = ntohl(id->idiag_dst[socket->idiag_family == AF_INET ? 0 : 3]);
-	bool is_inside = peer >> 24 == IN_LOOPBACKNET || !memcmp(id->idiag_src, id->idiag_dst, sizeof(id->idiag_src));
+	int last = socket->idiag_family == AF_INET ? 0 : 3;
+	bool is_inside = ntohl(id->idiag_src[last]) >> 16 != LINK_LOCAL_NET ||
+			 ntohl(id->idiag_dst[last]) >> 24 == IN_LOOPBACKNET ||
+			 !memcmp(id->idiag_src, id->idiag_dst, sizeof(id->idiag_src));
 
 	if (socket->idiag_inode || !is_inside)
 		return false;

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from aenv_envd.commands import filters, tree
 from aenv_envd.commands.input import Input
-from aenv_envd.commands.output import Output
+from aenv_envd.commands.output import Output, Record
 from aenv_envd.commands.spawn import Child
 from aenv_envd.web.connection import Connection
 
@@ -62,6 +62,7 @@ class Command:
         config: dict[str, object],
         tag: str,
         memory_kills: int,
+        record: Record,
         on_growth: Callable[[int], None],
         on_end: Callable[["Command"], None],
     ) -> None:
@@ -73,7 +74,7 @@ class Command:
         self.has_terminal = "pty" in child.outputs
         self._input_inode = 0 if child.input is None else os.fstat(child.input).st_ino
         self.input = Input(child.input)
-        self.output = Output(child.outputs, on_growth, self._finish)
+        self.output = Output(child.outputs, record, on_growth, self._finish)
         self.exited = asyncio.Event()
         self.timed_out_after = 0.0
         # The end event, once the record is whole.

@@ -92,9 +92,13 @@ class Listener:
 
 class Output:
     def __init__(
-        self, fds: dict[str, int], on_growth: Callable[[int], None], on_eof: Callable[[], None]
+        self,
+        fds: dict[str, int],
+        record: Record,
+        on_growth: Callable[[int], None],
+        on_eof: Callable[[], None],
     ) -> None:
-        self.record = Record()
+        self.record = record
         self.listeners: list[Listener] = []
         # The offset up to which some client has acknowledged the output.
         self.delivered = 0

@@ -7,13 +7,14 @@ import signal
 from binascii import b2a_base64
 from functools import partial
 
-from aenv_envd import journal, limits
+from aenv_envd import guest, journal, limits
 from aenv_envd.commands import tree
 from aenv_envd.commands.command import Command
+from aenv_envd.commands.main import Main
 from aenv_envd.commands.output import Listener
 from aenv_envd.commands.spawn import Launch, Spawner, resize_terminal
 from aenv_envd.commands.table import CommandTable
-from aenv_envd.errors import DEADLINE, EXHAUSTED, INVALID, NOT_FOUND, Refusal, attempt
+from aenv_envd.errors import CONFLICT, DEADLINE, EXHAUSTED, INVALID, NOT_FOUND, Refusal, attempt
 from aenv_envd.sandbox import Sandbox
 from aenv_envd.web.connection import Request
 from aenv_envd.web.message import Message
@@ -31,8 +32,10 @@ def _data_event(name: str, data: bytes | bytearray) -> bytes:
     return b'{"event":{"data":{"%b":"%b"}}}' % (name.encode(), b2a_base64(data, newline=False))
 
 
-async def follow(commands: CommandTable, command: Command, stream: Stream, *, started_it: bool) -> None:
-    """Sends a command's events to one client, from where the last client stopped.
+async def follow(
+    commands: CommandTable, command: Command, stream: Stream, *, started_it: bool, offset: int | None = None
+) -> None:
+    """Sends a command's events to one client, from `offset` or else from where the last client stopped.
 
     Output counts as delivered when the peer's TCP has acknowledged it, not when it was written. What envd
     writes to a connection that a pause or a fork has cut is never acknowledged, so the next client gets it.
@@ -43,6 +46,10 @@ async def follow(commands: CommandTable, command: Command, stream: Stream, *, st
     command.carriers = [*(c for c in command.carriers if not c.closed and c is not connection), connection]
     # Whoever asks for a command that was delivered to its very end has evidently not seen it.
     listener = Listener(0 if command.end_delivered else output.delivered)
+    if offset is not None:
+        if not output.record.start <= offset <= output.record.end:
+            raise Refusal(CONFLICT, f"the output of process {command.pid} from byte {offset} on is not kept")
+        listener.offset = offset
     output.listeners.append(listener)
     try:
         output.regulate()
@@ -81,13 +88,19 @@ async def _send_next(command: Command, listener: Listener, stream: Stream) -> No
 
 
 class ProcessService:
-    def __init__(self, sandbox: Sandbox, commands: CommandTable, spawner: Spawner) -> None:
+    def __init__(self, sandbox: Sandbox, commands: CommandTable, spawner: Spawner, main: Main) -> None:
+        self._main = main
         self._sandbox = sandbox
         self._commands = commands
         self._spawner = spawner
 
     async def start(self, stream: Stream) -> None:
-        command = self._start(stream.request, await stream.message())
+        message = await stream.message()
+        command = self._start(stream.request, message)
+        if "main" in message:  # its output is in its log
+            started = {"event": {"start": {"pid": command.pid}}, "state": self._main.state}
+            await stream.end(to_json(started))
+            return
         if stream.timeout:
             # The timeout is the command's, and outlives this stream.
             command.kill_after(stream.timeout)
@@ -99,12 +112,21 @@ class ProcessService:
             raise Refusal(EXHAUSTED, f"{limits.COMMANDS} commands are running already")
         terminal = _terminal_size(message) if "pty" in message else None
         tag, stdin = message.text("tag"), message.flag("stdin", True)
+        is_main = "main" in message
         with attempt("start the command"):
+            if is_main:
+                self._main.prepare(message.child("main"))
+            elif message.flag("besideMain"):
+                self._main.check_running()
             launch = Launch(self._sandbox, self._sandbox.caller(request), message.child("process"))
             memory_kills = self._commands.memory_kills()
             try:
                 child = self._spawner.spawn(launch, stdin=stdin, terminal=terminal)
             except OSError as error:
+                if error.errno in _EXIT_CODES and (is_main or launch.as_docker):
+                    raise Refusal(
+                        INVALID, f"cannot run the program: {errno.errorcode[error.errno]}"
+                    ) from None
                 if error.errno in _EXIT_CODES:
                     complaint = f"{launch.argv[0][:4096]}: {error.strerror}\n"
                     stream = "pty" if terminal else "stderr"
@@ -119,11 +141,17 @@ class ProcessService:
                     raise Refusal(EXHAUSTED, "the sandbox is at its limit of processes") from None
                 raise
         journal.log("info", f"process {child.pid} started as {launch.user.name}: {' '.join(launch.argv)}")
-        return self._commands.add(child, launch.config, tag, memory_kills)
+        if not is_main:
+            return self._commands.add(child, launch.config, tag, memory_kills)
+        command = self._commands.add(child, launch.config, guest.MAIN_TAG, memory_kills, self._main.log)
+        self._main.begin(command, message.child("main"))
+        return command
 
     async def connect(self, stream: Stream) -> None:
-        command = self._commands.find((await stream.message()).child("process"), ended_too=True)
-        await follow(self._commands, command, stream, started_it=False)
+        message = await stream.message()
+        command = self._commands.find(message.child("process"), ended_too=True)
+        offset = message.number("from", limits.LAST_OFFSET) if "from" in message else None
+        await follow(self._commands, command, stream, started_it=False, offset=offset)
 
     async def list_running(self, _request: Request, _message: Message) -> dict[str, object]:
         return {

@@ -49,6 +49,8 @@ class Launch:
         if not command:
             raise Refusal(INVALID, "the request names no command")
         self.user = user
+        # With nothing of what envd does for E2B's SDKs.
+        self.as_docker = config.flag("asDocker")
         # As List shows it.
         self.config: dict[str, object] = {"cmd": command, "args": arguments, "envs": own_env}
         if cwd := config.text("cwd"):
@@ -62,17 +64,18 @@ class Launch:
             self.cwd = "/"
 
         given = sandbox.env | own_env
-        self.env = {"PATH": _DEFAULT_PATH, "HOME": user.home, "USER": user.name, "LOGNAME": user.name} | given
+        names = {} if self.as_docker else {"USER": user.name, "LOGNAME": user.name}
+        self.env = {"PATH": _DEFAULT_PATH, "HOME": user.home} | names | given
         for name in set(config.texts("unsetEnvs")) - own_env.keys():
             self.env.pop(name, None)
-        if _is_login_shell(command, arguments):
+        if not self.as_docker and _is_login_shell(command, arguments):
             # Debian's ~/.bash_logout clears the console as the outermost shell exits. There is none, so that
             # fails, and under `set -e` its status would replace the command's.
             self.env.setdefault("SHLVL", "1")
             if "PATH" in given.keys() & self.env.keys() and image.login_keeps_path():
                 self.env[image.PATH_CARRIER] = given["PATH"]
 
-        if command == _SDK_SHELL and not os.path.exists(command):
+        if command == _SDK_SHELL and not self.as_docker and not os.path.exists(command):
             command = next(filter(os.path.exists, _SDK_SHELL_STAND_INS), command)
         self.argv = [command, *arguments]
         self.program = command if "/" in command else self._search(command)

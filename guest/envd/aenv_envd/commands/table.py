@@ -2,10 +2,11 @@
 
 import itertools
 from binascii import b2a_base64
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from aenv_envd import journal, limits
 from aenv_envd.commands.command import Command
+from aenv_envd.commands.output import Record
 from aenv_envd.commands.spawn import Child
 from aenv_envd.errors import INVALID, NOT_FOUND, Refusal
 from aenv_envd.system.usage import Usage
@@ -24,6 +25,8 @@ class CommandTable:
         self._claimed: dict[int, Command] = {}
         self._stand_in_pids = itertools.count(_FIRST_STAND_IN_PID)
         self._growth = 0
+        # Is told of each command once its record is whole.
+        self.on_end: Callable[[Command], None] = lambda _: None
 
     def _all(self) -> Iterator[Command]:
         for commands in (self.running, self._unclaimed, self._claimed):
@@ -32,12 +35,19 @@ class CommandTable:
     def memory_kills(self) -> int:
         return self._usage.memory_kills()
 
-    def add(self, child: Child, config: dict[str, object], tag: str, memory_kills: int) -> Command:
+    def add(
+        self,
+        child: Child,
+        config: dict[str, object],
+        tag: str,
+        memory_kills: int,
+        record: Record | None = None,
+    ) -> Command:
         # The kernel uses pids again.
         self._unclaimed.pop(child.pid, None)
         self._claimed.pop(child.pid, None)
         command = self.running[child.pid] = Command(
-            child, config, tag, memory_kills, self._grown, self._ended
+            child, config, tag, memory_kills, record or Record(), self._grown, self._ended
         )
         return command
 
@@ -89,6 +99,7 @@ class CommandTable:
         journal.log("info", f"process {command.pid} ended: {command.end.get('error', command.end['status'])}")
         if self.running.get(command.pid) is command:
             _keep(self._unclaimed, self.running.pop(command.pid), limits.UNCLAIMED_ENDS)
+        self.on_end(command)
 
     def mark_end_delivered(self, command: Command) -> None:
         command.end_delivered = True

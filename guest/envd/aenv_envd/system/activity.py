@@ -1,6 +1,7 @@
 """Signs that the sandbox is at work, from which its node decides whether it may hibernate."""
 
 import os
+import re
 
 from aenv_envd import guest
 from aenv_envd.system.small_files import read
@@ -9,10 +10,13 @@ _KERNEL_THREAD = 0x200000
 _OWN_PORTS = (guest.ENVD_PORT, guest.CONTROL_PORT)
 # As /proc/net/tcp numbers them: established, and the two states of connecting.
 _OPEN = ("01", "02", "03")
+_CONNECTING = _OPEN[1:]
 _LISTENING = "0A"
 # The flags of a Unix socket that listens.
 _ACCEPTING = "00010000"
 _ADDRESS = bytes(map(int, reversed(guest.ADDRESS.split(".")))).hex().upper()
+# An IPv4 address, perhaps of an IPv6 socket, that is not loopback's. The first byte comes last.
+_IPV4 = re.compile(r"(0{16}FFFF0000)?.{6}(?!7F)..")
 
 
 def status(pid: str) -> list[str]:
@@ -60,9 +64,15 @@ def is_roots_port(port: int) -> bool:
 
 
 def has_connections() -> bool:
-    """Whether a restore would break one: it leads out of the sandbox, or has envd's bytes in flight."""
+    """Whether a restore would break one: it leads out of the sandbox, or has envd's bytes in flight.
+
+    One in a private network outlasts a restore, but a guest that hibernates sends nothing again.
+    """
     for _, local, remote, state, queues, *_ in _rows("tcp", "tcp6"):
         address, _, port = local.partition(":")
+        is_private = state != _LISTENING and _IPV4.fullmatch(address) and not address.endswith(_ADDRESS)
+        if is_private and (state in _CONNECTING or int(queues.partition(":")[0], 16)):
+            return True
         if state not in _OPEN or not address.endswith(_ADDRESS) or remote.startswith(address):
             continue
         if int(port, 16) not in _OWN_PORTS:

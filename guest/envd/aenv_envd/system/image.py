@@ -13,6 +13,8 @@ from aenv_envd.system import accounts, small_files
 # The same in every sandbox, since running programs carry it into their clones.
 HOST_NAME = "sandbox"
 RESOLV_CONF = f"nameserver {guest.ROUTER_ADDRESS}\n"
+# Ends the lines of /etc/hosts that a main process has asked for.
+_OF_MAIN = " # aenv\n"
 # Those that Docker gives a container.
 _HOSTS = {
     "127.0.0.1": ["localhost"],
@@ -72,8 +74,18 @@ def prepare_files() -> None:
     login_keeps_path()
 
 
+def name_host(name: str, lines: list[str]) -> None:
+    """For a main process. The lines go first in /etc/hosts, until the next call or boot."""
+    socket.sethostname(name := name or HOST_NAME)
+    _write("/etc/hostname", f"{name}\n")
+    with _if_possible("read /etc/hosts"):
+        ours = "".join(f"{line}{_OF_MAIN}" for line in lines)
+        _write("/etc/hosts", ours + hosts(small_files.read("/etc/hosts")))
+
+
 def hosts(old: str) -> str:
     """Adds the names that are missing, and keeps what a build or an earlier boot put there."""
+    old = "".join(line for line in old.splitlines(keepends=True) if not line.endswith(_OF_MAIN))
     known = {name for line in old.splitlines() for name in line.partition("#")[0].split()[1:]}
     missing = {address: [name for name in names if name not in known] for address, names in _HOSTS.items()}
     return "".join(f"{address}\t{' '.join(names)}\n" for address, names in missing.items() if names) + old

@@ -81,7 +81,7 @@ class Timers:
         began, known, self._threads = _now(), self._threads, {}
         # Only a guest with a kernel of its own may read this. A container's capture finds these timers.
         dues = [int(nanoseconds) / 1e9 for nanoseconds in _SIGNAL_TIMER.findall(read("/proc/timer_list"))]
-        ticks, before = False, _switches(programs := activity.programs())
+        ticks, before = False, _switches(programs := _programs())
         for pid in programs:
             try:
                 for due, may_be_tick in [*self._waits(pid, known), *_timer_descriptors(pid)]:
@@ -92,7 +92,7 @@ class Timers:
             except (OSError, ValueError, IndexError, OverflowError, struct.error):
                 dues.append(0)  # it has changed under our eyes
         # A thread that has run meanwhile may have handed its timer to one that the look has passed.
-        moved = {tid for tid, _ in before ^ _switches(activity.programs())}
+        moved = {tid for tid, _ in before ^ _switches(_programs())}
         if moved - {tid for (tid, _), thread in self._threads.items() if thread.is_ticking}:
             dues.append(0)
         self._last_look = began
@@ -114,6 +114,11 @@ class Timers:
             is_short = wait.seconds <= TICK_SECONDS and not wait.is_sleep
             found.append((due if wait.catches_up else 0, is_short and thread.is_ticking))
         return found
+
+
+def _programs() -> list[str]:
+    """Less the one that harnesses keep a container alive with. It looks each second at what never changes."""
+    return [pid for pid in activity.programs() if read(f"/proc/{pid}/cmdline") != "tail\0-f\0/dev/null\0"]
 
 
 def _now() -> float:

@@ -23,6 +23,7 @@ from aenv_envd.waking import Turns, Wakeup
 _READ_BYTES = 64 * limits.KIB
 _PIPELINED_REQUESTS = 16
 _ESCAPE = re.compile(rb"%([0-9a-fA-F]{2})")
+_TUNNEL = b"/tunnel?"
 _SIOCOUTQ = termios.TIOCOUTQ
 
 
@@ -52,6 +53,8 @@ class Request:
         # Set by a handler whose work is bounded and must not stop halfway. A hang-up cancels such a request
         # only when it waits for more of its body.
         self.outlives_hang_up = False
+        # Whether it keeps the sandbox from hibernating.
+        self.is_work = True
 
     async def read(self) -> bytes:
         """The next piece of the body, or nothing at its end."""
@@ -74,7 +77,7 @@ class Connection:
     ) -> None:
         self.socket = peer
         self.closed = False
-        # What arrived after the head of a CONNECT.
+        # What arrived after the head of a CONNECT, or of a request for a WebSocket.
         self.tunnelled = b""
         self._fd = peer.fileno()
         self._on_close = on_close
@@ -102,7 +105,7 @@ class Connection:
 
     @property
     def has_request(self) -> bool:
-        return bool(self._requests)
+        return any(request.is_work for request in self._requests)
 
     async def next_request(self) -> Request:
         while not self._requests:
@@ -248,7 +251,7 @@ class Connection:
         method = self._parser.get_method().decode()
         if len(self._requests) >= _PIPELINED_REQUESTS:
             self._malformed = Refusal(INVALID, f"more than {_PIPELINED_REQUESTS} requests were pipelined")
-        elif self._parser.should_upgrade() and method != "CONNECT":
+        elif self._parser.should_upgrade() and method != "CONNECT" and not self._target.startswith(_TUNNEL):
             self._malformed = Refusal(INVALID, "envd speaks HTTP/1.1 only, and takes no Upgrade")
         if self._malformed:
             raise self._malformed

@@ -18,14 +18,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from aenv_core import metrics, timings
 from aenv_core.errors import AenvError, InvalidArgument, Unauthenticated, Unsupported
 from aenv_core.ids import same_token
-from aenv_gateway.api import lifecycle, monitoring, sandboxes, strays, templates
+from aenv_gateway.api import lifecycle, monitoring, networks, sandboxes, strays, templates
 from aenv_gateway.api.openapi import describe
 from aenv_gateway.api.operations import Backend, Call, Operation
 from aenv_gateway.errors import HttpError, bind_request_id
 
 log = structlog.get_logger()
 
-OPERATIONS = [*monitoring.api, *sandboxes.api, *lifecycle.api, *templates.api]
+OPERATIONS = [*monitoring.api, *sandboxes.api, *lifecycle.api, *networks.api, *templates.api]
 MAX_BODY_BYTES = 4 << 20
 BODY_SECONDS = 60
 # By the first part of the path, after any version.

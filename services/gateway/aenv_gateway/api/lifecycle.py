@@ -2,7 +2,6 @@
 
 import asyncio
 
-from aenv_core import rpc
 from aenv_core.errors import AenvError, Unsupported, WrongState
 from aenv_core.guest import ENVD_PORT
 from aenv_core.v1 import sandbox_pb2, scheduler_pb2
@@ -114,8 +113,7 @@ async def fork(call: Call, body: requests.Fork) -> list[replies.ForkResult]:
         if child.HasField("sandbox"):
             results.append(replies.ForkResult(sandbox=hand_out(call, child.sandbox)))
         else:
-            error = HttpError.of(rpc.from_failure(child.failure))
-            results.append(replies.ForkResult(error=replies.Error(code=error.status, message=str(error))))
+            results.append(replies.ForkResult(error=replies.Error.of(child.failure)))
     return results
 
 

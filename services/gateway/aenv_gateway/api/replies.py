@@ -11,10 +11,12 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
+from aenv_core import rpc
 from aenv_core.guest import ENVD_VERSION
 from aenv_core.sandboxes import reason_name
 from aenv_core.v1 import sandbox_pb2, scheduler_pb2
 from aenv_gateway.api.requests import FOREVER_SECONDS
+from aenv_gateway.errors import HttpError
 from aenv_gateway.proxy.target import CLIENT_ID
 
 T = TypeVar("T")
@@ -42,6 +44,30 @@ class Error(Model):
     code: int
     message: str
 
+    @classmethod
+    def of(cls, failure: sandbox_pb2.Failure) -> Self:
+        error = HttpError.of(rpc.from_failure(failure))
+        return cls(code=error.status, message=str(error))
+
+
+class Interface(Model):
+    subnet: str
+    address: str
+    aliases: list[str]
+
+
+class Membership(Model):
+    name: str
+    interfaces: list[Interface]
+
+    @classmethod
+    def of(cls, membership: sandbox_pb2.Membership) -> Self:
+        interfaces = [
+            Interface(subnet=it.subnet, address=it.address, aliases=list(it.aliases))
+            for it in membership.interfaces
+        ]
+        return cls(name=membership.network, interfaces=interfaces)
+
 
 class Identity(Model):
     sandbox_id: str
@@ -49,6 +75,7 @@ class Identity(Model):
     client_id: str
     envd_version: str
     alias: str = Field(description="The name that it was created from.")
+    private_network: Omitted[Membership]
 
 
 class Sandbox(Identity):
@@ -133,7 +160,9 @@ class SandboxDetail(ListedSandbox):
 
 
 def _identity(sandbox: sandbox_pb2.Sandbox) -> dict[str, Any]:
+    membership = sandbox.spec.private_network
     return {
+        "private_network": Membership.of(membership) if membership.network else None,
         "sandbox_id": sandbox.id,
         "template_id": sandbox.template_id,
         "client_id": CLIENT_ID,
@@ -177,6 +206,22 @@ class ForkResult(Model):
     """Has one of its two fields."""
 
     sandbox: Omitted[Sandbox] = None
+    error: Omitted[Error] = None
+
+
+class PrivateNetwork(Model):
+    name: str
+    members: list[SandboxDetail]
+
+    @classmethod
+    def of(cls, network: scheduler_pb2.Network, domain: str) -> Self:
+        return cls(name=network.name, members=[SandboxDetail.of(it, domain) for it in network.members])
+
+
+class NetworkForkResult(Model):
+    """Has one of its two fields."""
+
+    network: Omitted[PrivateNetwork] = None
     error: Omitted[Error] = None
 
 
@@ -284,7 +329,7 @@ class Event(Model):
     time: datetime
     type: str = Field(
         description="`created`, `paused`, `resumed`, `rolled_back`, `memory_lost`, `delayed`, `starved`, "
-        "`interrupted`, `oom_kill`, `thrashing` or `ended`."
+        "`interrupted`, `peer_fault`, `oom_kill`, `thrashing`, `exited` or `ended`."
     )
     node_id: str
     reason: Omitted[str] = Field(description="Why it ended, such as `killed` or `node_lost`.")

@@ -11,6 +11,7 @@ from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Fiel
 from pydantic.alias_generators import to_camel
 
 from aenv_core.errors import InvalidArgument, Unsupported
+from aenv_core.networks import DEFAULT_SUBNET
 from aenv_core.settings_types import Commas
 from aenv_core.v1 import sandbox_pb2
 
@@ -105,6 +106,32 @@ class AttachedDrive(Model):
         )
 
 
+class Interface(Model):
+    aliases: list[str] | None = Field(None, description="Host names for the other members to find it by.")
+    subnet: str | None = Field(None, description=f"{DEFAULT_SUBNET} if absent.")
+    address: str | None = Field(None, description="The lowest that is free, if absent.")
+
+    def interface(self) -> sandbox_pb2.Interface:
+        return sandbox_pb2.Interface(
+            subnet=self.subnet or "", address=self.address or "", aliases=self.aliases
+        )
+
+
+class PrivateNetwork(Interface):
+    name: str
+    interfaces: list[Interface] | None = Field(
+        None, description="In place of the one that `aliases`, `subnet` and `address` describe."
+    )
+
+    def membership(self) -> sandbox_pb2.Membership:
+        if self.interfaces is not None and self.interface().ByteSize():
+            raise InvalidArgument("privateNetwork takes interfaces, or aliases, subnet and address, not both")
+        if not self.name:
+            raise InvalidArgument("privateNetwork.name is empty")
+        given = [self] if self.interfaces is None else self.interfaces
+        return sandbox_pb2.Membership(network=self.name, interfaces=[it.interface() for it in given])
+
+
 class NewSandbox(Size, Retention):
     template_id: str = Field(alias="templateID", description="The name or id of a template or snapshot.")
     timeout: Number | None = Field(None, description="Seconds until it expires.")
@@ -123,6 +150,8 @@ class NewSandbox(Size, Retention):
     allow_internet_access: StrictBool | None = Field(None, alias="allow_internet_access")
     camel_internet_access: StrictBool | None = Field(None, alias="allowInternetAccess")
     network: Network | None = None
+    private_network: PrivateNetwork | None = None
+    report_exit: StrictBool | None = Field(None, description="True: its main process's end is an event.")
     attached_drives: list[AttachedDrive] | None = None
     mcp: Any = Field(None, description="Accepted: the SDK starts the MCP gateway itself.")
     volume_mounts: Any = Field(None, description="Refused.")
@@ -169,6 +198,8 @@ class NewSandbox(Size, Retention):
             open_envd=self.secure is False,
             request_host=network.mask_request_host or "",
             drives=[drive.drive() for drive in drives],
+            private_network=self.private_network.membership() if self.private_network else None,
+            report_exit=bool(self.report_exit),
         )
 
     @property
@@ -189,6 +220,16 @@ class NewSandbox(Size, Retention):
 
 class ColdSandbox(NewSandbox):
     template_id: str = Field(alias="image", description="An OCI image.")
+
+
+class Update(Model):
+    metadata: dict[str, str] | None = Field(None, description="Laid over what it has.")
+    private_network: PrivateNetwork | None = Field(None, description="Null: it leaves. Absent: no change.")
+
+    def membership(self) -> sandbox_pb2.Membership | None:
+        if "private_network" not in self.model_fields_set:
+            return None
+        return self.private_network.membership() if self.private_network else sandbox_pb2.Membership()
 
 
 class Timeout(Model):
@@ -221,13 +262,25 @@ class ForkChild(Model):
     env_vars: dict[str, str] | None = None
 
 
-class Fork(Model):
-    count: Positive | None = Field(None, description="If absent, as many as `children`, or 1.")
+class ForkNetwork(Model):
+    count: Positive | None = Field(None, description="If absent, 1.")
     timeout: Number | None = Field(None, description="The children's, in seconds; 300 if absent.")
     spread: StrictBool | None = Field(None, description="True: on any node, and not only the parent's.")
     metadata: dict[str, str] | None = Field(None, description="Laid over the parent's.")
     env_vars: dict[str, str] | None = Field(None, description="Laid over the parent's, for new commands.")
+
+
+class Fork(ForkNetwork):
+    count: Positive | None = Field(None, description="If absent, as many as `children`, or 1.")
     children: list[ForkChild] | None = Field(None, description="For each child, more to lay over those.")
+
+
+class PauseNetwork(Model):
+    durable: StrictBool | None = Field(None, description="True: wait until the store has every member.")
+
+
+class ResumeNetwork(Model):
+    timeout: Number | None = Field(None, description="Members run for at least this long; 300 s if absent.")
 
 
 class Rollback(Model):

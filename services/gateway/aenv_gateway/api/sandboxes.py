@@ -97,6 +97,16 @@ async def get(call: Call) -> replies.SandboxDetail:
     return replies.SandboxDetail.of(sandbox, call.backend.domain)
 
 
+@api.route("PATCH", "/sandboxes/{sandboxID}", 200)
+async def update(call: Call, body: requests.Update) -> replies.SandboxDetail:
+    """Changes a running sandbox's metadata, or its place in a private network."""
+    request = scheduler_pb2.UpdateSandboxRequest(
+        sandbox_id=call.sandbox_id, metadata=body.metadata, private_network=body.membership()
+    )
+    sandbox = await call.scheduler.UpdateSandbox(request, timeout=call.seconds)
+    return replies.SandboxDetail.of(sandbox, call.backend.domain)
+
+
 async def fetch(call: Call) -> sandbox_pb2.Sandbox:
     return await call.scheduler.GetSandbox(
         scheduler_pb2.SandboxId(sandbox_id=call.sandbox_id), timeout=call.seconds

@@ -31,6 +31,7 @@ class NewBuild(requests.Size):
     min_free_disk_mb: requests.Number | None = None
     max_cpu_count: requests.Positive | None = Field(None, description="The most that a sandbox may ask for.")
     max_memory_mb: requests.Positive | None = Field(None, alias="maxMemoryMB", description="Likewise.")
+    metadata: dict[str, str] | None = Field(None, description="Labels, which the template's detail shows.")
 
 
 class Step(requests.Model):
@@ -98,6 +99,8 @@ class Dockerfile(requests.Model):
     build_secrets: dict[str, Base64Bytes] | None = Field(None, description="By id, in base64.")
     target: str | None = Field(None, description="A stage's name. By default the last stage.")
     manual_start: StrictBool | None = Field(None, description="Sandboxes do not run ENTRYPOINT and CMD.")
+    local_images: StrictBool | None = Field(None, description="The images of `aenv docker` win, by name.")
+    labels: dict[str, str] | None = Field(None, description="Laid over those of the result.")
 
     def dockerfile(self, force: bool) -> build_pb2.Dockerfile:
         return build_pb2.Dockerfile(
@@ -109,6 +112,8 @@ class Dockerfile(requests.Model):
             target=self.target or "",
             force=force,
             manual_start=bool(self.manual_start),
+            local_images=bool(self.local_images),
+            labels=self.labels,
         )
 
 
@@ -153,6 +158,10 @@ class LogFilter(requests.Model):
     logs_offset: int = Field(0, ge=0, lt=1 << 31)
     limit: int = Field(100, ge=0, le=1000)
     level: Literal["debug", "info", "warn", "error"] = Field("info", description="The least.")
+
+
+class TemplateFilter(requests.Page):
+    namespace: str = Field("", description="Only the names that begin with this and a slash.")
 
 
 class BuildFilter(requests.Page):
@@ -234,6 +243,8 @@ class Built(replies.Model):
     memory_mb: int
     disk_size_mb: int
     envd_version: str
+    metadata: dict[str, str]
+    digest: Omitted[str] = Field(description="Of its content, while it has a tag.")
     created_at: datetime
     updated_at: datetime
 
@@ -245,6 +256,8 @@ def _built(build: templates_pb2.Build) -> dict[str, Any]:
         "memory_mb": build.resources.memory_mib,
         "disk_size_mb": build.resources.disk_mib,
         "envd_version": ENVD_VERSION,
+        "metadata": dict(build.metadata),
+        "digest": build.digest or None,
         "created_at": build.created_at.ToDatetime(UTC),
         "updated_at": (build.finished_at if build.HasField("finished_at") else build.created_at).ToDatetime(
             UTC

@@ -13,7 +13,6 @@ from aenv_core.errors import InvalidArgument, NotFound, Unauthenticated
 from aenv_core.ids import same_token
 from aenv_core.v1 import scheduler_pb2
 from aenv_core.v1 import templates_pb2 as pb
-from aenv_gateway.api import requests
 from aenv_gateway.api import template_models as models
 from aenv_gateway.api.operations import Call, Operations
 from aenv_gateway.errors import HttpError
@@ -41,6 +40,7 @@ async def create_build(call: Call, body: models.NewBuild) -> models.CreatedBuild
         min_free_disk_mib=body.min_free_disk_mb or 0,
         max_cpu_count=body.max_cpu_count or 0,
         max_memory_mib=body.max_memory_mb or 0,
+        metadata=body.metadata,
     )
     build = await call.backend.templates.CreateBuild(request, timeout=call.seconds)
     names = [build.template]
@@ -151,9 +151,11 @@ async def list_builds(call: Call, query: models.BuildFilter) -> list[models.Buil
 
 
 @api.route("GET", "/v2/templates", 200)
-async def list_page(call: Call, query: requests.Page) -> list[models.Template]:
+async def list_page(call: Call, query: models.TemplateFilter) -> list[models.Template]:
     """One page of templates, by name. The header X-Next-Token says that there are more."""
-    request = pb.ListTemplatesRequest(page_size=query.limit, page_token=query.next_token)
+    request = pb.ListTemplatesRequest(
+        page_size=query.limit, page_token=query.next_token, namespace=query.namespace
+    )
     page = await call.backend.templates.ListTemplates(request, timeout=call.seconds)
     call.more_at(page.next_page_token)
     return [models.Template.of(template) for template in page.templates]

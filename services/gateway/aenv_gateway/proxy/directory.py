@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from cachetools import LRUCache
 
 from aenv_core.errors import NotFound
+from aenv_core.sandboxes import woken_seconds
 from aenv_core.tasks import SingleFlight
 from aenv_core.v1 import sandbox_pb2, scheduler_pb2
 from aenv_core.v1.scheduler_pb2_grpc import SchedulerStub
 
 MAX_ROUTES = 200_000
 RECENT_ROUTES = 512
-MIN_WOKEN_SECONDS = 300
 _RESUME_SECONDS = 120  # a look-up may take as long: it waits while a drain is moving the sandbox
 
 
@@ -39,20 +39,16 @@ class Route:
     @classmethod
     def of(cls, sandbox: sandbox_pb2.Sandbox) -> "Route":
         spec, status = sandbox.spec, sandbox.status
-        running = status.state == sandbox_pb2.SANDBOX_STATE_RUNNING
-        # Stray traffic must not cause a reboot.
-        wakes = spec.auto_resume and (running or not status.disk_only)
-        last_run = status.deadline.seconds - status.started_at.seconds
         return cls(
             sandbox_id=sandbox.id,
             epoch=status.epoch,
-            running=running,
+            running=status.state == sandbox_pb2.SANDBOX_STATE_RUNNING,
             address=sandbox.traffic_address,
             access_token=b"" if spec.open_envd else sandbox.access_token.encode(),
             traffic_token=sandbox.traffic_token.encode(),
             private=spec.private_traffic,
             request_host="".join(filter(str.isprintable, spec.request_host)).encode(),
-            woken_seconds=max(MIN_WOKEN_SECONDS, last_run) if wakes else 0,
+            woken_seconds=woken_seconds(sandbox),
         )
 
 

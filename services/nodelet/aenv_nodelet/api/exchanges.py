@@ -63,7 +63,7 @@ class Exchanges:
     def note_received(self, data: bytes) -> None:
         """To be called before the bytes are passed on."""
         self._answered, delays = True, self.sandbox.delays
-        if self._to_envd and delays.delay.seconds > self._before.seconds:
+        if self._to_envd and delays.read().seconds > self._before.seconds:
             if TIMED_OUT in data:
                 delays.note_given_up(self._before)
             elif self._tail is not None:

@@ -20,7 +20,7 @@ from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.builds.builder import Builder
 from aenv_nodelet.images.service import Images
 from aenv_nodelet.layers.cache import Damaged
-from aenv_nodelet.sandboxes import changes
+from aenv_nodelet.sandboxes import changes, settings, together
 from aenv_nodelet.sandboxes.index import Sandboxes
 from aenv_nodelet.sandboxes.sandbox import Sandbox
 from aenv_nodelet.sandboxes.states import Verb
@@ -74,7 +74,12 @@ class NodeletService(NodeletServicer):
         return await self._move(request.target, Verb.ADJUST, lambda it: it.set_deadline(seconds, extend_only))
 
     async def SetEgress(self, request: pb.NodeSetEgressRequest, context: Any) -> Empty:
-        await self._move(request.target, Verb.ADJUST, lambda it: it.set_egress(request.egress))
+        await self._move(request.target, Verb.ADJUST, lambda it: settings.set_egress(it, request.egress))
+        return Empty()
+
+    async def Update(self, request: pb.NodeUpdateRequest, context: Any) -> Empty:
+        networks = self._sandboxes.deps.networks
+        await self._move(request.target, Verb.ADJUST, lambda it: settings.update(it, request, networks))
         return Empty()
 
     async def Capture(self, request: pb.CaptureRequest, context: Any) -> pb.CaptureResponse:
@@ -92,6 +97,15 @@ class NodeletService(NodeletServicer):
 
     async def Fork(self, request: pb.NodeForkRequest, context: Any) -> pb.NodeForkResponse:
         return await self._finish(self._fork(request))
+
+    async def PauseNetwork(self, request: pb.NodePauseNetworkRequest, context: Any) -> pb.Outcomes:
+        pausing = together.pause(self._sandboxes, request.targets, request.cause)
+        return pb.Outcomes(outcomes=await self._finish(pausing))
+
+    async def ForkNetwork(
+        self, request: pb.NodeForkNetworkRequest, context: Any
+    ) -> pb.NodeForkNetworkResponse:
+        return await self._finish(self._fork_network(request))
 
     async def Rollback(self, request: pb.NodeRollbackRequest, context: Any) -> SandboxStatus:
         size = self._sandboxes.find(request.target.sandbox_id).record.sandbox.spec.resources
@@ -184,20 +198,23 @@ class NodeletService(NodeletServicer):
         return await self._sandboxes.act(target, verb, move)
 
     async def _capture(self, request: pb.CaptureRequest) -> pb.CaptureResponse:
-        deps = self._sandboxes.deps
         manifest, lease = await self._sandboxes.act(
             request.target, Verb.CAPTURE, lambda sandbox: sandbox.snapshot(disk_only=request.disk_only)
         )
         with lease:
-            try:
-                digest = await deps.repository.publish(manifest)
-            except AenvError as error:
-                sandbox = self._sandboxes.by_id.get(request.target.sandbox_id)
-                # The sandbox runs on its layers, but has no need of the state.
-                if sandbox and isinstance(error, Damaged) and error.part.parent == deps.cache.layers:
-                    await sandbox.owner.run(functools.partial(sandbox.end_if_damaged, error))
-                raise _failure(f"store a snapshot of {request.target.sandbox_id}", error) from None
-            deps.cache.keep(lease.parts)
+            return await self._store(request.target, manifest)
+
+    async def _store(self, target: pb.Target, manifest: Manifest) -> pb.CaptureResponse:
+        deps = self._sandboxes.deps
+        try:
+            digest = await deps.repository.publish(manifest)
+        except AenvError as error:
+            sandbox = self._sandboxes.by_id.get(target.sandbox_id)
+            # The sandbox runs on its layers, but has no need of the state.
+            if sandbox and isinstance(error, Damaged) and error.part.parent == deps.cache.layers:
+                await sandbox.owner.run(functools.partial(sandbox.end_if_damaged, error))
+            raise _failure(f"store a snapshot of {target.sandbox_id}", error) from None
+        deps.cache.keep(deps.cache.parts(manifest))
         return pb.CaptureResponse(manifest=digest, captured_at=_captured_at(manifest))
 
     async def _take_checkpoint(self, request: pb.TakeCheckpointRequest) -> sandbox_pb2.RuntimeInfo:
@@ -214,18 +231,34 @@ class NodeletService(NodeletServicer):
         manifest, lease = await self._sandboxes.act(
             request.target, Verb.CAPTURE, lambda sandbox: sandbox.capture(disk_only=False)
         )
-
-        async def start(child: sandbox_pb2.Sandbox) -> pb.NodeForkResponse.Child:
-            child.forked_at.CopyFrom(_captured_at(manifest))
-            try:
-                order = pb.StartRequest(sandbox=child, timeout_seconds=request.timeout_seconds)
-                return pb.NodeForkResponse.Child(status=await self._sandboxes.start(order, manifest))
-            except Exception as error:
-                return pb.NodeForkResponse.Child(failure=to_failure(error))
-
+        orders = [
+            pb.StartRequest(sandbox=it, timeout_seconds=request.timeout_seconds) for it in request.children
+        ]
         with lease:
-            children = await asyncio.gather(*map(start, request.children))
+            children = await asyncio.gather(*(self._start_child(order, manifest) for order in orders))
         return pb.NodeForkResponse(children=children, captured_at=_captured_at(manifest))
+
+    async def _fork_network(self, request: pb.NodeForkNetworkRequest) -> pb.NodeForkNetworkResponse:
+        with contextlib.ExitStack() as leases:
+            manifests = await together.capture(self._sandboxes, request.targets, leases)
+            captured = list(zip(request.targets, manifests, strict=True))
+            if not request.children:
+                return pb.NodeForkNetworkResponse(captures=[await self._store(*each) for each in captured])
+            sources = {target.sandbox_id: manifest for target, manifest in captured}
+            starts = (
+                self._start_child(order, sources[order.sandbox.parent_id]) for order in request.children
+            )
+            return pb.NodeForkNetworkResponse(
+                captures=[pb.CaptureResponse(captured_at=_captured_at(manifest)) for manifest in manifests],
+                children=await asyncio.gather(*starts),
+            )
+
+    async def _start_child(self, order: pb.StartRequest, source: Manifest) -> pb.Outcome:
+        order.sandbox.forked_at.CopyFrom(_captured_at(source))
+        try:
+            return pb.Outcome(status=await self._sandboxes.start(order, source))
+        except Exception as error:
+            return pb.Outcome(failure=to_failure(error))
 
 
 def _captured_at(manifest: Manifest) -> Timestamp:

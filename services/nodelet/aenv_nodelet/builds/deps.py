@@ -69,6 +69,14 @@ class BuildDeps:
         return 2 * disk_mib
 
     async def image(self, reference: str, order: BuildOrder, disk_mib: int, log: BuildLog) -> Manifest:
+        """On a larger disk if it does not fit."""
+        while True:
+            try:
+                return await self._image(reference, order, disk_mib, log)
+            except AenvError as error:
+                disk_mib = self.larger_disk_mib(error, disk_mib or self.usual.disk_mib, log)
+
+    async def _image(self, reference: str, order: BuildOrder, disk_mib: int, log: BuildLog) -> Manifest:
         given = order.blueprint.login
         login = Login(given.username, given.password) if order.blueprint.HasField("login") else None
         with self.cache.lease() as lease:

@@ -11,8 +11,9 @@ from aenv_core.dockerfile.arguments import Arguments
 from aenv_core.dockerfile.evaluation import Evaluation
 from aenv_core.dockerfile.stages import Dockerfile, Stage
 from aenv_core.dockerfile.syntax import Instruction
-from aenv_core.errors import AenvError, InvalidArgument, NotFound
+from aenv_core.errors import InvalidArgument, NotFound
 from aenv_core.guest import DEFAULT_PATH
+from aenv_core.references import Reference, template_of
 from aenv_core.v1.nodelet_pb2 import BuildOrder
 from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_core.v1.store_pb2 import LayerStack, Manifest
@@ -45,6 +46,7 @@ async def build(deps: BuildDeps, order: BuildOrder, log: BuildLog) -> Manifest:
         log.begin("finalize")
         if state.has_caches:
             state.disk, _ = await executor.perform(state.disk, DropCaches(), [], force=False)
+    state.evaluation.recipe.config.labels.update(given.labels)
     return Manifest(format_version=FORMAT_VERSION, recipe=state.evaluation.recipe, disk=state.disk)
 
 
@@ -137,17 +139,16 @@ class _Stages:
         deps, spare_mib = self._deps, self._order.min_free_disk_mib
         if name == "scratch":
             return Manifest(disk=await deps.images.empty(deps.disk_mib(spare_mib)))
+        if self._given.local_images:
+            with contextlib.suppress(InvalidArgument):
+                if await self._is_template(f"{(local := template_of(Reference.parse(name)))}:default"):
+                    return await deps.template(local, spare_mib)
         if await self._is_template(tagged := name if ":" in name else f"{name}:latest"):
             self._log.note(f"{name} is a template")
             return await deps.template(tagged, spare_mib)
         if await self._is_template(f"{name}:default"):
             self._log.note(f"{name} means an image here: the template of that name is {name}:default", "warn")
-        disk_mib = deps.disk_mib(spare_mib)
-        while True:
-            try:
-                return await deps.image(name, self._order, disk_mib, self._log)
-            except AenvError as error:
-                disk_mib = deps.larger_disk_mib(error, disk_mib or deps.usual.disk_mib, self._log)
+        return await deps.image(name, self._order, deps.disk_mib(spare_mib), self._log)
 
     async def _is_template(self, tagged: str) -> bool:
         """Not every image's name could be a template's."""

@@ -16,7 +16,7 @@ from pydantic import Base64Bytes, BaseModel, Field, TypeAdapter, ValidationError
 from aenv_core.errors import AenvError, InvalidArgument
 from aenv_core.guest import CONTROL_PORT
 from aenv_core.ids import new_token
-from aenv_core.v1.sandbox_pb2 import LogEntry, Metric
+from aenv_core.v1.sandbox_pb2 import LogEntry, Membership, Metric
 from aenv_core.v1.store_pb2 import AttachedDrive, Recipe
 from aenv_nodelet.network.node import Slot
 
@@ -35,6 +35,7 @@ class Identity:
     env: dict[str, str] = field(default_factory=dict)
     # envd changes none of the image's files.
     bare: bool = False
+    membership: Membership = field(default_factory=Membership)
 
     @classmethod
     def nobody(cls, *, bare: bool = False) -> Self:
@@ -109,6 +110,13 @@ class Outcome(BaseModel):
     forgotten: bool = False
 
 
+class Exit(BaseModel):
+    """Of the main process."""
+
+    run: Count
+    status: str = Field(max_length=100)
+
+
 class _Timeless(BaseModel):
     timeless: bool
 
@@ -172,6 +180,9 @@ class Envd:
     async def set_clock(self) -> None:
         await _exchange(await self._connect(), "POST /clock", {"timeNs": time.time_ns()})
 
+    async def set_addresses(self, old: Sequence[str], new: Sequence[str]) -> None:
+        await _exchange(await self._connect(), "POST /addresses", {"old": list(old), "new": list(new)})
+
     async def sync(self) -> None:
         await _exchange(await self._connect(), "POST /sync")
 
@@ -191,6 +202,10 @@ class Envd:
 
     async def is_timeless(self) -> bool:
         return (await self._get("/timeless", _Timeless)).timeless
+
+    async def await_exit(self, after_run: int) -> Exit:
+        """Waits for any time. envd does not count the request as work."""
+        return await self._get(f"/exit?after={after_run}", Exit)
 
     async def memory(self) -> Memory:
         return await self._get("/memory", Memory)

@@ -10,6 +10,7 @@ from aenv_nodelet.guests.guest import CAPTURE_SECONDS, Guest, now_ms
 from aenv_nodelet.guests.room import CLAIM_SECONDS, Claim, Purpose
 from aenv_nodelet.layers.cache import Lease, new_part_id
 from aenv_nodelet.layers.states import descend
+from aenv_nodelet.network import hub
 
 SYNC_SECONDS = 45
 # A capture that holds the guest's memory is whole without a flush, so it waits no longer for one.
@@ -64,16 +65,16 @@ async def _capture(
     state_id = "" if disk_only else new_part_id()
     frozen, held = machine.frozen, False
     go_on = machine.freeze if frozen else guest.thaw
-    if frozen:  # or that could let packets into the middle of the save
+    if frozen and guest.stopped:  # or that could let packets into the middle of the save
         await guest.cut_off(for_now=True)
-    lease = cache.lease()
+    lease, unheard = cache.lease(), contextlib.ExitStack()
     try:
         await stacks.shorten_chains()
         state = lease.add(cache.state(state_id)) if state_id else None
         if state:
             state.mkdir()
-            if trim and machine.memory_diff and not frozen and not guest.held_back:
-                await _sync_microvm(guest)
+            if trim and not frozen:
+                await sync_microvm(guest)
             with metrics.stage("plan"):
                 await machine.plan_save(state, ahead=ahead)
         else:
@@ -88,6 +89,7 @@ async def _capture(
                 with metrics.stage("trim"):
                     await stacks.trim_disks(machine)
             throttling.exempt(guest)
+            unheard.enter_context(hub.holding(guest.cell.network.port))
             held = True
             with metrics.stage("freeze"):
                 await machine.save(state)
@@ -100,6 +102,7 @@ async def _capture(
             held = False
             with metrics.stage("thaw"):
                 await go_on()
+            unheard.close()
         if state and (diff := machine.memory_diff):
             with metrics.stage("pack_memory"):
                 await stacks.pack_memory(diff)
@@ -123,13 +126,16 @@ async def _capture(
         if isinstance(error, OSError):
             raise AenvError(error.strerror or str(error)) from None
         raise
+    finally:
+        unheard.close()
 
 
-async def _sync_microvm(guest: Guest) -> None:
+async def sync_microvm(guest: Guest) -> None:
     """The disk then shows the files as they were, to compare with. Nor does each copy write them out anew."""
-    with metrics.stage("sync"), contextlib.suppress(AenvError):
-        async with guest.within(COURTESY_SYNC_SECONDS, "the guest did not flush its disk"):
-            await guest.envd.sync()
+    if guest.machine.memory_diff and not guest.held_back:
+        with metrics.stage("sync"), contextlib.suppress(AenvError):
+            async with guest.within(COURTESY_SYNC_SECONDS, "the guest did not flush its disk"):
+                await guest.envd.sync()
 
 
 def _manifest(guest: Guest, state_id: str, captured_at_ms: int) -> Manifest:

@@ -7,11 +7,11 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
-from aenv_core import metrics
+from aenv_core import metrics, networks
 from aenv_core.errors import AenvError, InvalidArgument, NotFound, TimedOut, Unavailable
 from aenv_core.tasks import Tasks
 from aenv_core.v1.record_pb2 import GuestRecord
-from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT, EgressPolicy
+from aenv_core.v1.sandbox_pb2 import END_REASON_NODE_FAULT, EgressPolicy, Membership, SandboxSpec
 from aenv_core.v1.store_pb2 import MachineState
 from aenv_nodelet.devices.memory import memory_name
 from aenv_nodelet.envd.control import Envd, Identity
@@ -108,7 +108,8 @@ class Guest:
                 for device, drive in zip(others, below.drives, strict=True)
             ]
             tools = deps.cache.tools(below.machine.tools)
-            hardware = Hardware(below.resources, root, tools, drives, below.machine.runtime.version)
+            version, addresses = below.machine.runtime.version, list(below.machine.addresses)
+            hardware = Hardware(below.resources, root, tools, drives, version, addresses)
             if state_id:
                 self.away_ms = below.machine.captured_at_ms and now_ms() - below.machine.captured_at_ms
                 with metrics.stage("restore"):
@@ -124,6 +125,8 @@ class Guest:
             with metrics.stage("policy"):
                 await self.cell.network.set_policy(egress, list(self.record.below.machine.admissions))
             self.stacks.save()
+            if not self._to_boot:  # it may have something to say to a peer at once
+                await self.cell.network.join(identity.membership)
             with metrics.stage("boot" if self._to_boot else "release"):
                 await (self.machine.boot(self._to_boot) if self._to_boot else self.machine.release())
         with metrics.stage("greet"):
@@ -131,15 +134,22 @@ class Guest:
                 await self.health.greet(
                     lambda: self._greet(identity, restored=not self._to_boot), START_SECONDS
                 )
+                await (self.join if self._to_boot else self._set_addresses)(identity.membership)
         self.started_at = time.monotonic()
         self.deps.throttling.watch(self)
         self.note_traffic()
 
-    async def proceed(self, egress: EgressPolicy) -> None:
+    async def join(self, membership: Membership) -> None:
+        """Replaces a running guest's place in a private network."""
+        await self.cell.network.join(membership)
+        await self._set_addresses(membership)
+
+    async def proceed(self, spec: SandboxSpec) -> None:
         """Lets what was loaded after a preemption run. It has kept its identity and its connections."""
         network = self.cell.network
         async with self._starting():
-            await network.set_policy(egress)
+            await network.set_policy(spec.egress)
+            await network.join(spec.private_network)
             self.stacks.save()
             self.check()
             network.let_through()
@@ -153,13 +163,17 @@ class Guest:
         self.deps.throttling.exempt(self)
         await self.machine.kill()
 
+    async def halt(self) -> None:
+        """Stops it until `thaw`, which must follow an error too. It keeps its connections."""
+        self.deps.throttling.exempt(self)
+        with metrics.stage("freeze"):
+            async with self.within(CAPTURE_SECONDS, "the guest did not stop"):
+                await self.machine.freeze()
+
     async def freeze(self, commit: Callable[[], None]) -> None:
         """Stops it until `run_on`, and cuts its connections. After any error it runs on."""
-        self.deps.throttling.exempt(self)
         try:
-            with metrics.stage("freeze"):
-                async with self.within(CAPTURE_SECONDS, "the guest did not stop"):
-                    await self.machine.freeze()
+            await self.halt()
             commit()
         except BaseException:
             await self.thaw()
@@ -303,6 +317,14 @@ class Guest:
             own = isinstance(error, GuestFailed) and not (ending and ending.reason == END_REASON_NODE_FAULT)
             kind = GuestFailed if own else AenvError
             raise kind(f"{error}; it last logged: {lines}" if lines else str(error)) from None
+
+    async def _set_addresses(self, membership: Membership) -> None:
+        had = self.record.below.machine.addresses
+        if list(had) != (wanted := list(map(networks.with_prefix, membership.interfaces))):
+            async with self.deadline(START_SECONDS, "the guest did not take its addresses"):
+                await self.machine.set_addresses(list(had), wanted)
+            had[:] = wanted
+            self.stacks.save()
 
     def _new_health(self) -> Health:
         deps, devices = self.deps, (list(self.stacks.disks), self.record.memory_device)

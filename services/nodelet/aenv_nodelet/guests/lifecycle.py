@@ -17,7 +17,7 @@ from aenv_core.runtimes import runtime_of
 from aenv_core.tables import NodeSettings
 from aenv_core.tasks import Tasks
 from aenv_core.v1.record_pb2 import GuestRecord
-from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources, RuntimeInfo
+from aenv_core.v1.sandbox_pb2 import EgressPolicy, Resources, RuntimeInfo, SandboxSpec
 from aenv_core.v1.store_pb2 import Layer, Manifest
 from aenv_nodelet.envd.control import Identity
 from aenv_nodelet.guests.cells import CellPool, Cells
@@ -141,7 +141,7 @@ class Guests:
             await guest.machine.stop()
             await self._clear(guest.cell.id, guest.stacks.disks, guest, keep_slot=True)
 
-    async def proceed(self, guest: Guest, source: Manifest, egress: EgressPolicy) -> None:
+    async def proceed(self, guest: Guest, source: Manifest, spec: SandboxSpec) -> None:
         """Restores a suspended guest from its capture. After an error it is suspended again."""
         async with self._fetched(source, source.resources) as record, self._start_turns:
             try:
@@ -149,7 +149,7 @@ class Guests:
                 guest.renew(await self._runtime.prepare(guest.cell), record)
                 with self._counted_as_loading(guest):
                     await guest.load(source.machine.id, reusable=False)
-                    await guest.proceed(egress)
+                    await guest.proceed(spec)
             except BaseException:
                 await self.suspend(guest)
                 raise
@@ -172,6 +172,8 @@ class Guests:
 
         try:
             self._remove(guest)
+            if port := guest.cell.network.port:
+                port.mute()
             await guest.disconnect()
             with metrics.stage("stop"):
                 await guest.machine.kill()

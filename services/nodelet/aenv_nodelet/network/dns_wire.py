@@ -5,6 +5,7 @@ A guest's query is never passed on: a new one is made from its question, so noth
 
 import re
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 # id, flags, and the counts of questions, answers, authority records and additional records
@@ -13,10 +14,14 @@ HEADER = struct.Struct("!6H")
 RECORD = struct.Struct("!HHIH")
 RESPONSE, OPCODE, RECURSION_DESIRED, RECURSION_AVAILABLE, RCODE = 0x8000, 0x7800, 0x100, 0x80, 0xF
 NOERROR, SERVFAIL, REFUSED = 0, 2, 5
-A, OPT, SVCB, HTTPS, IXFR, AXFR = 1, 41, 64, 65, 251, 252
+A, PTR, OPT, SVCB, HTTPS, IXFR, AXFR = 1, 12, 41, 64, 65, 251, 252
 INTERNET = 1
 # The largest answer that crosses any path whole.
 MAX_UDP_BYTES = 1232
+# As many addresses as fit 512 bytes beside the longest name.
+MAX_ANSWERS = 15
+# Stands for the name in the question.
+_AS_ASKED = b"\xc0\x0c"
 
 
 @dataclass(frozen=True)
@@ -53,8 +58,23 @@ class Query:
         return self.id + reply[2 : HEADER.size] + self.question + reply[HEADER.size + len(self.question) :]
 
     def failure(self, code: int) -> bytes:
+        return self._reply(code, [])
+
+    def answer(self, kind: int, values: Iterable[bytes]) -> bytes:
+        """For a name that has records of only this kind. No cache keeps them."""
+        asked = values if int.from_bytes(self.question[-4:-2]) == kind else ()
+        return self._reply(
+            NOERROR, [_AS_ASKED + RECORD.pack(kind, INTERNET, 0, len(it)) + it for it in asked]
+        )
+
+    def _reply(self, code: int, records: list[bytes]) -> bytes:
         flags = RESPONSE | RECURSION_DESIRED | RECURSION_AVAILABLE | code
-        return HEADER.pack(int.from_bytes(self.id), flags, 1, 0, 0, 0) + self.question
+        head = HEADER.pack(int.from_bytes(self.id), flags, 1, len(records), 0, 0)
+        return b"".join([head, self.question, *records])
+
+
+def encode_name(name: str) -> bytes:
+    return b"".join(bytes([len(label)]) + label for label in name.encode().split(b".")) + b"\0"
 
 
 def read_query(message: bytes) -> Query | None:

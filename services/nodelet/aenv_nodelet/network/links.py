@@ -3,6 +3,7 @@
 pyroute2 can do all this, but importing it and each call to it cost many times what the kernel does.
 """
 
+import contextlib
 import fcntl
 import os
 import socket
@@ -13,7 +14,7 @@ from aenv_nodelet.network import netlink
 from aenv_nodelet.network.netlink import NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, attribute, nested, u32
 
 RTM_NEWLINK, RTM_DELLINK, RTM_GETLINK, RTM_SETLINK = 16, 17, 18, 19
-RTM_NEWADDR, RTM_GETADDR, RTM_NEWROUTE, RTM_NEWNEIGH = 20, 22, 24, 28
+RTM_NEWADDR, RTM_GETADDR, RTM_NEWROUTE, RTM_DELROUTE, RTM_NEWNEIGH = 20, 22, 24, 25, 28
 
 # family, type, index, flags, mask of the flags to change
 IFINFOMSG = struct.Struct("=BxHiII")
@@ -43,7 +44,7 @@ SIOCGIFINDEX = 0x8933
 IFREQ_INDEX = struct.Struct("16si20x")
 
 TUNSETIFF, TUNSETPERSIST, TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
-IFF_TAP, IFF_NO_PI, IFF_VNET_HDR = 0x2, 0x1000, 0x4000
+IFF_TUN, IFF_TAP, IFF_NO_PI, IFF_VNET_HDR = 0x1, 0x2, 0x1000, 0x4000
 # name, flags
 IFREQ = struct.Struct("16sH22x")
 
@@ -117,8 +118,23 @@ class Links(netlink.Netlink):
     def route_to(self, link: int, address: str) -> None:
         self._route(link, 32, RT_SCOPE_LINK, 0, _ip(RTA_DST, address))
 
+    def route_all_to(self, link: int) -> None:
+        self._route(link, 0, RT_SCOPE_LINK, 0, b"")
+
     def route_by_default(self, link: int, gateway: str) -> None:
-        self._route(link, 0, RT_SCOPE_UNIVERSE, RTNH_F_ONLINK, _ip(RTA_GATEWAY, gateway))
+        self.route_via(link, gateway, "0.0.0.0/0")
+
+    def route_via(self, link: int, gateway: str, block: str) -> None:
+        network, _, length = block.partition("/")
+        target = _ip(RTA_DST, network) + _ip(RTA_GATEWAY, gateway)
+        self._route(link, int(length or 32), RT_SCOPE_UNIVERSE, RTNH_F_ONLINK, target)
+
+    def remove_route(self, block: str) -> None:
+        """If there is one."""
+        network, _, length = block.partition("/")
+        head = RTMSG.pack(socket.AF_INET, int(length or 32), 0, 0, RT_TABLE_MAIN, 0, RT_SCOPE_UNIVERSE, 0, 0)
+        with contextlib.suppress(ProcessLookupError):
+            self.request("remove a route", RTM_DELROUTE, head + _ip(RTA_DST, network))
 
     def discard_unrouted(self, network: str, prefix_length: int) -> None:
         """Silently drops packets to the network, unless a longer prefix has a route."""
@@ -158,3 +174,15 @@ def add_tap(name: str, owner: int) -> None:
         fcntl.ioctl(fd, TUNSETPERSIST, 1)
     finally:
         os.close(fd)
+
+
+def open_tun(name: str) -> int:
+    """A link of the thread's namespace that passes packets to the descriptor, and outlasts it."""
+    fd = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
+    try:
+        fcntl.ioctl(fd, TUNSETIFF, IFREQ.pack(name.encode(), IFF_TUN | IFF_NO_PI))
+        fcntl.ioctl(fd, TUNSETPERSIST, 1)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd

@@ -6,15 +6,19 @@ and this limits how much is under way: at the limit it stops reading, and the ke
 
 import asyncio
 import contextlib
+import random
 import socket
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Any
 
 import structlog
 
+from aenv_core.v1.sandbox_pb2 import Interface
 from aenv_nodelet.network import dns_wire, plumbing
 from aenv_nodelet.network.firewall import Firewall
+from aenv_nodelet.network.hub import Port
 from aenv_nodelet.network.resolvers import Resolvers, framed, receive_framed
 
 log = structlog.get_logger()
@@ -27,7 +31,15 @@ SLOT_MOST, NODE_MOST, SLOT_FEW = 64, 1024, 2
 
 
 class NameServer:
-    def __init__(self, namespace: Path, firewall: Firewall, resolvers: Resolvers, scale: float) -> None:
+    def __init__(
+        self,
+        namespace: Path,
+        firewall: Firewall,
+        resolvers: Resolvers,
+        port: Callable[[], Port | None],
+        scale: float,
+    ) -> None:
+        self._port = port
         self._firewall = firewall
         self._resolvers = resolvers
         self._connection_seconds = CONNECTION_SECONDS * scale
@@ -117,6 +129,8 @@ class NameServer:
     async def _answer(self, message: bytes, *, over_tcp: bool) -> bytes | None:
         if not (query := dns_wire.read_query(message)):
             return None
+        if query.is_ordinary and (port := self._port()) and (reply := _of_members(query, port.reachable())):
+            return reply
         if not query.is_ordinary or not self._firewall.may_resolve(query.name):
             return query.failure(dns_wire.REFUSED)
         if query.asks_for_bindings and self._firewall.checks_names:
@@ -125,3 +139,14 @@ class NameServer:
         # First, so that the guest never holds an address that it cannot use yet.
         await self._firewall.learn(query.name, dns_wire.addresses(reply))
         return reply
+
+
+def _of_members(query: dns_wire.Query, interfaces: list[Interface]) -> bytes | None:
+    """None unless it asks for an alias in the guest's private network, or about an address there."""
+    if named := [it.address for it in interfaces if query.name in it.aliases]:
+        random.shuffle(named)
+        return query.answer(dns_wire.A, map(socket.inet_aton, named[: dns_wire.MAX_ANSWERS]))
+    for interface in interfaces:
+        if query.name == IPv4Address(interface.address).reverse_pointer:
+            return query.answer(dns_wire.PTR, map(dns_wire.encode_name, interface.aliases[:1]))
+    return None

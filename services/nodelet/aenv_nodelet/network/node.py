@@ -15,11 +15,13 @@ from typing import Self
 
 from aenv_core import guest
 from aenv_core.config import Settings
-from aenv_core.v1.sandbox_pb2 import EgressPolicy
+from aenv_core.v1.sandbox_pb2 import EgressPolicy, Membership
 from aenv_nodelet.linux.threads import Workers
 from aenv_nodelet.network import firewall, plumbing, rules
 from aenv_nodelet.network.firewall import Firewall
 from aenv_nodelet.network.host_table import HostTable
+from aenv_nodelet.network.hub import Port
+from aenv_nodelet.network.hubs import Hubs
 from aenv_nodelet.network.inspector import Turns
 from aenv_nodelet.network.name_server import NameServer
 from aenv_nodelet.network.nftables import Nftables
@@ -38,15 +40,27 @@ def link_group(run: Path) -> int:
 class Slot:
     """One sandbox's network, as its runtime and its lifecycle use it."""
 
-    def __init__(self, namespace: Path, address: str, firewall: Firewall, workers: Workers) -> None:
+    def __init__(
+        self, namespace: Path, address: str, firewall: Firewall, workers: Workers, hubs: Hubs
+    ) -> None:
         # The pinned namespace around the guest.
         self.namespace = namespace
         # Where the host sees this sandbox's traffic come from.
         self.address = address
         self._firewall = firewall
         self._workers = workers
+        self._hubs = hubs
         # Set while the guest's connections must outlive its machine. A new link is then held from the start.
         self.keeps_connections = False
+
+    @property
+    def port(self) -> Port | None:
+        """Its link to a private network."""
+        return self._hubs.ports.get(self.namespace.parent.name)
+
+    async def join(self, membership: Membership) -> None:
+        """The guest must have its link. It can send to peers at once, and hears them once `port` opens."""
+        await self._hubs.join(self.namespace.parent.name, self.namespace, membership)
 
     async def attach_tap(self, uid: int) -> str:
         """Makes a tap in `namespace` for `uid` to open, and returns its name: the same in every slot."""
@@ -117,6 +131,7 @@ class Network:
         self._table = HostTable(self._group, settings.network, self._nftables, self._workers)
         self._resolvers = Resolvers(settings.network.dns_servers, settings.deadline_scale)
         self._turns = Turns()
+        self.hubs = Hubs(run / "hubs", settings.network.pool, self._nftables, self._builders)
         self._served: dict[str, tuple[NameServer, Firewall]] = {}
 
     @classmethod
@@ -159,12 +174,14 @@ class Network:
         """For after the guest has stopped. Harmless twice, and on a half-made slot."""
         try:
             await self._stop_serving(slot_id)
+            await self.hubs.leave(slot_id)
         finally:
             await self._removers.run(self._demolish, slot_id)
 
     async def detach(self) -> None:
         """Leaves the slots and the table to the next nodelet."""
         await self._table.leave()
+        self.hubs.detach()
         for slot_id in list(self._served):
             await self._stop_serving(slot_id)
         self._nftables.close()
@@ -174,6 +191,7 @@ class Network:
     async def close(self) -> None:
         """Leaves no namespace, link or rule."""
         await asyncio.gather(*map(self.release, self.slot_ids()))
+        self.hubs.sweep()
         # Those of namespaces that lost their pin, as when `run` was unmounted, and linger.
         await self._removers.run(plumbing.delete_host_links, self._group)
         await self._table.remove()
@@ -203,8 +221,9 @@ class Network:
     def _serve(self, slot_id: str, address: str, adopted: firewall.Record | None) -> Slot:
         pin, record = self._folder / slot_id / PIN, self._folder / slot_id / RECORD
         guard = Firewall(pin, record, self._closed, self._nftables, self._workers, self._turns, adopted)
-        self._served[slot_id] = NameServer(pin, guard, self._resolvers, self._settings.deadline_scale), guard
-        return Slot(pin, address, guard, self._workers)
+        slot, scale = Slot(pin, address, guard, self._workers, self.hubs), self._settings.deadline_scale
+        self._served[slot_id] = NameServer(pin, guard, self._resolvers, lambda: slot.port, scale), guard
+        return slot
 
     async def _stop_serving(self, slot_id: str) -> None:
         for part in self._served.pop(slot_id, ()):

@@ -24,14 +24,14 @@ from aenv_nodelet.linux.namespaces import CLONE_NEWNET, in_network, setns, unsha
 from aenv_nodelet.network import conntrack, nfqueue, rules
 from aenv_nodelet.network.links import Links, add_tap
 from aenv_nodelet.network.nftables import Nftables
-from aenv_nodelet.network.rules import DOWNLINK, UPLINK
+from aenv_nodelet.network.rules import DOWNLINK, PRIVATE_LINK, UPLINK
 
 _OWN_NAMESPACE = "/proc/thread-self/ns/net"
 _HOST_MAC = "02:ae:00:00:00:01"
 _UPLINK_MAC = "02:ae:00:00:00:02"
-_NOBODYS_MAC = "02:ae:00:00:00:ff"
+NOBODYS_MAC = "02:ae:00:00:00:ff"
 # Nothing has this address. It only gives the default route a neighbour entry that leads to the host's end.
-_GATEWAY = "169.254.0.1"
+GATEWAY = "169.254.0.1"
 # Holds the guest's network, and not the gateway.
 _AROUND_GUEST = "169.254.0.16", 28
 
@@ -48,7 +48,7 @@ _SLOT_SYSCTLS = {
 
 
 @contextlib.contextmanager
-def _opened(path: Path | str) -> Iterator[int]:
+def opened(path: Path | str) -> Iterator[int]:
     fd = os.open(path, os.O_RDONLY)
     try:
         yield fd
@@ -58,20 +58,30 @@ def _opened(path: Path | str) -> Iterator[int]:
 
 @contextlib.contextmanager
 def inside(namespace: Path | str) -> Iterator[None]:
-    with _opened(namespace) as fd, in_network(fd):
+    with opened(namespace) as fd, in_network(fd):
         yield
+
+
+@contextlib.contextmanager
+def inside_new(pin: Path) -> Iterator[None]:
+    """Makes a namespace, which lasts while it is mounted on the file `pin`."""
+    with opened(_OWN_NAMESPACE) as home:
+        unshare(CLONE_NEWNET)
+        try:
+            mounts.bind(_OWN_NAMESPACE, pin)
+            yield
+        finally:
+            setns(home, CLONE_NEWNET)
 
 
 def build(
     pin: Path, nftables: Nftables, group: int, candidates: Iterable[str], open_spans: Collection[Span]
 ) -> str:
     """Returns the address that it took. The slot has no route out until `open_route`."""
-    with Links() as host, _opened(_OWN_NAMESPACE) as home:
-        unshare(CLONE_NEWNET)
-        try:
-            mounts.bind(_OWN_NAMESPACE, pin)
+    with Links() as host:
+        with inside_new(pin):
             set_sysctls(_SLOT_SYSCTLS)
-            with _opened(_OWN_NAMESPACE) as namespace:
+            with opened(_OWN_NAMESPACE) as namespace:
                 address, link = _claim(host, namespace, group, candidates)
             nftables.apply(rules.slot_table(address, open_spans))
             with Links() as slot:
@@ -79,9 +89,7 @@ def build(
                 slot.bring_up(UPLINK)
                 uplink = slot.number(UPLINK)
                 slot.add_address(uplink, address, 32)
-                slot.set_neighbour(uplink, _GATEWAY, _HOST_MAC)
-        finally:
-            setns(home, CLONE_NEWNET)
+                slot.set_neighbour(uplink, GATEWAY, _HOST_MAC)
         # The link forwards even on a host that is no router.
         set_sysctls({f"ipv4/conf/{link}/forwarding": 1, f"ipv6/conf/{link}/disable_ipv6": 1})
         host.bring_up(link)
@@ -101,14 +109,14 @@ def _claim(host: Links, namespace: int, group: int, candidates: Iterable[str]) -
 
 
 def address_of(pin: Path) -> str | None:
-    with _unless_gone(), _links_of(pin) as slot:
+    with unless_gone(), links_of(pin) as slot:
         return slot.address(UPLINK)
     return None
 
 
 def open_route(pin: Path) -> None:
-    with _links_of(pin) as slot:
-        slot.route_by_default(slot.number(UPLINK), _GATEWAY)
+    with links_of(pin) as slot:
+        slot.route_by_default(slot.number(UPLINK), GATEWAY)
 
 
 def apply_rules(pin: Path, nftables: Nftables, script: str) -> None:
@@ -129,8 +137,8 @@ def attach_tap(pin: Path, uid: int, held: bool) -> None:
 
 def attach_container(pin: Path, pid: int, held: bool) -> None:
     with (
-        _links_of(pin) as slot,
-        _opened(f"/proc/{pid}/ns/net") as namespace,
+        links_of(pin) as slot,
+        opened(f"/proc/{pid}/ns/net") as namespace,
         in_network(namespace),
         Links() as container,
     ):
@@ -138,7 +146,7 @@ def attach_container(pin: Path, pid: int, held: bool) -> None:
             slot.add_veth(DOWNLINK, guest.ROUTER_MAC, "eth0", guest.MAC, namespace)
         except FileExistsError:
             # That of an earlier container, whose namespace the kernel has yet to clear away.
-            with _unless_gone():
+            with unless_gone():
                 slot.delete(DOWNLINK)
             slot.add_veth(DOWNLINK, guest.ROUTER_MAC, "eth0", guest.MAC, namespace)
         set_sysctls({"ipv6/conf/eth0/disable_ipv6": 1})
@@ -149,41 +157,45 @@ def attach_container(pin: Path, pid: int, held: bool) -> None:
         container.set_neighbour(eth0, guest.ROUTER_ADDRESS, guest.ROUTER_MAC)
         container.route_by_default(eth0, guest.ROUTER_ADDRESS)
         _raise_downlink(slot, held)
-        # The end that came up first drops what it is given until a kernel worker has seen its carrier,
-        # and a lost SYN-ACK would cost the first connection a second.
-        for _ in range(20_000):
-            if container.get("eth0").running:
-                return
-            time.sleep(0.0005)
-        raise TimedOut("cannot attach a container: its link did not come up")
+        await_carrier(container, "eth0")
+
+
+def await_carrier(links: Links, name: str) -> None:
+    """For the end of a veth that came up first. It drops what it is given until a kernel worker has seen its
+    carrier, and a lost SYN-ACK would cost the first connection a second."""
+    for _ in range(20_000):
+        if links.get(name).running:
+            return
+        time.sleep(0.0005)
+    raise TimedOut(f"the link {name} of a sandbox did not come up")
 
 
 def _raise_downlink(slot: Links, held: bool) -> None:
     slot.bring_up(DOWNLINK, guest.ROUTER_MAC)
     downlink = slot.number(DOWNLINK)
     # Before the address, which brings the route.
-    slot.set_neighbour(downlink, guest.ADDRESS, _NOBODYS_MAC if held else guest.MAC)
+    slot.set_neighbour(downlink, guest.ADDRESS, NOBODYS_MAC if held else guest.MAC)
     slot.add_address(downlink, guest.ROUTER_ADDRESS, guest.PREFIX_LENGTH)
 
 
 def unplug(pin: Path) -> None:
-    with _links_of(pin) as slot:
+    with links_of(pin) as slot:
         slot.discard_unrouted(*_AROUND_GUEST)
-        with _unless_gone():
+        with unless_gone():
             slot.delete(DOWNLINK)
 
 
 def count_packets(namespace: Path) -> int:
     with inside(namespace):
         table = Path("/proc/thread-self/net/dev").read_text()
-    counters = table.partition(f"{UPLINK}:")[2].split()
-    return int(counters[1]) + int(counters[9])
+    rows = (table.partition(f"{link}:")[2].split() for link in (UPLINK, PRIVATE_LINK))
+    return sum(int(counters[1]) + int(counters[9]) for counters in rows if counters)
 
 
 def set_held(pin: Path, held: bool) -> None:
     """Held frames go to a MAC that is not the guest's, so its kernel ignores them and no sender is told."""
-    with _unless_gone(), _links_of(pin) as slot:
-        slot.set_neighbour(slot.number(DOWNLINK), guest.ADDRESS, _NOBODYS_MAC if held else guest.MAC)
+    with unless_gone(), links_of(pin) as slot:
+        slot.set_neighbour(slot.number(DOWNLINK), guest.ADDRESS, NOBODYS_MAC if held else guest.MAC)
 
 
 def forget_connections(pin: Path) -> None:
@@ -193,27 +205,28 @@ def forget_connections(pin: Path) -> None:
 
 def demolish(pin: Path) -> None:
     """Deletes the uplink by name, since a lingering socket can keep the namespace alive for minutes."""
-    with _unless_gone(), _links_of(pin) as slot:
+    with unless_gone(), links_of(pin) as slot:
         # Before the link goes, and with it the claim on the address.
         if slot.get(UPLINK).packets_sent and (address := slot.address(UPLINK)):
             conntrack.forget(address)
         slot.delete(UPLINK)
+        slot.delete(PRIVATE_LINK)
     mounts.unmount(pin)
     pin.unlink(missing_ok=True)
 
 
 def delete_host_links(group: int) -> None:
-    with _unless_gone(), Links() as host:
+    with unless_gone(), Links() as host:
         host.delete_group(group)
 
 
-def _links_of(pin: Path) -> Links:
+def links_of(pin: Path) -> Links:
     with inside(pin):
         return Links()
 
 
 @contextlib.contextmanager
-def _unless_gone() -> Iterator[None]:
+def unless_gone() -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -15,17 +15,21 @@ from ipaddress import IPv4Network
 from aenv_core import guest
 from aenv_core.egress import Egress, Span, span, subtract
 from aenv_core.tables import LINK_PREFIX, NetworkSettings
+from aenv_core.v1.sandbox_pb2 import Interface
 from aenv_nodelet.network.flows import Verdict
 
-# The two links of a slot.
+# The links of a slot. Only a member of a private network has the third.
 UPLINK = "uplink"
 DOWNLINK = "guest"
+PRIVATE_LINK = "private"
 
 # For each sandbox. The host's connection table is shared, and commonly holds 262,144.
 MAX_CONNECTIONS = 4096
 NEW_CONNECTIONS_A_SECOND = 500
 QUERIES_A_SECOND = 200
 QUERY_BURST = 1000
+# More for a member, whose programs may look up a peer for every request.
+MEMBER_QUERIES_A_SECOND = 2000
 
 # The chain that holds packets for the inspector, and the bits of a mark that hold its verdict.
 QUEUE_CHAIN = "held"
@@ -169,6 +173,34 @@ def slot_table(address: str, open_spans: Collection[Span]) -> str:
     oifname "{UPLINK}" snat to {address}
   }}
 }}"""
+
+
+def membership(interfaces: Collection[Interface], *, is_first: bool) -> str:
+    """Packets among members are not tracked, so their connections hold in whichever slot a guest wakes.
+
+    No egress policy applies to them. A member's address is good for nothing else but its name server.
+    """
+    router = guest.ROUTER_ADDRESS
+    passing = "\n".join(
+        f"""iifname "{PRIVATE_LINK}" ip saddr {it.subnet} ip daddr {it.address} notrack accept
+    iifname "{DOWNLINK}" ip saddr {it.address} ip daddr {{ {it.subnet}, {router} }} notrack accept
+    iifname "{DOWNLINK}" ip saddr {it.address} goto refuse
+    iifname "{DOWNLINK}" ip daddr {it.subnet} goto refuse"""
+        for it in interfaces
+    )
+    rate = f"{MEMBER_QUERIES_A_SECOND}/second burst {5 * MEMBER_QUERIES_A_SECOND} packets"
+    hooks = f"""insert rule ip slot prerouting jump member
+insert rule ip slot forward ct state untracked oifname != "{UPLINK}" accept
+insert rule ip slot input iifname "{DOWNLINK}" ip daddr {router} udp dport 53 limit rate {rate} accept"""
+    return f"""add chain ip slot member
+flush chain ip slot member
+table ip slot {{
+  chain member {{
+    {passing}
+    iifname "{PRIVATE_LINK}" drop
+  }}
+}}
+{hooks if is_first else ""}"""
 
 
 def policy_mark(egress: Egress) -> int:

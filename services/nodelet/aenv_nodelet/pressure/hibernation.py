@@ -28,8 +28,8 @@ MIN_SLEEP_SECONDS = 5
 WAKE_AHEAD_SECONDS = 1
 
 
-class _TimerDue(Exception):
-    """Calls a capture off."""
+class _CalledOff(Exception):
+    """A timer is due, or the guest has taken a packet whose sender will not send it again."""
 
 
 @dataclass(eq=False)
@@ -152,8 +152,8 @@ class Hibernation:
             """Asked again after the capture, which finds timers that envd cannot see."""
             hidden = idleness.guest.machine.signal_timer
             due = min(hidden, idleness.next_timer(applies_lag=applies_lag, scale=scale))
-            if due < time.monotonic() + MIN_SLEEP_SECONDS * scale:
-                raise _TimerDue
+            if due < time.monotonic() + MIN_SLEEP_SECONDS * scale or idleness.has_had_packets:
+                raise _CalledOff
             return due - WAKE_AHEAD_SECONDS * scale
 
         async def hibernate_if_idle() -> None:
@@ -173,7 +173,7 @@ class Hibernation:
                 await asyncio.sleep(left + 0.002)  # a timer may fire a millisecond early
                 await sandbox.owner.run(hibernate_if_idle)
             watch.backoff = min(2 * watch.backoff + self._glance, MAX_BACKOFF_SECONDS)
-        except _TimerDue:
+        except _CalledOff:
             watch.not_before = time.monotonic() + MAX_BACKOFF_SECONDS
         except NoCapacity:
             watch.not_before = time.monotonic() + self._glance

@@ -54,6 +54,11 @@ class Idleness:
     def was_busy(self) -> bool:
         return self._last is None or self._last.activity.busy
 
+    @property
+    def has_had_packets(self) -> bool:
+        """Since the last look."""
+        return self._last is None or self.guest.cell.network.packets() != self._last.packets
+
     def next_timer(self, *, applies_lag: bool, scale: float) -> float:
         """By when it has to run again, as of the last look. A time of `time.monotonic`, or infinity."""
         if self._last is None:

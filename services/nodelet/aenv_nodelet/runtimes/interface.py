@@ -49,6 +49,8 @@ class Hardware:
     drives: Sequence[Drive] = ()
     # The release of the runtime to use, which is one that the node has. Empty: its current one.
     version: str = ""
+    # Those that a saved guest had in a private network, each with its prefix length.
+    addresses: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,9 @@ class Machine(Protocol):
 
     async def release(self) -> None:
         """Lets a restored guest run."""
+
+    async def set_addresses(self, old: Sequence[str], new: Sequence[str]) -> None:
+        """Replaces a running guest's addresses in a private network."""
 
     async def flush(self) -> None:
         """Writes what the host has cached to the disk, while the guest runs, so that `save` is short."""

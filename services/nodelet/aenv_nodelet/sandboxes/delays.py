@@ -9,7 +9,7 @@ from aenv_nodelet.sandboxes.timeouts import shows_timeout
 
 # Less than this is as a busy CPU, and goes unmentioned.
 NOTABLE_SECONDS = 1
-# A guest whose clocks run through a longer wait is taken to have had a timeout run out, sign or no sign.
+# If its clocks or its peers run through a longer wait, a timeout is taken to have run out, sign or no sign.
 HARMFUL_SECONDS = 30
 
 
@@ -21,7 +21,14 @@ class Reading(NamedTuple):
 
 
 class DelayAccount:
-    def __init__(self, notify: Callable[[Notice.Kind.ValueType, str], None], deadline_scale: float) -> None:
+    def __init__(
+        self,
+        notify: Callable[[Notice.Kind.ValueType, str], None],
+        deadline_scale: float,
+        peers: Callable[[], list["DelayAccount"]] = list,
+    ) -> None:
+        """`peers` gives those of its private network. While one of them waits, so may this sandbox."""
+        self._peers = peers
         self.delay = Delay()
         self.delay.on_wait = self._note_wait
         self._notify = notify
@@ -40,11 +47,12 @@ class DelayAccount:
         self._settled = self.delay.seconds
 
     def read(self) -> Reading:
-        return Reading(self.delay.seconds, self.delay.felt_seconds)
+        theirs = sum(peer.delay.seconds for peer in self._peers())
+        return Reading(self.delay.seconds + theirs, self.delay.felt_seconds + theirs)
 
     def note_output(self, before: Reading, output: bytes) -> bool:
         """Takes the blame if a command that was delayed tells of a timeout. Returns whether it did."""
-        seconds = self.delay.felt_seconds - before.felt_seconds
+        seconds = self.read().felt_seconds - before.felt_seconds
         if starved := seconds >= NOTABLE_SECONDS * self._scale and shows_timeout(output):
             detail = f"a command showed a timeout after its node, short of room, had cost it {seconds:.0f} s"
             self._notify(Notice.KIND_STARVED, detail)
@@ -52,7 +60,7 @@ class DelayAccount:
 
     def note_given_up(self, before: Reading) -> None:
         """A request has timed out, or its client has hung up."""
-        if (seconds := self.delay.seconds - before.seconds) >= NOTABLE_SECONDS * self._scale:
+        if (seconds := self.read().seconds - before.seconds) >= NOTABLE_SECONDS * self._scale:
             detail = (
                 f"a request was given up after its node, short of room, had delayed it by {seconds:.0f} s"
             )
@@ -60,7 +68,7 @@ class DelayAccount:
 
     def _note_wait(self, seconds: float, clocks_ran: bool) -> None:
         total = self.delay.seconds
-        if clocks_ran and seconds > HARMFUL_SECONDS * self._scale:
+        if (clocks_ran or self._peers()) and seconds > HARMFUL_SECONDS * self._scale:
             self._notify(
                 Notice.KIND_STARVED, f"its node, short of room, stopped it for {seconds:.0f} s of its time"
             )

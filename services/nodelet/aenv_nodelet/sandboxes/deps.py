@@ -12,6 +12,7 @@ from aenv_nodelet.guests.room import Room
 from aenv_nodelet.layers.cache import Cache
 from aenv_nodelet.layers.repository import Repository
 from aenv_nodelet.sandboxes.checkpoints import Checkpoints
+from aenv_nodelet.sandboxes.networks import Networks
 from aenv_nodelet.sandboxes.outbox import Outbox
 from aenv_nodelet.sandboxes.records import Records
 from aenv_nodelet.warm.pool import WarmPool
@@ -53,6 +54,7 @@ class SandboxDeps:
     checkpoints: Checkpoints
     outbox: Outbox
     comparers: Comparers
+    networks: Networks
     room: Admission
     # The folder of the marks that `OpenRequests` makes.
     request_marks: Path

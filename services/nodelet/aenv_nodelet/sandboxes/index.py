@@ -15,7 +15,7 @@ from aenv_core.v1.nodelet_pb2 import Capacity, StartRequest, Target
 from aenv_core.v1.record_pb2 import SandboxRecord
 from aenv_core.v1.store_pb2 import Manifest
 from aenv_nodelet.runtimes.interface import GuestFailed
-from aenv_nodelet.sandboxes import changes, records
+from aenv_nodelet.sandboxes import changes, records, settings
 from aenv_nodelet.sandboxes.deps import SandboxDeps
 from aenv_nodelet.sandboxes.sandbox import Sandbox
 from aenv_nodelet.sandboxes.states import (
@@ -100,8 +100,10 @@ class Sandboxes:
         self.counts[sandbox.state] += 1
         self.evictable.pop(sandbox.id, None)
         self.moved.add(sandbox)
+        self.deps.networks.note(sandbox)
 
     def note_guest(self, sandbox: Sandbox) -> None:
+        self.deps.networks.note(sandbox)
         gives_way = sandbox.guest is not None and not sandbox.holds_room
         if change := gives_way - (self.frozen.get(sandbox.id) is sandbox):
             size = sandbox.record.sandbox.spec.resources
@@ -144,7 +146,8 @@ class Sandboxes:
 
     def evict(self, count: int) -> None:
         """Forgets the sandboxes that have been stored for longest. They stay paused, in the store alone."""
-        for sandbox in list(itertools.islice(self.evictable.values(), count)):
+        unneeded = itertools.filterfalse(self.deps.networks.is_needed, self.evictable.values())
+        for sandbox in list(itertools.islice(unneeded, count)):
             del self.evictable[sandbox.id]
             self.drop(Target(sandbox_id=sandbox.id, epoch=sandbox.status.epoch))
 
@@ -167,6 +170,9 @@ class Sandboxes:
                 if guest:
                     await guest.cell.network.set_policy(spec.egress)
                 sandbox.carry_on(guest)
+                if guest and spec.private_network.interfaces:
+                    await settings.rejoin(sandbox, guest, self.deps.networks)
+        self.deps.networks.hubs.sweep()
         self.deps.request_marks.mkdir(exist_ok=True)
         for mark in self.deps.request_marks.iterdir():
             if mark.name in self.by_id:
@@ -176,6 +182,7 @@ class Sandboxes:
     async def detach(self) -> None:
         """Finishes the operations under way, and leaves the guests to the next nodelet."""
         self.stopping = True
+        await self.deps.networks.close()
         await self.deps.operations.drain()
         for sandbox in self.by_id.values():
             sandbox.detach()
@@ -185,6 +192,7 @@ class Sandboxes:
         sandbox = self.by_id[record.sandbox.id] = Sandbox(self.deps, self, record)
         self.counts[sandbox.state] += 1
         self.moved.add(sandbox)
+        self.deps.networks.note(sandbox)
         return sandbox
 
     async def _start(
@@ -220,6 +228,8 @@ class Sandboxes:
     ) -> None:
         if self.stopping:
             raise NoCapacity(f"cannot start sandbox {sandbox.id}: its node is stopping")
+        if network := request.sandbox.spec.private_network.network:
+            self.deps.networks.expect(network, list(request.peers))
         await sandbox.pausing.prepare_resume(reboot=request.reboot)
         if not sandbox.holds_room:
             self.deps.room.admit(sandbox.id, request.sandbox.spec.resources, is_new=not request.paused_epoch)

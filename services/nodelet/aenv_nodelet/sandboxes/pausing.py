@@ -62,8 +62,10 @@ class Pausing:
             if record.retry_capture or not sandbox.status.frozen_because:
                 sandbox.watch(self._capture_in_time(sandbox.guest))
         elif sandbox.guest:
-            left = 0 if self._unwanted.is_set() else self._deps.keep_frozen_seconds - self._seconds
-            self._keeping.set(left, self.drop_guest)
+            # The host's kernel would go on probing a frozen container's peers, and give their connections up.
+            decays = sandbox.membership.interfaces and not sandbox.guest.machine.memory_diff
+            left = self._deps.keep_frozen_seconds - self._seconds
+            self._keeping.set(0 if decays or self._unwanted.is_set() else left, self.drop_guest)
         if sandbox.state is CAPTURED:
             sandbox.watch(self._publish(record))
 

@@ -43,7 +43,7 @@ from aenv_nodelet.sandboxes.states import (
 )
 from aenv_nodelet.sandboxes.strain import StrainLog
 from aenv_nodelet.sandboxes.trajectory import Trajectory
-from aenv_nodelet.sandboxes.watch import watch
+from aenv_nodelet.sandboxes.watch import report_exits, watch
 
 # A snapshot waits this long for envd to say whether anything in the guest waits for a time.
 TIMELESS_SECONDS = 0.1
@@ -86,12 +86,18 @@ class Sandbox:
         self._expiry = Timer(self.owner)
         self.pausing = Pausing(self, deps)
         self.sleep = Sleep(self, deps)
-        self.delays = DelayAccount(self.notify, deps.deadline_scale)
+        self.delays = DelayAccount(
+            self.notify, deps.deadline_scale, lambda: [peer.delays for peer in deps.networks.peers(self)]
+        )
         self.delay = self.delays.delay
 
     @property
     def status(self) -> pb.SandboxStatus:
         return self.record.sandbox.status
+
+    @property
+    def membership(self) -> pb.Membership:
+        return self.record.sandbox.spec.private_network
 
     @property
     def running_guest(self) -> Guest | None:
@@ -142,6 +148,8 @@ class Sandbox:
             if self.state is RUNNING:
                 self.watch(self._await_fault(guest))
                 self._keep_ahead(guest)
+                if self.record.sandbox.spec.report_exit:
+                    self.watch(report_exits(guest, self.status.notices, self.notify))
         if self.record.HasField("paused"):
             self._lease = self._deps.cache.lease(self.record.paused)
             if self.state is STORED or (
@@ -304,7 +312,7 @@ class Sandbox:
     def notify(self, kind: pb.Notice.Kind.ValueType, detail: str) -> None:
         """Adds to its events. This takes no turn, so the status has the notice when the call returns."""
         if self.state in (RUNNING, HIBERNATING):
-            self.journal.note(detail, "warn")
+            self.journal.note(detail, "info" if kind == pb.Notice.KIND_EXITED else "warn")
             records.mark_notice(self.record, kind, detail)
             self.status.revision += 1
             with contextlib.suppress(OSError):  # the scheduler hears of it all the same
@@ -318,17 +326,6 @@ class Sandbox:
                 record.sandbox.status.deadline.FromNanoseconds(deadline)
             self.delays.settle()
             self._expiry.set(timeout_seconds, self.expire)
-
-    async def set_egress(self, egress: pb.EgressPolicy) -> None:
-        if self.guest:
-            await self.guest.cell.network.set_policy(egress)
-        try:
-            with self.moving(Verb.ADJUST) as record:
-                record.sandbox.spec.egress.CopyFrom(egress)
-        except OSError:
-            if self.guest:
-                await self.guest.cell.network.set_policy(self.record.sandbox.spec.egress)
-            raise
 
     async def expire(self) -> None:
         if self.state not in (RUNNING, HIBERNATING):
@@ -413,7 +410,9 @@ class Sandbox:
     def identity(self) -> Identity:
         sandbox = self.record.sandbox
         token = "" if sandbox.spec.open_envd else sandbox.access_token
-        return Identity(self.id, sandbox.template_id, token, dict(sandbox.spec.env))
+        return Identity(
+            self.id, sandbox.template_id, token, dict(sandbox.spec.env), membership=self.membership
+        )
 
     def report(self) -> None:
         self._index.report(self)

@@ -242,7 +242,7 @@ class Sleep:
             guest = await sandbox.start_guest(self.capture, claimed=True)
             await sandbox.move_into(guest, Verb.WAKE)
             return guest
-        await self._deps.guests.proceed(guest, self.capture, sandbox.record.sandbox.spec.egress)
+        await self._deps.guests.proceed(guest, self.capture, sandbox.record.sandbox.spec)
         try:
             await sandbox.move_into(guest, Verb.WAKE)
         except OSError as error:

@@ -5,19 +5,24 @@ grow rarer the longer nobody has talked to the guest.
 """
 
 import asyncio
+import contextlib
 import random
 import time
+from collections.abc import Sequence
 
 from aenv_core.errors import AenvError
 from aenv_core.tasks import set_or_timeout
-from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED
+from aenv_core.v1.sandbox_pb2 import END_REASON_GUEST_CRASHED, Notice
 from aenv_nodelet.guests.guest import Guest
 from aenv_nodelet.guests.health import Verdict
 from aenv_nodelet.runtimes.interface import Ending
 from aenv_nodelet.sandboxes.journal import FRESH_SECONDS, Journal
+from aenv_nodelet.sandboxes.strain import Notify
 
 LOOK_SECONDS, IDLE_LOOK_SECONDS = 1, 30
 IDLE_ASK_SECONDS = 300
+# Well below the time after which a guest may hibernate.
+FIRST_REST_SECONDS = 0.05
 # A guest that fails this many hearings in a row, with no excuse, has hung.
 HEARINGS = 5
 HUNG = Ending(END_REASON_GUEST_CRASHED, "its guest stopped answering")
@@ -47,6 +52,20 @@ async def watch(guest: Guest, journal: Journal, scale: float) -> Ending:
                 await journal.sample(guest)
             except AenvError:
                 silent = True
+
+
+async def report_exits(guest: Guest, notices: Sequence[Notice], notify: Notify) -> None:
+    """Gives notice of each end of the main process that `notices` lacks, so no client has to wait for it."""
+    run, told, rest = 0, {notice.detail for notice in notices}, FIRST_REST_SECONDS
+    while True:
+        # Not at once, when the guest has better things to do. Nor can a guest make many events.
+        await asyncio.sleep(rest)
+        rest = min(2 * rest, LOOK_SECONDS)
+        with contextlib.suppress(AenvError):
+            ended = await guest.envd.await_exit(run)
+            run, detail = ended.run, f"run {ended.run} of its main process ended with {ended.status}"
+            if detail not in told and not guest.fault():
+                notify(Notice.KIND_EXITED, detail)
 
 
 async def _rest(guest: Guest) -> None:

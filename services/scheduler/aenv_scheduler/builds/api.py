@@ -40,8 +40,10 @@ class TemplatesService(TemplatesServicer):
             min_free_disk_mib=request.min_free_disk_mib,
             max_cpu_count=request.max_cpu_count,
             max_memory_mib=request.max_memory_mib,
+            metadata=request.metadata,
             state=pb.BUILD_STATE_WAITING,
         )
+        limits.check_labels(request.metadata)
         build.created_at.GetCurrentTime()
         for size in (build.resources, catalog.largest_size(build)):
             limits.check_spec(SandboxSpec(resources=size))

@@ -16,7 +16,7 @@ from aenv_core.errors import AlreadyExists, InvalidArgument, NotFound
 from aenv_core.v1 import templates_pb2 as pb
 from aenv_core.v1.sandbox_pb2 import Resources
 from aenv_core.v1.store_pb2 import PutRefRequest, Ref, RefName
-from aenv_scheduler import limits, names
+from aenv_scheduler import limits, names, snapshot_refs
 from aenv_scheduler.db import builds, checkpoints
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.snapshot_refs import is_snapshot
@@ -95,7 +95,9 @@ async def page(deps: Dependencies, request: pb.ListTemplatesRequest) -> pb.ListT
     size = limits.page_size(request.page_size)
     response = pb.ListTemplatesResponse()
     found: list[list[Ref]] = []
-    async for refs in _by_template(deps, names.parse(request.page_token).name if request.page_token else ""):
+    after = names.parse(request.page_token).name if request.page_token else ""
+    stem = request.namespace and names.parse(f"{request.namespace}/-").name.removesuffix("-")
+    async for refs in _by_template(deps, stem, after):
         if len(found) == size:
             response.next_page_token = _name(found[-1][0]).name
             break
@@ -173,9 +175,9 @@ async def _tags(deps: Dependencies, name: str) -> list[Ref]:
     return [ref for ref in await deps.templates.tagged(name) if not is_snapshot(ref)]
 
 
-async def _by_template(deps: Dependencies, after: str) -> AsyncIterator[list[Ref]]:
+async def _by_template(deps: Dependencies, stem: str, after: str) -> AsyncIterator[list[Ref]]:
     group: list[Ref] = []
-    async for ref in deps.templates.walk("templates/", after=after and f"{after}:"):
+    async for ref in deps.templates.walk("templates/", stem, after=after and f"{after}:"):
         if group and _name(ref).name != _name(group[0]).name:
             yield group
             group = []
@@ -208,6 +210,8 @@ async def _build(deps: Dependencies, ref: Ref) -> pb.Build:
     build.created_at.FromNanoseconds(int(ref.labels.get("built") or ref.created_at.ToNanoseconds()))
     build.max_cpu_count = int(ref.labels.get("max_cpu_count", "0"))
     build.max_memory_mib = int(ref.labels.get("max_memory_mib", "0"))
+    build.digest = ref.manifest
+    build.metadata.update(snapshot_refs.metadata_of(ref))
     return build
 
 
@@ -219,6 +223,7 @@ def _labels(build: pb.Build, asked_ns: int) -> dict[str, str]:
         "asked": str(asked_ns),
         "max_cpu_count": str(build.max_cpu_count),
         "max_memory_mib": str(build.max_memory_mib),
+        **snapshot_refs.labels_of(build.metadata),
     }
 
 

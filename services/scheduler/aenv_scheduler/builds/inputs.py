@@ -65,6 +65,7 @@ def _check_dockerfile(blueprint: Blueprint) -> None:
             "a Dockerfile may name many registries, so its images are pulled with the nodes' logins"
         )
     limits.check_spec(SandboxSpec(env=given.arguments))
+    limits.check_metadata(given.labels)
     if sum(map(len, given.secrets.values())) > MAX_SECRETS_BYTES:
         raise InvalidArgument(f"the secrets take more than {MAX_SECRETS_BYTES >> 10} KiB")
     try:

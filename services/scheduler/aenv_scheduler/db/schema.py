@@ -28,7 +28,9 @@ sandboxes = Table(
     Column("node_id", Text),
     Column("bound", Boolean, nullable=False),
     Column("due", Double),
+    Column("network", Text),
     Index("sandboxes_by_node", "node_id", "bound"),
+    Index("sandboxes_by_network", "network"),
     Index("sandboxes_by_due", "due"),
     Index("sandboxes_by_move_due", "move_due"),
 )

@@ -11,6 +11,7 @@ from aenv_core.errors import NotFound, TimedOut, Unavailable
 from aenv_core.v1.nodelet_pb2 import DescribeRequest
 from aenv_core.v1.sandbox_pb2 import Sandbox
 from aenv_core.v1.scheduler_pb2 import Event
+from aenv_scheduler import membership
 from aenv_scheduler.db import events
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import Entry
@@ -26,6 +27,7 @@ async def read_events(deps: Dependencies, sandbox_id: str) -> list[Event]:
 
     deadline = time.monotonic() + deps.timeouts.verdict
     entry = await deps.directory.remembered(sandbox_id)
+    await catch_up_with_peers(deps, entry)
     cause, found = await catch_up(deps, entry, 0), await read()
     if not cause or any(event.platform_fault for event in found):
         return found
@@ -47,6 +49,13 @@ async def catch_up(deps: Dependencies, entry: Entry, seconds: float) -> str:
         await asyncio.sleep(_RETRY_SECONDS)
         entry = await deps.directory.find(entry.id) or entry
     return ""
+
+
+async def catch_up_with_peers(deps: Dependencies, entry: Entry) -> None:
+    """A fault of another member of its private network is the sandbox's too. They share its node."""
+    if entry.bound:
+        peers = membership.but(entry.id, await deps.directory.members(entry.network))
+        await asyncio.gather(*(catch_up(deps, peer, 0) for peer in peers if not peer.unborn))
 
 
 async def describe(deps: Dependencies, node_id: str, sandbox_id: str) -> Sandbox | None:

@@ -32,7 +32,15 @@ async def kill_sandboxes(deps: Dependencies, request: pb.KillSandboxesRequest) -
                 return
             query.page_token = page.next_page_token
 
-    return await _delete("sandboxes", request.metadata, pages(), lambda it: running.kill(deps, it))
+    _check_filter("sandboxes", request.metadata)
+    return await _delete("sandboxes", pages(), lambda it: running.kill(deps, it))
+
+
+async def kill_these(deps: Dependencies, sandbox_ids: list[str]) -> pb.Deleted:
+    async def pages() -> AsyncIterator[list[str]]:
+        yield sandbox_ids
+
+    return await _delete("sandboxes", pages(), lambda it: running.kill(deps, it))
 
 
 async def delete_snapshots(deps: Dependencies, request: pb.DeleteSnapshotsRequest) -> pb.Deleted:
@@ -46,19 +54,20 @@ async def delete_snapshots(deps: Dependencies, request: pb.DeleteSnapshotsReques
                 return
             query.page_token = page.next_page_token
 
-    return await _delete("snapshots", request.metadata, pages(), lambda it: snapshots.delete(deps, it))
+    _check_filter("snapshots", request.metadata)
+    return await _delete("snapshots", pages(), lambda it: snapshots.delete(deps, it))
 
 
-async def _delete(
-    things: str,
-    metadata: Mapping[str, str],
-    pages: AsyncIterator[list[str]],
-    delete: Callable[[str], Awaitable[None]],
-) -> pb.Deleted:
-    """One that cannot be deleted does not hold back the rest."""
+def _check_filter(things: str, metadata: Mapping[str, str]) -> None:
     if not metadata:
         raise InvalidArgument(f"cannot delete {things} with no filter: give at least one pair of metadata")
     limits.check_metadata(metadata)
+
+
+async def _delete(
+    things: str, pages: AsyncIterator[list[str]], delete: Callable[[str], Awaitable[None]]
+) -> pb.Deleted:
+    """One that cannot be deleted does not hold back the rest."""
     deleted, failures, turns = pb.Deleted(), list[AenvError](), asyncio.Semaphore(_AT_ONCE)
 
     async def attempt(name: str) -> None:

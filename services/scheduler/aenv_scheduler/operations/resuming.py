@@ -2,14 +2,16 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 
 from aenv_core.errors import AenvError, NoCapacity, TimedOut, Unavailable, WrongState
 from aenv_core.runtimes import runtime_of
 from aenv_core.v1.nodelet_pb2 import StartRequest
 from aenv_core.v1.sandbox_pb2 import SandboxStatus
 from aenv_core.v1.scheduler_pb2 import ResumeSandboxRequest, ResumeSandboxResponse
-from aenv_scheduler import limits
+from aenv_scheduler import limits, membership
 from aenv_scheduler.admission import QueueTimeout, Reservation
+from aenv_scheduler.db.transaction import Transaction
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import PAUSED, RUNNING, Entry, existing
 from aenv_scheduler.operations.running import OUTDATED, caught_up, move_deadline, unclaimed
@@ -21,8 +23,9 @@ _LOOK_SECONDS = 0.5
 
 
 async def resume(
-    deps: Dependencies, request: ResumeSandboxRequest, hung_up: asyncio.Event
+    deps: Dependencies, request: ResumeSandboxRequest, hung_up: asyncio.Event, party: Sequence[Entry] = ()
 ) -> ResumeSandboxResponse:
+    """`party` has the members of its private network that are to follow it, and itself."""
     seconds = limits.timeout(request.timeout_seconds, request.HasField("timeout_seconds"))
     limits.check_expiry(request.on_expiry)
     deadline = deps.admission.deadline()
@@ -43,7 +46,7 @@ async def resume(
             entry = await deps.directory.get(entry.id)
         elif entry.claim:
             entry = await unclaimed(deps, entry)
-        elif resumed := await attempt(deps, entry, request, seconds, deadline, hung_up):
+        elif resumed := await attempt(deps, entry, request, seconds, deadline, hung_up, party=party):
             return ResumeSandboxResponse(
                 sandbox=await deps.directory.addressed(resumed.sandbox), resumed=True
             )
@@ -61,6 +64,7 @@ async def attempt(
     hung_up: asyncio.Event,
     *,
     at_home: bool = False,
+    party: Sequence[Entry] = (),
 ) -> Entry | None:
     """One try on one node. None if it is worth looking at the entry again."""
     if seen.pending:  # its room is still counted on the node that was last tried
@@ -69,6 +73,8 @@ async def attempt(
     runtime = None if request.reboot or seen.status.disk_only else runtime_of(seen.status.runtime)
     pinned = at_home or not seen.manifest
     need = Requirements(size.cpu_count, size.memory_mib, runtime, home=seen.node_id, pinned=pinned)
+    others = membership.but(seen.id, await deps.directory.members(seen.network))
+    need = membership.beside(others, membership.room_for_all(party or [seen], need))
     look = min(deadline, time.monotonic() + _LOOK_SECONDS)
     try:
         reservation = await deps.admission.reserve(need, f"resume sandbox {seen.id}", look, hung_up)
@@ -90,12 +96,15 @@ async def start(
 ) -> Entry | None:
     node_id = reservation.node_id if reservation else seen.node_id
 
-    def begin(entry: Entry) -> None:
+    def begin(transaction: Transaction) -> tuple[Entry, list[Entry]]:
+        others = membership.but(seen.id, transaction.lock_network(seen.network)) if seen.network else []
+        entry = transaction.lock([seen.id]).get(seen.id) or existing(None, seen.id)
         same = (entry.epoch, entry.pending, entry.node_id) == (seen.epoch, seen.pending, seen.node_id)
-        if entry.state == PAUSED and not entry.claim and same:
+        if entry.state == PAUSED and not entry.claim and same and membership.may_go_to(node_id, others):
             entry.begin_resume(node_id)
             entry.claim, entry.claim_due = claim, deps.claims.due()
             entry.sandbox.spec.on_expiry = request.on_expiry or entry.sandbox.spec.on_expiry
+        return entry, others
 
     def give_up(entry: Entry) -> None:
         if entry.claim == claim:
@@ -113,7 +122,7 @@ async def start(
         give_up(entry)  # the claim is gone if the status was that of a resumed sandbox
 
     with deps.claims.hold() as claim:
-        entry = await deps.directory.change(seen.id, begin)
+        entry, others = await deps.directory.write(begin)
         if entry.claim != claim:
             return None
         if reservation:
@@ -124,6 +133,7 @@ async def start(
             timeout_seconds=seconds,
             reboot=request.reboot,
             paused_epoch=entry.paused_epoch,
+            peers=membership.absent(others),
         )
         try:
             async with deps.fleet.calling(node_id) as nodelet:

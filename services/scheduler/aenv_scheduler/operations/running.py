@@ -6,7 +6,6 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from aenv_core import egress
 from aenv_core.errors import (
     AenvError,
     InvalidArgument,
@@ -24,7 +23,7 @@ from aenv_core.v1.sandbox_pb2 import END_REASON_KILLED, SandboxStatus
 from aenv_scheduler import checkpoints, limits
 from aenv_scheduler.dependencies import Dependencies
 from aenv_scheduler.entry import ENDED, PAUSED, RUNNING, Entry, existing
-from aenv_scheduler.operations.asking import catch_up
+from aenv_scheduler.operations.asking import catch_up, catch_up_with_peers
 from aenv_scheduler.templates import ManifestInfo
 
 T = TypeVar("T")
@@ -173,43 +172,11 @@ def _check_fit(entry: Entry, offered: Runtime, info: ManifestInfo, refusal: str)
         )
 
 
-async def set_egress(deps: Dependencies, request: pb.SetEgressRequest) -> Entry:
-    """Holds a claim, so that the node, the directory and the next resume all end up with the same policy."""
-    egress.validate(request.egress)
-
-    async def work(entry: Entry) -> Entry:
-        def take(now: Entry) -> None:
-            if now.state == RUNNING and not now.claim:
-                now.claim, now.claim_due = claim, deps.claims.due()
-
-        def finish(now: Entry) -> None:
-            if now.claim == claim:
-                now.claim = ""
-            if applied:
-                now.sandbox.spec.egress.CopyFrom(request.egress)
-
-        with deps.claims.hold() as claim:
-            while (entry := await deps.directory.change(entry.id, take)).claim != claim:
-                if entry.state != RUNNING:
-                    raise WrongState(f"cannot set the network policy of sandbox {entry.id}: it does not run")
-                await unclaimed(deps, entry)
-            applied = False
-            try:
-                order = nodelet_pb2.NodeSetEgressRequest(target=entry.target, egress=request.egress)
-                async with deps.fleet.calling(entry.node_id) as nodelet:
-                    await nodelet.SetEgress(order, timeout=deps.timeouts.call)
-                applied = True
-            finally:
-                entry = await deps.directory.change(entry.id, finish)
-            return existing(entry, entry.id)
-
-    return await while_running(deps, request.sandbox_id, "set the network policy of", work)
-
-
 async def kill(deps: Dependencies, sandbox_id: str) -> None:
     """A running sandbox's node goes first, as it may know of an earlier ending, with another reason."""
     entry = await deps.directory.peek(sandbox_id)
     if entry.state == RUNNING:
+        await catch_up_with_peers(deps, entry)
         try:
             async with deps.fleet.calling(entry.node_id) as nodelet:
                 status = await nodelet.Kill(entry.target, timeout=deps.timeouts.call)

@@ -25,7 +25,7 @@ async def create(
     name = names.parse(request.name) if request.name else None
     if name and name.is_snapshot_id:
         raise InvalidArgument(f"cannot name a snapshot {name.name}: that has the form of a snapshot's id")
-    limits.check_metadata(request.metadata, limits.MAX_SNAPSHOT_PAIRS, limits.MAX_SNAPSHOT_METADATA_BYTES)
+    limits.check_labels(request.metadata)
     if request.HasField("retention_seconds"):
         limits.check_retention(request.retention_seconds)
     tagged = name.tagged if name else ""

@@ -4,8 +4,9 @@ import contextlib
 import errno
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+from aenv_envd.system import addresses
 from aenv_nodelet.linux.namespaces import in_network
 from aenv_nodelet.network import links, netlink
 from aenv_nodelet.network.plumbing import set_sysctls
@@ -23,6 +24,11 @@ def configure(pid: int, first_open_port: int) -> None:
     groups = f"{layout.FIRST_ID} {layout.FIRST_ID + layout.ID_COUNT - 1}"
     with _inside(pid):
         set_sysctls({"ipv4/ip_unprivileged_port_start": first_open_port, "ipv4/ping_group_range": groups})
+
+
+def set_addresses(pid: int, old: Collection[str], new: Collection[str]) -> None:
+    with _inside(pid):
+        addresses.replace(old, new)
 
 
 def hold_loopback(pid: int, held: bool) -> None:

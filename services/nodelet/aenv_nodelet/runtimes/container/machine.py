@@ -173,6 +173,8 @@ class Container:
         def prepare(pid: int) -> Traces:
             guest_network.configure(pid, self._record.first_open_port)
             guest_network.hold_loopback(pid, True)
+            if hardware.addresses:
+                guest_network.set_addresses(pid, (), hardware.addresses)
             return Traces(state, self._handles.root)
 
         def confine(pid: int) -> None:
@@ -216,6 +218,10 @@ class Container:
         with _cannot("restore the container"):
             await self._restorer.run_until(None)
             self._started(self._init.pid)
+
+    async def set_addresses(self, old: Sequence[str], new: Sequence[str]) -> None:
+        with _cannot("set the container's addresses"):
+            await self._threads.run(guest_network.set_addresses, self.pid, old, new)
 
     async def flush(self) -> None:
         with _cannot("capture the container"):

@@ -164,6 +164,9 @@ class MicroVm:
         await self._ask(*devices.change_rates(self._description.rates, self._disks))
         return True
 
+    async def set_addresses(self, old: Sequence[str], new: Sequence[str]) -> None:
+        await Envd(self._cell.network).set_addresses(old, new)
+
     async def flush(self, *, drop: bool = False) -> None:
         for disk in self._disks.values():
             if failure := await asyncio.to_thread(disk.write_back, drop=drop):
