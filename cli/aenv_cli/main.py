@@ -14,6 +14,7 @@ from aenv_cli.serve import serve
 from aenv_cli.setup.commands import doctor, setup
 from aenv_cli.verbs import history, inside, networks, nodes, sandboxes, templates
 from aenv_cli.verbs.auth import auth
+from aenv_cli.verbs.docker import docker
 from aenv_cli.verbs.top import top
 from aenv_core.errors import AenvError
 
@@ -54,9 +55,10 @@ for command in (
     sandboxes.rollback,
     sandboxes.tree,
     sandboxes.delete,
+    docker,
 ):
-    # What follows the id of `exec` is the command's, options included.
-    parsing = {"allow_interspersed_args": command is not inside.exec_}
+    # What follows the first argument of these is the command's, options included.
+    parsing = {"allow_interspersed_args": command not in (inside.exec_, docker)}
     app.command(command.__name__.rstrip("_"), context_settings=parsing)(command)
 app.command("cn", hidden=True)(inside.connect)
 app.command("ls", hidden=True)(sandboxes.list_)

@@ -10,10 +10,9 @@ import e2b
 import httpx
 
 from aenv.records import Event
+from aenv_cli.client.api import FULL
 from aenv_core.errors import AenvError
 from aenv_core.ids import platform_mark
-
-FULL = "maximum number of concurrent"
 
 
 class PlatformFault(AenvError):

@@ -20,10 +20,9 @@ import httpx
 
 from aenv import AsyncSandbox, ClusterFull, ClusterUnavailable, PlatformFault
 from aenv.cluster import prepare_transports
-from aenv.faults import FULL
 from aenv.guard import PATIENCE_SECONDS, RETRY_SECONDS
 from aenv_cli.client import envd
-from aenv_cli.client.api import CONNECT_SECONDS
+from aenv_cli.client.api import CONNECT_SECONDS, FULL
 from aenv_cli.client.login import Login
 from aenv_core.errors import AenvError
 from aenv_core.guest import TOOLS_MOUNT

@@ -11,6 +11,8 @@ from aenv_cli.client.login import Login
 from aenv_core import errors
 
 CONNECT_SECONDS = 10
+# In a refusal that waiting may cure.
+FULL = "maximum number of concurrent"
 _MAX_ERROR_BYTES = 1 << 16
 _ERRORS = {400: errors.InvalidArgument, 404: errors.NotFound, 409: errors.WrongState, 503: errors.Unavailable}
 
@@ -84,7 +86,11 @@ def refusal(login: Login, reply: httpx.Response) -> errors.AenvError:
         return errors.Unauthenticated(f"{login.url} refuses the API key: {login.cure}")
     if reply.status_code == 404 and reply.request.url.path.removeprefix("/v2").startswith("/sandboxes/"):
         message += ": see `aenv list`"
-    return _ERRORS.get(reply.status_code, errors.AenvError)(message)
+    return error_of(reply.status_code, message)
+
+
+def error_of(status: int, message: str) -> errors.AenvError:
+    return _ERRORS.get(status, errors.AenvError)(message)
 
 
 def _stranger(login: Login, reply: httpx.Response) -> errors.AenvError:

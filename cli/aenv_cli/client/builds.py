@@ -30,6 +30,7 @@ class BuildOptions:
     free_disk_mb: int | None = None
     # Draws no progress bar, for a caller that has the terminal for itself.
     quiet: bool = False
+    metadata: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,8 @@ def from_image(api: Api, options: BuildOptions, image: str | Path) -> Build:
     """A path is an archive from `docker save`, or an OCI one."""
     if isinstance(image, Path):
         with image.open("rb") as archive:
-            image = f"archive:{_upload(api, options, archive, image.name)}"
-    return _start(api, options, {"fromImage": image})
+            image = f"archive:{upload(api, options, archive, image.name)}"
+    return start(api, options, {"fromImage": image})
 
 
 def from_dockerfile(api: Api, options: BuildOptions, given: DockerfileOptions, *, whole: bool) -> Build:
@@ -76,7 +77,7 @@ def from_dockerfile(api: Api, options: BuildOptions, given: DockerfileOptions, *
             is_partial = contexts.pack(
                 given.context, contexts.ignored(given.file, given.context), wanted, archive
             )
-            context_hash = _upload(api, options, archive, "the context")
+            context_hash = upload(api, options, archive, "the context")
     except (InvalidArgument, NotFound, Unsupported) as error:
         raise type(error)(f"cannot build {given.file}: {error}") from None
     dockerfile = {
@@ -88,23 +89,23 @@ def from_dockerfile(api: Api, options: BuildOptions, given: DockerfileOptions, *
         "target": given.target,
         "manualStart": given.manual_start,
     }
-    return _start(api, options, {"fromDockerfile": dockerfile, "force": not given.cache})
+    return start(api, options, {"fromDockerfile": dockerfile, "force": not given.cache})
 
 
-def _start(api: Api, options: BuildOptions, base: dict[str, object]) -> Build:
+def start(api: Api, options: BuildOptions, base: dict[str, object]) -> Build:
     size = {
         "cpuCount": options.cpu_count,
         "memoryMB": options.memory_mb,
         "minFreeDiskMb": options.free_disk_mb,
     }
-    made = api.call("POST", "/v3/templates", {"name": options.name, **size})
+    made = api.call("POST", "/v3/templates", {"name": options.name, "metadata": options.metadata, **size})
     build = Build(made["templateID"], made["buildID"])
     blueprint = {**base, "startCmd": options.start_cmd, "readyCmd": options.ready_cmd}
     api.call("POST", route("/v2/templates/{}/builds/{}", build.template, build.id), blueprint)
     return build
 
 
-def _upload(api: Api, options: BuildOptions, file: IO[bytes], title: str) -> str:
+def upload(api: Api, options: BuildOptions, file: IO[bytes], title: str) -> str:
     name, size = options.name, file.seek(0, os.SEEK_END)
 
     def pieces(verb: str) -> Iterator[bytes]:

@@ -30,7 +30,11 @@ _UNCERTAIN = re.compile(r"""[$'"\\`]|\*\*""")
 def read_dockerfile(path: Path) -> tuple[str, Dockerfile]:
     """Its text, and what that says."""
     with path.open("rb") as file:
-        data = file.read(syntax.MAX_BYTES + 1)
+        return parse_dockerfile(file)
+
+
+def parse_dockerfile(file: IO[bytes]) -> tuple[str, Dockerfile]:
+    data = file.read(syntax.MAX_BYTES + 1)
     syntax.check_size(len(data))
     text = _decode(data)
     # Only a comment can hold a byte that is not UTF-8, and JSON cannot carry that byte.
@@ -71,15 +75,19 @@ def ignored(dockerfile: Path, context: Path) -> list[Rule]:
     for path in (dockerfile.with_name(f"{dockerfile.name}.dockerignore"), context / ".dockerignore"):
         if path.is_file():
             try:
-                return _read_rules(path)
+                with path.open("rb") as file:
+                    return read_rules(file)
             except InvalidArgument as error:
                 raise InvalidArgument(f"{path}: {error}") from None
     return []
 
 
-def _read_rules(path: Path) -> list[Rule]:
-    with path.open("rb") as file:
-        data = file.read(MAX_IGNORE_BYTES + 1)
+def is_ignored(path: str, rules: list[Rule]) -> bool:
+    return next((is_out for expression, is_out in reversed(rules) if re.fullmatch(expression, path)), False)
+
+
+def read_rules(file: IO[bytes]) -> list[Rule]:
+    data = file.read(MAX_IGNORE_BYTES + 1)
     if len(data) > MAX_IGNORE_BYTES:
         raise InvalidArgument(f"it is over {MAX_IGNORE_BYTES >> 20} MiB")
     rules, size = [], 0

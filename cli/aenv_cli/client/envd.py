@@ -148,7 +148,7 @@ class Process:
                     yield name, base64.b64decode(data)
                 if (end := event.get("end")) is not None:
                     self.exit_code = exit_code(end)
-                    self.out_of_memory = end.get("error", "").endswith("(out of memory)")
+                    self.out_of_memory = is_for_memory(end)
                     return
 
     def write(self, data: bytes) -> bool:
@@ -184,6 +184,11 @@ def exit_code(end: Mapping[str, Any]) -> int:
     """Of an end event, as a shell gives it."""
     code, name = int(end.get("exitCode", 0)), end.get("status", "").removeprefix("signal: ")
     return min(code, 255) if code >= 0 else 128 + _SIGNALS.get(name, 127)
+
+
+def is_for_memory(end: Mapping[str, Any]) -> bool:
+    """Whether an end event is that of a process which the kernel killed for want of memory."""
+    return str(end.get("error", "")).endswith("(out of memory)")
 
 
 def frames(pieces: Iterable[bytes]) -> Iterator[Any]:

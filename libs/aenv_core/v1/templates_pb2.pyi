@@ -96,7 +96,7 @@ class Build(_message.Message):
     """The most that a sandbox of it may ask for. 0: no limit of its own."""
     max_memory_mib: _builtins.int
     digest: _builtins.str
-    """In GetTemplate and ListTemplates: that of its manifest. Builds with the same digest are the same."""
+    """In a listing, while it has a tag: that of its manifest. Builds with the same digest are the same."""
     @_builtins.property
     def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those that it was created with; in ListBuilds, those that point at it now."""

@@ -26,7 +26,7 @@ from aenv_envd.web.message import Message
 from aenv_envd.web.replies import to_json
 from aenv_envd.web.rpc import Stream
 
-_KEEPALIVE = b"{}"
+_KEEPALIVE = b'{"keepalive":{}}'
 _TIME_STEP_NS = 10**6
 _KILLED = {"exitCode": -1, "exited": False, "status": "signal: killed"}
 

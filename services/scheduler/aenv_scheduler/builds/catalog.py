@@ -112,7 +112,9 @@ async def builds_page(deps: Dependencies, request: pb.ListBuildsRequest) -> pb.L
     for build in known.values():
         del build.tags[:]
     for ref in await _tags(deps, name):
-        known.setdefault(build_id(ref), await _build(deps, ref)).tags.append(_name(ref).tag)
+        build = known.setdefault(build_id(ref), await _build(deps, ref))
+        build.tags.append(_name(ref).tag)
+        build.digest = ref.manifest
     if not known:
         raise _not_found(name)
 
