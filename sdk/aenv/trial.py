@@ -13,7 +13,7 @@ import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import e2b
 import httpx
@@ -59,6 +59,22 @@ class Command:
         argv = [f"{TOOLS_MOUNT}/bin/sh", "-ec", script, "sh", *arguments]
         env, unset = {"PATH": f"{TOOLS_MOUNT}/bin"}, ["LD_PRELOAD", "LD_LIBRARY_PATH"]
         return cls(argv, "0:0", "/", env, unset, stdin=stdin)
+
+
+class Running(Protocol):
+    @property
+    def exit_code(self) -> int: ...
+    def output(self) -> AsyncIterator[tuple[str, bytes]]: ...
+    async def write(self, data: bytes) -> bool: ...
+    async def close_input(self) -> bool: ...
+    async def kill(self) -> None: ...
+
+
+class Runner(Protocol):
+    """A `Sandbox`, or one service of several."""
+
+    def start(self, command: Command) -> contextlib.AbstractAsyncContextManager[Running]: ...
+    async def check(self) -> str: ...
 
 
 class Sandbox:

@@ -182,3 +182,23 @@ async def struck_and_late(environment):
 
 async def struck_in_the_verifier(environment):
     await sh(environment, "touch /logs/artifacts/hang")
+
+
+async def services(environment):
+    assert (
+        await sh(environment, "curl -s web:8000; echo $OF_TASK $OF_FILE $PWD $0")
+        == "served\ngiven given /tmp bash"
+    )
+    assert (await environment.exec("curl -s http://203.0.113.10")).return_code
+    done = await environment.service_exec("echo $WORD $0 >&2; curl -s http://203.0.113.10", service="web")
+    assert (done.stdout, bool(done.return_code)) == ("served sh\n", True), done
+    await environment.service_download_dir("/tmp", FOLDER / "web", service="web")
+    await environment.upload_file(FOLDER / "web/index.html", "/logs/artifacts/solved")
+
+
+async def struck_beside(environment):
+    """Leaves a trial that would score."""
+    await solve(environment)
+    (FOLDER / "waiting").touch()
+    while not (FOLDER / "struck").exists():
+        await asyncio.sleep(0.1)

@@ -70,7 +70,6 @@ REFUSED = {
     "a TPU": {"settings": 'tpu = { type = "v4", topology = "2x2" }'},
     "Windows": {"settings": 'os = "windows"', "files": {"tests/test.bat": ""}},
     "a GPU for its verifier": {"settings": f"{APART}\n[verifier.environment]\ngpus = 1"},
-    "Docker Compose": {"files": {"environment/docker-compose.yaml": "services: {}"}},
 }
 TASKS = {
     **VICTIMS,

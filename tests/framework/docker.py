@@ -6,6 +6,7 @@ import secrets
 import subprocess
 from pathlib import Path
 
+from tests.beside_docker import prepare
 from tests.framework.waiting import until
 
 # Only the network's sysctls belong to a namespace, so the engine may write no others.
@@ -23,6 +24,14 @@ def run(*command, env=None, **options):
     done = subprocess.run(words, env=os.environ | (env or {}), capture_output=True, text=True, **options)
     assert done.returncode == 0, f"{words}\n{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
     return done.stdout
+
+
+def client_variables(folder):
+    """With these, `docker` and `docker compose` are the prepared ones, and know nothing of the host's."""
+    assert prepare.clients().exists(), "Docker's clients are missing: run `python -m tests.prepare`"
+    (folder / "cli-plugins").mkdir(parents=True)
+    (folder / "cli-plugins/docker-compose").symlink_to(prepare.clients() / "docker-compose")
+    return {"PATH": f"{prepare.clients()}:{os.environ['PATH']}", "DOCKER_CONFIG": str(folder)}
 
 
 @contextlib.contextmanager

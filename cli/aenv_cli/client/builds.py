@@ -16,6 +16,8 @@ from aenv_cli.client.api import Api
 from aenv_core.dockerfile import CONTEXT_STEP
 from aenv_core.errors import AenvError, InvalidArgument, NotFound, TimedOut, Unsupported
 
+# What the scheduler writes in the log of a build that has no node yet.
+QUEUED = "Waiting for room in the cluster"
 POLL_SECONDS = 0.25
 _PIECE_BYTES = 1 << 20
 

@@ -1,4 +1,7 @@
-"""`docker cp`: tar streams in and out of a container, whether or not it runs."""
+"""`docker cp`: tar streams in and out of a container, whether or not it runs.
+
+Errors call the container by the `name` that the client did.
+"""
 
 import asyncio
 import base64
@@ -33,7 +36,7 @@ _SPECIAL = {stat.S_ISUID: 1 << 23, stat.S_ISGID: 1 << 22, stat.S_ISVTX: 1 << 20}
 
 @contextlib.asynccontextmanager
 async def reading(
-    container: Container, path: str, *, with_content: bool
+    container: Container, name: str, path: str, *, with_content: bool
 ) -> AsyncIterator[tuple[str, AsyncIterator[bytes]]]:
     """The value of the header X-Docker-Container-Path-Stat, and the archive."""
 
@@ -42,7 +45,7 @@ async def reading(
         async for piece in pieces:
             yield piece
 
-    async with _tool(container, "get" if with_content else "stat", path) as (_, pieces):
+    async with _tool(container, name, "get" if with_content else "stat", path) as (_, pieces):
         held = b""
         while b"\n" not in held and len(held) < _MAX_FACTS_BYTES:
             if not (piece := await anext(pieces, b"")):
@@ -53,7 +56,7 @@ async def reading(
 
 
 async def put(
-    container: Container, path: str, body: AsyncIterable[bytes], *, as_user: bool, merge: bool
+    container: Container, name: str, path: str, body: AsyncIterable[bytes], *, as_user: bool, merge: bool
 ) -> None:
     async def feed(process: Process) -> None:
         held = bytearray()
@@ -67,7 +70,7 @@ async def put(
             await process.close_input()
 
     owner = (container.config.user or "0:0") if as_user else ""
-    async with _tool(container, "put", path, owner, "merge" if merge else "") as (process, pieces):
+    async with _tool(container, name, "put", path, owner, "merge" if merge else "") as (process, pieces):
         with first_error():
             async with asyncio.TaskGroup() as group:
                 feeding = group.create_task(feed(process))
@@ -78,7 +81,7 @@ async def put(
 
 @contextlib.asynccontextmanager
 async def _tool(
-    container: Container, verb: str, path: str, *options: str
+    container: Container, name: str, verb: str, path: str, *options: str
 ) -> AsyncIterator[tuple[Process, AsyncGenerator[bytes, None]]]:
     """The process, and its output, which ends with an error if it fails. It does not outlive the block."""
     has_ended = False
@@ -93,7 +96,7 @@ async def _tool(
                 complaint = (complaint + data)[-_QUOTED_BYTES:]
         has_ended, cause = True, complaint.decode(errors="replace").strip()
         if process.exit_code == _MISSING:
-            raise NotFound(f"Could not find the file {path} in container {container.name}")
+            raise NotFound(f"Could not find the file {path} in container {name}")
         if process.exit_code:
             kind = InvalidArgument if process.exit_code == _WRONG else AenvError
             raise kind(cause or f"the copy ended with exit code {process.exit_code}")

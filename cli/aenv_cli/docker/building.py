@@ -100,13 +100,16 @@ class Builder:
         self, names: Sequence[Reference], key: str, blueprint: dict[str, object], action: str, say: Say
     ) -> Image:
         """With no name, `key` tells the image from others."""
-        api, loop, patience = self._gateway.blocking, asyncio.get_running_loop(), Patience()
+        gateway, loop = self._gateway, asyncio.get_running_loop()
+        api, patience = gateway.blocking, Patience(gateway)
         template = template_of(names[0]) if names else f"{IMAGES_NAMESPACE}/untagged-{key}"
         metadata = {NAME_KEY: familiar(names[0])} if names else {}
         options = builds.BuildOptions(template, None, None, None, None, quiet=True, metadata=metadata)
 
         def tell(line: str) -> None:
             loop.call_soon_threadsafe(say, line)
+            if line.endswith(builds.QUEUED):
+                loop.call_soon_threadsafe(gateway.on_full)
 
         while True:
             try:
@@ -120,6 +123,7 @@ class Builder:
             except Unavailable as error:  # the next try joins this one, or finds its steps in the cache
                 await patience.wait(str(error))
             except builds.Interrupted as error:
+                gateway.fault = str(error)
                 raise AenvError(f"platform fault: {error}") from None
             except AenvError as error:
                 raise type(error)(str(error).removeprefix(f"cannot build {template}: ")) from None

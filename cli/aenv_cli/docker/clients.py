@@ -4,7 +4,10 @@
 `buildx` of ours that calls it. That takes a configuration folder, which has links to all in the user's own.
 """
 
+import contextlib
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 # Of the user's own engine.
@@ -30,6 +33,13 @@ for word; do
 done
 DOCKER_BUILDKIT=0 exec "${DOCKER_CLI_PLUGIN_ORIGINAL_CLI_COMMAND:-docker}" build "$@"
 """
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    # A socket's path is short, and a TMPDIR need not be.
+    with tempfile.TemporaryDirectory(prefix="aenv-docker-", dir="/tmp") as folder:
+        yield Path(folder)
 
 
 def variables(socket: Path, scratch: Path) -> dict[str, str]:

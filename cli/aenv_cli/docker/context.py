@@ -23,6 +23,8 @@ class Options:
     # Whether containers outlast the socket.
     lasting: bool = False
     size: Size = USUAL_SIZE
+    # Without it, requests to publish ports are dropped. That is for a program that owns its socket.
+    publishes: bool = True
     # For every sandbox.
     metadata: Mapping[str, str] = field(default_factory=dict)
     say: Callable[[str], None] = output.note

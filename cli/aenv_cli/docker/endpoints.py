@@ -69,7 +69,7 @@ class Endpoints:
 
     async def disconnect(self, network: Network) -> None:
         if network.name not in self._state.endpoints:
-            raise AenvError(f"container {self._container.id} is not connected to the network {network.name}")
+            raise AenvError(f"container {self._container.id} is not connected to network {network.name}")
         await self._replace({name: it for name, it in self._state.endpoints.items() if name != network.name})
         self._tell("disconnect", network)
 

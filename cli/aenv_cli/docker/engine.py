@@ -85,6 +85,8 @@ class Engine(Context):
         container_id, host = secrets.token_hex(32), given.host_config
         name = self._free(name or f"aenv_{container_id[:12]}")
         settings.check(host)
+        if not self.options.publishes:
+            host.port_bindings, host.publish_all_ports = {}, False
         size = settings.size_of(host, self.options.size)
         if need := settings.needs_own_kernel(host):
             self.check_runtime(need)

@@ -3,6 +3,8 @@
 from aenv_core import errors
 from aenv_core.errors import AenvError
 
+NOT_OFFERED = "aenv does not offer"
+
 
 class Broken(AenvError):
     """The platform has broken a container. Whatever it would still say cannot be trusted."""
@@ -53,4 +55,4 @@ def status_of(error: AenvError) -> int:
 
 
 def refusal(what: str, advice: str = "") -> errors.Unsupported:
-    return errors.Unsupported(f"aenv does not offer {what}{advice and ': '}{advice}")
+    return errors.Unsupported(f"{NOT_OFFERED} {what}{advice and ': '}{advice}")

@@ -8,7 +8,7 @@ import contextlib
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -32,14 +32,19 @@ hung_up: ContextVar[asyncio.Event | None] = ContextVar("hung_up", default=None)
 class Patience:
     """For one request, over all its tries."""
 
-    def __init__(self) -> None:
+    def __init__(self, gateway: "Gateway") -> None:
+        self._gateway = gateway
         self._deadline = time.monotonic() + PATIENCE_SECONDS
 
     async def wait(self, complaint: str) -> None:
         """Raises if it is no use to try again. Only a client that gives up ends a wait for room."""
-        if FULL in complaint and not ((gone := hung_up.get()) and gone.is_set()):
+        if FULL in complaint:
+            if (gone := hung_up.get()) and gone.is_set():
+                raise Unavailable(complaint)
+            self._gateway.on_full()
             self._deadline = time.monotonic() + PATIENCE_SECONDS
-        elif FULL in complaint or time.monotonic() > self._deadline:
+        elif time.monotonic() > self._deadline:
+            self._gateway.fault = complaint
             raise Unavailable(complaint)
         await asyncio.sleep(RETRY_SECONDS)
 
@@ -47,6 +52,10 @@ class Patience:
 class Gateway:
     def __init__(self, login: Login) -> None:
         self.login = login
+        # Is called as long as anything waits for room.
+        self.on_full: Callable[[], object] = lambda: None
+        # The latest failure of the platform that no sandbox's events tell of.
+        self.fault = ""
         # For builds, which are started and followed in threads.
         self.blocking = Api(login)
         self.http = aiohttp.ClientSession(
@@ -79,7 +88,7 @@ class Gateway:
         self, method: str, path: str, body: object, query: Mapping[str, str | int]
     ) -> tuple[Any, Mapping[str, str]]:
         headers = {"X-API-Key": self.login.key, "Idempotency-Key": uuid.uuid4().hex}
-        url, patience = self.url(path).with_query(query), Patience()
+        url, patience = self.url(path).with_query(query), Patience(self)
         while True:
             try:
                 async with self.http.request(method, url, json=body, headers=headers) as reply:

@@ -33,8 +33,8 @@ class Controls:
         piece = {"pty" if self.has_terminal else "stdin": base64.b64encode(data).decode()}
         return await self._tell("SendInput", {"input": piece}, repeatable=False)
 
-    async def close_input(self) -> None:
-        await self._tell("CloseStdin", {})
+    async def close_input(self) -> bool:
+        return await self._tell("CloseStdin", {})
 
     async def resize(self, rows: int, columns: int) -> None:
         await self._tell("Update", {"pty": terminal(rows, columns)})

@@ -6,7 +6,6 @@ import os
 import resource
 import shlex
 import signal
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,8 +22,7 @@ _MOST_FILES = 1 << 16
 async def serve(path: Path | None, options: Options, command: Sequence[str]) -> int:
     """Returns the command's exit code."""
     async with contextlib.AsyncExitStack() as stack:
-        # A socket's path is short, and a TMPDIR need not be.
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aenv-docker-", dir="/tmp")))
+        scratch = stack.enter_context(clients.scratch_folder())
         listener = stack.enter_context(server.listening(path := path or scratch / "docker.sock"))
         variables = clients.variables(path, scratch)
         engine = await stack.enter_async_context(Engine.running(login.find(), options))

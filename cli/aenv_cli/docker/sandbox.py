@@ -191,7 +191,7 @@ class Sandbox:
         self, path: str, content_type: str, message: object, user: str = ""
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Tries again only while the request cannot have reached envd."""
-        gateway, patience = self._gateway, Patience()
+        gateway, patience = self._gateway, Patience(self._gateway)
         method, body = ("GET", None) if message is None else ("POST", json.dumps(message).encode())
         if body and "connect" in content_type:
             body = envd.FRAME_HEAD.pack(0, len(body)) + body

@@ -76,7 +76,8 @@ async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
     except AenvError as error:
         return reply({"message": str(error)}, status_of(error))
     except (web.HTTPNotFound, web.HTTPMethodNotAllowed):
-        return reply({"message": f"aenv does not offer {request.method} {request.path[:200]}"}, 501)
+        # By these words `docker inspect` knows to try the next kind of object.
+        return reply({"message": f"{request.method} {request.path[:200]} is not supported by aenv"}, 501)
     except web.HTTPRequestEntityTooLarge:
         return reply({"message": f"the request's body is over {MAX_BODY_BYTES >> 20} MiB"}, 413)
 

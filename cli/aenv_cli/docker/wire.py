@@ -22,6 +22,7 @@ _FRAME_HEAD = struct.Struct(">BxxxI")
 _STREAMS = {"stdout": 1, "pty": 1, "stderr": 2, "failure": 3}
 _INPUT_BYTES = 1 << 20
 _LOOK_SECONDS = 1
+_PARTING_SECONDS = 60
 # For a client to read the reply's head: at most, and where the kernel cannot tell whether it has.
 _HEAD_SECONDS, _BLIND_SECONDS = 5, 0.05
 
@@ -70,6 +71,14 @@ class Wire:
                 return
             await asyncio.sleep(_LOOK_SECONDS)
 
+    async def part(self) -> None:
+        """Closing with input unread would reset the connection, which a client takes for a failure."""
+        with contextlib.suppress(OSError):
+            self._writer.write_eof()
+            async with asyncio.timeout(_PARTING_SECONDS):
+                while await self._reader.read(_INPUT_BYTES):
+                    pass
+
     async def _await_reader(self) -> None:
         """docker-py reads the head through a buffer that it then drops, with any early output."""
         self._head_was_read, deadline = True, time.monotonic() + _HEAD_SECONDS
@@ -102,5 +111,6 @@ def hijack(
                 await serve(wire)
             except AenvError as error:
                 await wire.send("failure", f"{error}\r\n".encode())
+            await wire.part()
 
     return work()

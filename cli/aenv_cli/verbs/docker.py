@@ -60,5 +60,5 @@ def docker(
         memory_mb or USUAL_SIZE.memory_mb,
         disk_size_mb or USUAL_SIZE.disk_mb,
     )
-    options = Options(name or new_id(), not command, size, takes.pairs(metadata, "--metadata"))
+    options = Options(name or new_id(), not command, size, metadata=takes.pairs(metadata, "--metadata"))
     raise typer.Exit(asyncio.run(running.serve(socket, options, command or ())))

@@ -1,25 +1,33 @@
-"""Harbor's interface, in terms of one sandbox that is a copy of the task's template."""
+"""Harbor's interface, in terms of a copy of the task's template, or of a Compose project."""
 
 import asyncio
 import contextlib
 import dataclasses
 import math
+import os
+import shutil
+import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from harbor.environments import definition
+from harbor.constants import MAIN_SERVICE_NAME
+from harbor.environments import definition, docker
 from harbor.environments.base import BaseEnvironment, ExecResult
 from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
+from harbor.environments.docker.compose_env import ComposeInfraEnvVars, merge_compose_env
 from harbor.environments.options import EnvironmentOptions
 from harbor.models.task.config import NetworkMode, NetworkPolicy, TaskOS
 
 from aenv import PlatformFault
-from aenv.harbor import startup, templates, transfers, trials
-from aenv.trial import NotStarted, Process, Sandbox
+from aenv.harbor import compose, startup, templates, transfers, trials
+from aenv.harbor.services import Service
+from aenv.trial import Command, NotStarted, Runner, Running, Sandbox
 from aenv_cli.client import login
 from aenv_cli.client.api import Api
-from aenv_core.errors import AenvError, Unsupported, WrongState
+from aenv_cli.docker.context import USUAL_SIZE, Options
+from aenv_core.errors import AenvError, NotFound, Unsupported, WrongState
+from aenv_core.ids import new_id
 
 # For a task that names none, and so has all of the host's memory under Docker.
 LEAST_DEFAULT_MEMORY_MB = 2048
@@ -33,7 +41,7 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self._trial = trials.calling_trial()
-        self._sandbox: Sandbox | None = None
+        self._sandbox: Sandbox | compose.Project | None = None
         self._config: dict[str, Any] = {}
         self._starting: asyncio.Task[None] | None = None
         super().__init__(*arguments, **options)
@@ -60,6 +68,7 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
             network_allowlist_ipv4_addresses=True,
             network_allowlist_ipv4_cidrs=True,
             dynamic_network_policy=True,
+            docker_compose=True,
         )
 
     @classmethod
@@ -67,9 +76,20 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
         """A node is overcommitted, so it reserves nothing. Part of a CPU is rounded up."""
         return EnvironmentResourceCapabilities(cpu_limit=True, memory_limit=True, fractional_cpus=True)
 
+    @property
+    def _uses_compose(self) -> bool:
+        return bool(self._compose_files)
+
+    @property
+    def _compose_files(self) -> list[Path]:
+        own = self.environment_dir.resolve() / definition.COMPOSE_FILE_NAME
+        return [own] * own.exists() + list(self.extra_docker_compose_paths)
+
     def _validate_definition(self) -> None:
         definition.require_agent_environment_definition(
-            self.environment_dir, docker_image=self.task_env_config.docker_image
+            self.environment_dir,
+            docker_image=self.task_env_config.docker_image,
+            extra_docker_compose_paths=self.extra_docker_compose_paths,
         )
 
     def _validate_gpu_support(self) -> None:
@@ -87,7 +107,8 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
                 "a GPU": config.gpus if self._override_gpus is None else self._override_gpus,
                 "a TPU": config.tpu,
                 "Windows": config.os == TaskOS.WINDOWS,
-                "Docker Compose": (folder / definition.COMPOSE_FILE_NAME).exists(),
+                "the command `docker compose` on this host": not shutil.which("docker")
+                and bool((folder / definition.COMPOSE_FILE_NAME).exists() or self.extra_docker_compose_paths),
             }
             yield from (need + whose for need, is_needed in needs.items() if is_needed)
         for mount in self._host_mounts:
@@ -126,7 +147,7 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
         return agents is self or not agents._sandbox
 
     async def _start(self, force_build: bool, on_full: Callable[[], None]) -> None:
-        task, image = self.task_env_config, self.task_env_config.docker_image
+        image = self.task_env_config.docker_image
         is_prebuilt = definition.should_use_prebuilt_docker_image(
             self.environment_dir, docker_image=image, force_build=force_build
         )
@@ -137,21 +158,61 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
             self._effective_memory_mb,
             force_build,
         )
-        template = await templates.provide(source, self.logger.debug, on_full)
+        await (self._start_project if self._uses_compose else self._start_sandbox)(source, on_full)
+        # The upload may make the folder that later commands start in.
+        await self._upload_environment_dir_after_start()
+        await self.ensure_dirs(self._mount_targets(writable_only=True))
+
+    @property
+    def _metadata(self) -> dict[str, str]:
+        return {"harbor.task": self.environment_name, "harbor.session": self.session_id}
+
+    async def _start_sandbox(self, source: templates.Source, on_full: Callable[[], None]) -> None:
+        task, template = self.task_env_config, await templates.provide(source, self.logger.debug, on_full)
         spec = {
             "templateID": template.name,
             "memoryMB": source.memory_mb or max(template.memory_mb, LEAST_DEFAULT_MEMORY_MB),
             "diskSizeMB": task.storage_mb if (task.storage_mb or 0) > template.disk_mb else None,
             "network": {**_egress(self.network_policy), "allowPublicTraffic": False},
-            "metadata": {"harbor.task": self.environment_name, "harbor.session": self.session_id},
+            "metadata": self._metadata,
         }
-        self._config, self._sandbox = template.config, Sandbox(source.login)
-        await self._sandbox.create(spec, on_full)
-        self.logger.debug(f"{self.session_id} runs in sandbox {self._sandbox.id}, a copy of {template.name}")
-        await startup.start_up(self._sandbox, self._config, self._startup_env())
-        # The upload may make the folder that later commands start in.
-        await self._upload_environment_dir_after_start()
-        await self.ensure_dirs(self._mount_targets(writable_only=True))
+        self._config, self._sandbox = template.config, (sandbox := Sandbox(source.login))
+        await sandbox.create(spec, on_full)
+        self.logger.debug(f"{self.session_id} runs in sandbox {sandbox.id}, a copy of {template.name}")
+        await startup.start_up(sandbox, self._config, self._startup_env())
+
+    async def _start_project(self, source: templates.Source, on_full: Callable[[], None]) -> None:
+        """From the files and variables that Harbor's Docker environment gives to Compose."""
+        folder, env = self.environment_dir.resolve(), self._startup_env()
+        image = source.origin if isinstance(source.origin, str) else None
+        digest = await templates.name_of(dataclasses.replace(source, origin=folder))
+        harbors = ComposeInfraEnvVars(
+            main_image_name=digest,
+            context_dir=str(folder),
+            prebuilt_image_name=image,
+            cpus=self._effective_cpus,
+            memory=source.memory_mb and f"{source.memory_mb}M",
+        )
+        variables = merge_compose_env(
+            base_env=os.environ, user_env=env, infra_env=harbors.to_env_dict(), logger=self.logger
+        )
+        size = dataclasses.replace(
+            USUAL_SIZE, disk_mb=max(USUAL_SIZE.disk_mb, self.task_env_config.storage_mb or 0)
+        )
+        # Nothing on this host uses a task's ports, and attempts would collide on them.
+        options = Options(
+            new_id(), size=size, publishes=False, metadata=self._metadata, say=self.logger.warning
+        )
+        self._sandbox = project = compose.Project(source.login, options, _egress(self.network_policy))
+        with tempfile.TemporaryDirectory() as scratch:
+            limits = {"cpu_limit": self._effective_cpus, "memory_limit_mb": source.memory_mb}
+            files = [
+                docker.write_resources_compose_file(Path(scratch, "resources.json"), **limits),
+                docker.COMPOSE_PREBUILT_PATH if image else docker.COMPOSE_BUILD_PATH,
+                *self._compose_files,
+                docker.write_env_compose_file(Path(scratch, "environment.json"), env),
+            ]
+            await project.create(compose.Definition(folder, digest, files, variables), on_full)
 
     async def run_healthcheck(self, healthcheck: Any = None) -> None:
         async with self._using():
@@ -173,7 +234,7 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
                     trials.void(self._trial, fault)
 
     @contextlib.asynccontextmanager
-    async def _using(self) -> AsyncIterator[Sandbox]:
+    async def _using(self) -> AsyncIterator[Sandbox | compose.Project]:
         try:
             if (starting := self._starting) and starting is not asyncio.current_task():
                 await asyncio.wait([starting])
@@ -188,6 +249,16 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
                 trials.void(self._trial, fault)
             raise
 
+    @contextlib.asynccontextmanager
+    async def _using_service(self, name: str | None = None) -> AsyncIterator[Runner]:
+        async with self._using() as whole:
+            if isinstance(whole, compose.Project):
+                yield whole.service(name or MAIN_SERVICE_NAME)
+            elif self.is_main_service(name):
+                yield whole
+            else:
+                raise NotFound(f"the task has no service {name}")
+
     async def exec(
         self,
         command: str,
@@ -196,25 +267,57 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
+        folder, variables = cwd or self.task_env_config.workdir, self._merge_env(env)
+        return await self._exec(
+            None, ["bash", "-c", command], folder, variables, timeout_sec, self._resolve_user(user)
+        )
+
+    async def service_exec(
+        self,
+        command: str,
+        *,
+        service: str | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout_sec: int | None = None,
+        user: str | int | None = None,
+    ) -> ExecResult:
+        if self.is_main_service(service):
+            return await self.exec(command, cwd, env, timeout_sec, user)
+        return await self._exec(service, ["sh", "-c", command], cwd, env, timeout_sec, user)
+
+    async def _exec(
+        self,
+        service: str | None,
+        argv: list[str],
+        cwd: str | None,
+        env: dict[str, str] | None,
+        seconds: int | None,
+        user: str | int | None,
+    ) -> ExecResult:
         """As under Docker, both streams come as `stdout`, and a command runs on after its timeout."""
-        user = self._resolve_user(user)
-        async with self._using() as sandbox:
-            request = dataclasses.replace(
-                startup.command_in(self._config, ["bash", "-c", command], self._merge_env(env) or {}),
-                user="" if user is None else str(user),
-                cwd=cwd or self.task_env_config.workdir or "",
+        async with self._using_service(service) as runner:
+            if isinstance(runner, Service) and not runner.container.is_running:
+                return ExecResult(
+                    stdout=f'service "{service or MAIN_SERVICE_NAME}" is not running\n', return_code=1
+                )
+            plain = (
+                startup.command_in(self._config, argv, env or {})
+                if self._config
+                else Command(argv, env=env or {})
             )
+            request = dataclasses.replace(plain, user="" if user is None else str(user), cwd=cwd or "")
             try:
-                async with asyncio.timeout(timeout_sec or None), sandbox.start(request) as process:
+                async with asyncio.timeout(seconds or None), runner.start(request) as process:
                     output = await self._collect(process)
             except NotStarted as error:
                 return ExecResult(stdout=f"{error}\n", return_code=_NOT_STARTED)
             except TimeoutError:
-                await sandbox.check()
-                raise RuntimeError(f"Command timed out after {timeout_sec} seconds") from None
+                await runner.check()
+                raise RuntimeError(f"Command timed out after {seconds} seconds") from None
         return ExecResult(stdout=output or None, return_code=process.exit_code)
 
-    async def _collect(self, process: Process) -> str:
+    async def _collect(self, process: Running) -> str:
         held, told, dropped, on_line = bytearray(), 0, 0, self._output_callback()
         async for _, data in process.output():
             kept = data[: MAX_OUTPUT_BYTES - len(held)]
@@ -230,21 +333,37 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
         return held.decode(errors="replace")
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        async with self._using() as sandbox:
-            await transfers.upload_file(sandbox, Path(source_path), str(target_path))
+        async with self._using_service() as runner:
+            await transfers.upload_file(runner, Path(source_path), str(target_path))
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        async with self._using() as sandbox:
-            await transfers.upload_folder(sandbox, Path(source_dir), str(target_dir))
+        async with self._using_service() as runner:
+            await transfers.upload_folder(runner, Path(source_dir), str(target_dir))
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
-        async with self._using() as sandbox:
-            await transfers.download_file(sandbox, str(source_path), Path(target_path))
+        await self.service_download_file(source_path, target_path)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        async with self._using() as sandbox:
-            for reason in await transfers.download_folder(sandbox, str(source_dir), Path(target_dir)):
+        await self.service_download_dir(source_dir, target_dir)
+
+    async def service_download_file(
+        self, source_path: str, target_path: Path | str, *, service: str | None = None
+    ) -> None:
+        async with self._using_service(service) as runner:
+            await transfers.download_file(runner, str(source_path), Path(target_path))
+
+    async def service_download_dir(
+        self, source_dir: str, target_dir: Path | str, *, service: str | None = None
+    ) -> None:
+        async with self._using_service(service) as runner:
+            for reason in await transfers.download_folder(runner, str(source_dir), Path(target_dir)):
                 self.logger.warning(f"Left out of {source_dir}: {reason}")
+
+    async def stop_service(self, service: str) -> None:
+        async with self._using() as whole:
+            if not isinstance(whole, compose.Project):
+                raise Unsupported(f"cannot stop the service {service}: the task has no Compose file")
+            await whole.stop_service(service)
 
     async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
         async with self._using() as sandbox:

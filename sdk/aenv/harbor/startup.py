@@ -11,7 +11,7 @@ from typing import Any
 
 from harbor.environments.base import HealthcheckError
 
-from aenv.trial import Command, NotStarted, Process, Sandbox
+from aenv.trial import Command, NotStarted, Runner, Running
 from aenv_core.errors import AenvError, first_error
 from aenv_core.guest import START_TAG
 
@@ -47,7 +47,7 @@ def command_in(config: Mapping[str, Any], argv: Sequence[str], env: Mapping[str,
     return Command(argv, env={**host_name, **env}, unset=[it for it in _ADDED if it not in config["env"]])
 
 
-async def start_up(sandbox: Sandbox, config: Mapping[str, Any], env: Mapping[str, str]) -> None:
+async def start_up(sandbox: Runner, config: Mapping[str, Any], env: Mapping[str, str]) -> None:
     if config["volumes"]:
         await _run(sandbox, Command.of_tools('mkdir -p -- "$@"', *config["volumes"]))
     if not config["entrypoint"]:
@@ -58,18 +58,20 @@ async def start_up(sandbox: Sandbox, config: Mapping[str, Any], env: Mapping[str
         with first_error():
             async with asyncio.TaskGroup() as group:
                 watching = group.create_task(_fail_at_end(process))
-                await _await_settling(sandbox)
+                await settle(sandbox, _KEEP_ALIVE)
                 await _await_health(sandbox, config, env)
                 watching.cancel()
 
 
-async def _await_settling(sandbox: Sandbox) -> None:
-    """Until the entry point has handed over to the command, and any daemon that it left has come to rest."""
+async def settle(sandbox: Runner, command: Sequence[str]) -> None:
+    """Until the entry point has handed over to the command, and any daemon has come to rest."""
+    # Only Harbor's own command can be told from a daemon.
+    assumed = set() if command == _KEEP_ALIVE else {"keep-alive"}
     began = time.monotonic()
     deadline, kinds, seen_at, rested = began + SETTLE_SECONDS, set[str](), began, 0.0
     while (asked_at := time.monotonic()) < deadline:
         exit_code, said = await _run(sandbox, Command.of_tools(_SURVEY), BUSY_SECONDS)
-        before, kinds, now = kinds, set(said.split()), time.monotonic()
+        before, kinds, now = kinds, set(said.split()) | assumed, time.monotonic()
         if kinds == {"keep-alive"}:
             return
         # Only time at rest counts towards the head start, as a crowded node stretches all the other.
@@ -83,13 +85,13 @@ async def _await_settling(sandbox: Sandbox) -> None:
         await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _fail_at_end(process: Process) -> None:
+async def _fail_at_end(process: Running) -> None:
     """A container stops with its entry point."""
     said = await _last_words(process)
     raise AenvError(f"the image's entry point ended with exit code {process.exit_code}: {said}")
 
 
-async def _await_health(sandbox: Sandbox, config: Mapping[str, Any], env: Mapping[str, str]) -> None:
+async def _await_health(sandbox: Runner, config: Mapping[str, Any], env: Mapping[str, str]) -> None:
     """Gives up when Docker would, but asks more often: Docker's first check is a whole interval away."""
     check = config.get("healthcheck") or {"test": []}
     match check["test"]:
@@ -115,7 +117,7 @@ async def _await_health(sandbox: Sandbox, config: Mapping[str, Any], env: Mappin
         await asyncio.sleep(min(0.05 + (time.monotonic() - began) / 10, interval, 2))
 
 
-async def _run(sandbox: Sandbox, command: Command, seconds: float | None = None) -> tuple[int | None, str]:
+async def _run(sandbox: Runner, command: Command, seconds: float | None = None) -> tuple[int | None, str]:
     try:
         async with sandbox.start(command) as process:
             try:
@@ -129,7 +131,7 @@ async def _run(sandbox: Sandbox, command: Command, seconds: float | None = None)
         return None, str(error)
 
 
-async def _last_words(process: Process) -> str:
+async def _last_words(process: Running) -> str:
     said = b""
     async for _, data in process.output():
         said = (said + data)[-_QUOTED_BYTES:]

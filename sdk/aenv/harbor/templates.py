@@ -23,8 +23,6 @@ from aenv_cli.client.login import Login
 from aenv_core.errors import AenvError, NotFound, Unauthenticated, Unavailable
 from aenv_core.tasks import SingleFlight
 
-# What the scheduler writes in the log of a build that has no node yet.
-_QUEUED = "Waiting for room in the cluster"
 # Large contexts are read here, so that they hold up none of the short calls in the loop's own threads.
 _readers = ThreadPoolExecutor(4, "aenv-contexts")
 _api = functools.cache(Api)
@@ -63,16 +61,19 @@ _forced: set[_Key] = set()
 
 async def provide(source: Source, say: Callable[[str], None], on_full: Callable[[], None]) -> Template:
     """Only the first of several callers hears the build's log. The build goes on if they all give up."""
-
-    async def digest() -> str:
-        return await asyncio.get_running_loop().run_in_executor(_readers, _digest, source)
-
-    name = f"harbor-{await _digests.run(source, digest)}"
+    name = await name_of(source)
     _waiters[key := source.key(name)].append(on_full)
     try:
         return await _flights.run(key, lambda: _provide_patiently(source, name, say))
     finally:
         _waiters[key].remove(on_full)
+
+
+async def name_of(source: Source) -> str:
+    async def digest() -> str:
+        return await asyncio.get_running_loop().run_in_executor(_readers, _digest, source)
+
+    return f"harbor-{await _digests.run(source, digest)}"
 
 
 async def _provide_patiently(source: Source, name: str, say: Callable[[str], None]) -> Template:
@@ -128,7 +129,7 @@ async def _build(api: Api, source: Source, name: str, say: Callable[[str], None]
 
     def note(line: str) -> None:
         nonlocal is_queued
-        is_queued = line.endswith(_QUEUED)
+        is_queued = line.endswith(builds.QUEUED)
         say(line)
 
     polls = builds.polls(api, await asyncio.get_running_loop().run_in_executor(_readers, start), note)

@@ -15,7 +15,7 @@ from typing import IO
 
 from harbor.environments.tar_transfer import extract_dir
 
-from aenv.trial import Command, Sandbox
+from aenv.trial import Command, Runner
 from aenv_core.errors import AenvError
 
 _PIECE_BYTES = 1 << 20
@@ -45,12 +45,12 @@ stat -Lc "%a %Y" "$1"; exec cat "$1"
 _GET_FOLDER = 'cd "$1"; exec tar -cf - .'
 
 
-async def upload_file(sandbox: Sandbox, source: Path, target: str) -> None:
+async def upload_file(sandbox: Runner, source: Path, target: str) -> None:
     with source.open("rb") as file:
         await _put(sandbox, _PUT_FILE, source, target, file)
 
 
-async def upload_folder(sandbox: Sandbox, source: Path, target: str) -> None:
+async def upload_folder(sandbox: Runner, source: Path, target: str) -> None:
     def pack() -> None:
         with tarfile.open(fileobj=spool, mode="w", format=tarfile.GNU_FORMAT) as archive:
             for path in sorted(source.iterdir()):
@@ -62,7 +62,7 @@ async def upload_folder(sandbox: Sandbox, source: Path, target: str) -> None:
         await _put(sandbox, _PUT_FOLDER, source, target, spool)
 
 
-async def download_file(sandbox: Sandbox, source: str, target: Path) -> None:
+async def download_file(sandbox: Runner, source: str, target: Path) -> None:
     def place() -> None:
         try:
             mode, time = spool.readline(64).split()
@@ -82,14 +82,14 @@ async def download_file(sandbox: Sandbox, source: str, target: Path) -> None:
         await asyncio.to_thread(place)
 
 
-async def download_folder(sandbox: Sandbox, source: str, target: Path) -> list[str]:
+async def download_folder(sandbox: Runner, source: str, target: Path) -> list[str]:
     """Returns why members were left out. Harbor would follow a link that leads out of `target`."""
     with tempfile.TemporaryFile() as spool:
         await _get(sandbox, _GET_FOLDER, source, spool)
         return list(await asyncio.to_thread(extract_dir, spool, target))
 
 
-async def _put(sandbox: Sandbox, script: str, source: Path, target: str, content: IO[bytes]) -> None:
+async def _put(sandbox: Runner, script: str, source: Path, target: str, content: IO[bytes]) -> None:
     status = source.stat()
     owner, mode = f"{status.st_uid}:{status.st_gid}", f"{stat.S_IMODE(status.st_mode):o}"
     arguments = (_absolute(target), source.name, owner, mode, str(int(status.st_mtime)))
@@ -106,7 +106,7 @@ async def _put(sandbox: Sandbox, script: str, source: Path, target: str, content
         _check(process.exit_code, complaint, f"write {target}")
 
 
-async def _get(sandbox: Sandbox, script: str, source: str, spool: IO[bytes]) -> None:
+async def _get(sandbox: Runner, script: str, source: str, spool: IO[bytes]) -> None:
     async with sandbox.start(Command.of_tools(script, _absolute(source))) as process:
         held, complaint = bytearray(), b""
         async for name, data in process.output():

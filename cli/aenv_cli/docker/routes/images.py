@@ -36,6 +36,8 @@ routes = web.RouteTableDef()
 # A pull that fails within this time gets an error's status, which is all that docker-py looks at.
 _EARLY_SECONDS = 10
 _AT_ONCE = 32
+# `docker build` ends with the same code.
+_STEP_FAILED = re.compile(r"exit code ([0-9]{1,3})\b")
 _BUILD_REFUSES = ("remote", "extrahosts", "squash", "outputs", "cgroupparent", "session", "ulimits")
 
 Message = dict[str, Any]
@@ -229,7 +231,9 @@ async def _with_progress(
         try:
             last = working.result()
         except AenvError as error:
-            last = [{"errorDetail": {"message": str(error)}, "error": str(error)}]
+            failed = _STEP_FAILED.search(str(error))
+            detail = {"message": str(error), "code": int(failed[1]) if failed else 0}
+            last = [{"errorDetail": detail, "error": str(error)}]
         await write(b"".join(map(line, last)))
 
     try:

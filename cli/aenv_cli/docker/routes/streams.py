@@ -104,7 +104,11 @@ async def get_archive(request: web.Request) -> web.StreamResponse:
     """Also serves HEAD."""
     path = "/" if request.path.endswith("/export") else request.query.get("path", "")
     with_content = request.method == "GET"
-    async with archives.reading(container_of(request), path, with_content=with_content) as (facts, pieces):
+    name = request.match_info["id"]
+    async with archives.reading(container_of(request), name, path, with_content=with_content) as (
+        facts,
+        pieces,
+    ):
 
         async def fill(write: Write) -> None:
             async for piece in pieces:
@@ -119,7 +123,11 @@ async def put_archive(request: web.Request) -> web.Response:
     options = {"as_user": flag(request, "copyUIDGID"), "merge": not flag(request, "noOverwriteDirNonDir")}
     try:
         await archives.put(
-            container_of(request), request.query.get("path", ""), request.content.iter_any(), **options
+            container_of(request),
+            request.match_info["id"],
+            request.query.get("path", ""),
+            request.content.iter_any(),
+            **options,
         )
     finally:
         # Most clients look at a reply only once they have sent all.

@@ -1,7 +1,6 @@
 """Routes for the engine itself: what it is, and what happens in it."""
 
 import contextlib
-import importlib.metadata
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -18,7 +17,7 @@ routes = web.RouteTableDef()
 
 # The release of Docker whose API this is. Clients check both.
 API_VERSION, LEAST_API_VERSION = "1.45", "1.24"
-VERSION = f"26.1.0+aenv.{importlib.metadata.version('aenv')}"
+VERSION = "26.1.0+aenv"
 HEADERS = {"Api-Version": API_VERSION, "Ostype": "linux", "Docker-Experimental": "false", "Server": "aenv"}
 
 
