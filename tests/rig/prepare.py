@@ -84,7 +84,7 @@ def main():
         fetch_packages()
         mend_qemu()
         fetch_firecracker()
-        for module in ("tests.framework.toolbox", "tests.upgrade.prepare"):
+        for module in ("tests.beside_docker.prepare", "tests.framework.toolbox", "tests.upgrade.prepare"):
             runpy.run_module(module, run_name="__main__")
         compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2)
         compile_checkout()

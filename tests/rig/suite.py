@@ -19,8 +19,10 @@ RIG_SCALE = "10"
 IN_THE_RIG = {"AENV_TEST_SCALE": RIG_SCALE, "AENV_FIRECRACKER_RECLAIM_SECONDS": "10"}
 # Tests of the warm pool ask for one. It would blur the others' counts of jails and pages.
 ON_FIRECRACKER = {"AENV_TEST_RUNTIME": "firecracker", "AENV_NODE_WARM_POOL_SIZE": "0"}
-SUITES = [f"tests/{name}" for name in ("client", "contract", "e2b", "firecracker", "twins", "upgrade")]
-SUITES.append("tests/envd/test_captures.py")
+SUITES = [
+    f"tests/{name}" for name in ("client", "contract", "docker_api", "e2b", "firecracker", "twins", "upgrade")
+]
+SUITES += ["tests/envd/test_captures.py", "tests/beside_docker/test_scripts.py"]
 MARKS = {(): "core or smoke", ("--smoke",): "smoke"}
 PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short", "--durations=15"]
 

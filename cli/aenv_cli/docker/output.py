@@ -16,7 +16,7 @@ from aenv_cli.docker.wire import Wire, frame
 from aenv_core.errors import first_error
 
 # A longer line is split, as in Docker.
-_LINE_BYTES = 16 << 10
+LINE_BYTES = 16 << 10
 # A container waits for a reader of its log that is so far behind.
 MAX_SPOOLED_BYTES = 1 << 30
 _PIECE_BYTES = 1 << 18
@@ -116,7 +116,7 @@ async def read_log(
 
 
 async def _formatted(container: Container, wanted: Selection) -> AsyncGenerator[bytes, None]:
-    lines, offset = _Lines(), 0
+    lines, offset = Lines(), 0
 
     def chosen(found: Iterator[Piece]) -> Iterator[bytes]:
         for line in found:
@@ -141,7 +141,7 @@ async def _formatted(container: Container, wanted: Selection) -> AsyncGenerator[
             yield b"".join(chosen(lines.rest()))
 
 
-class _Lines:
+class Lines:
     """Cuts pieces into lines, each with the time at which it began."""
 
     def __init__(self) -> None:
@@ -150,8 +150,8 @@ class _Lines:
     def feed(self, piece: Piece) -> Iterator[Piece]:
         begun = self._open.pop(piece.stream, piece._replace(data=b""))
         data, start, time = begun.data + piece.data, 0, begun.time
-        while end := data.find(b"\n", start, start + _LINE_BYTES) + 1 or (
-            start + _LINE_BYTES if len(data) - start >= _LINE_BYTES else 0
+        while end := data.find(b"\n", start, start + LINE_BYTES) + 1 or (
+            start + LINE_BYTES if len(data) - start >= LINE_BYTES else 0
         ):
             yield Piece(piece.stream, data[start:end], time, 0)
             start, time = end, piece.time

@@ -37,7 +37,7 @@ routes = web.RouteTableDef()
 _EARLY_SECONDS = 10
 _AT_ONCE = 32
 # `docker build` ends with the same code.
-_STEP_FAILED = re.compile(r"exit code ([0-9]{1,3})\b")
+_STEP_FAILED = re.compile(r"exit status ([0-9]{1,3})\b")
 _BUILD_REFUSES = ("remote", "extrahosts", "squash", "outputs", "cgroupparent", "session", "ulimits")
 
 Message = dict[str, Any]
