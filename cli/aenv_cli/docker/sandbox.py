@@ -42,6 +42,9 @@ class Sandbox:
         self._lease_seconds = lease_seconds
         self._users = 0
         self._parking = asyncio.Lock()
+        # A stream that a restart cuts is picked up at its byte, or fails. Only a tunnel's loss can go unseen.
+        self._has_tunnelled = False
+        self._harmless: list[dict[str, Any]] = []
 
     @contextlib.asynccontextmanager
     async def used(self) -> AsyncIterator[None]:
@@ -115,7 +118,9 @@ class Sandbox:
         except NotFound as error:
             events = [{"platformFault": True, "type": "lost", "detail": str(error)}]
         ends = [it for it in events if it["type"] == "ended"]
-        faults = [it for it in events if it["platformFault"]]
+        if not self._has_tunnelled:
+            self._harmless = [it for it in events if it["type"] == "interrupted"]
+        faults = [it for it in events if it["platformFault"] and it not in self._harmless]
         if not self.over and (event := next(iter(faults + ends), None)):
             cause = f"{event.get('reason') or event['type']}: {event['detail']}"
             if faults or event["reason"] not in _OWN_ENDS:
@@ -176,6 +181,7 @@ class Sandbox:
 
     async def tunnel(self, address: str, port: int) -> aiohttp.ClientWebSocketResponse:
         await self.thawed.wait()
+        self._has_tunnelled = True
         url = self._gateway.url("/tunnel").with_query(address=address, port=port)
         headers = self._headers("application/octet-stream", "")
         try:

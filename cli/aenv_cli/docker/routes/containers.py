@@ -9,7 +9,7 @@ from aiohttp import web
 from aenv_cli.docker import lookup, times, views
 from aenv_cli.docker.container import Container
 from aenv_cli.docker.engine import Engine
-from aenv_cli.docker.errors import refusal
+from aenv_cli.docker.errors import Broken, refusal
 from aenv_cli.docker.models import NewContainer
 from aenv_cli.docker.routes import (
     Write,
@@ -124,7 +124,12 @@ async def wait(request: web.Request) -> web.StreamResponse:
     async def fill(write: Write) -> None:
         while not tests[condition]() and not container.is_removed and container.state.status != "dead":
             await container.changed()
-        container.check()
+        try:
+            container.check()
+        except Broken as error:
+            # Docker's command shows a body that is no JSON as its error.
+            await write(str(error).encode())
+            raise
         await write(line({"StatusCode": container.state.exit_code}))
 
     container.check()
