@@ -1,16 +1,20 @@
 """The socket's parsers and pure logic, on seeded random input."""
 
+import contextlib
+import io
 import json
 import random
+import tarfile
 
 import pytest
 
-from aenv_cli.docker import lookup, models, settings, times
+from aenv_cli.docker import building, lookup, models, settings, times
 from aenv_cli.docker.context import USUAL_SIZE
 from aenv_cli.docker.main_process import Piece
 from aenv_cli.docker.output import LINE_BYTES, Lines
 from aenv_cli.docker.ports import wanted
 from aenv_core.errors import InvalidArgument, Unsupported
+from tests.framework import layers
 
 ODD = ["", "a", "-1", "0-3", "9" * 30, "1e9", "a:b", "a=1.2.3.4", "/", "é\0", "80/tcp", "SIGRTMIN+40", "10G"]
 
@@ -90,3 +94,14 @@ def test_a_name_wins_over_the_start_of_an_id_which_must_be_unique():
     ]
     with pytest.raises(InvalidArgument, match="multiple IDs"):
         lookup.find("ab", by_id, by_name)
+
+
+def test_a_context_may_lack_its_padding_but_none_of_its_data():
+    whole = layers.layer(layers.file("Dockerfile", b"FROM scratch"), layers.file("last", b"data"))
+    end = whole.index(b"data") + 4
+    with contextlib.ExitStack() as files:
+        _, context = building._open_context(io.BytesIO(whole[:end]), "Dockerfile", files)
+        context.seek(0)
+        assert files.enter_context(tarfile.open(fileobj=context)).extractfile("last").read() == b"data"
+        with pytest.raises(InvalidArgument, match="cut short"):
+            building._open_context(io.BytesIO(whole[: end - 1]), "Dockerfile", files)

@@ -170,7 +170,8 @@ def _reading(file: IO[bytes], title: str) -> Iterator[tarfile.TarFile]:
 def _open_context(context: IO[bytes], path: str, files: contextlib.ExitStack) -> tuple[str, IO[bytes]]:
     """Its Dockerfile, and the context. A client sends that and the ignore file even if they are ignored."""
     with _reading(context, "the build's context") as archive:
-        members = {posixpath.normpath(f"/{it.name}").lstrip("/"): it for it in archive}
+        listed, is_padded = _list(archive)
+        members = {posixpath.normpath(f"/{it.name}").lstrip("/"): it for it in listed}
         name = posixpath.normpath(f"/{path}").lstrip("/")
         name = name.lower() if name == "Dockerfile" and name not in members else name
         try:
@@ -185,13 +186,28 @@ def _open_context(context: IO[bytes], path: str, files: contextlib.ExitStack) ->
         ignored = [
             members[it] for it in (name, _IGNORE_FILE) if it in members and contexts.is_ignored(it, rules)
         ]
-        if not ignored and archive.fileobj is context:
+        if is_padded and not ignored and archive.fileobj is context:
             return text, context
         plain = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         with tarfile.open(fileobj=plain, mode="w") as copy:
-            for member in (it for it in archive if it not in ignored):
+            for member in (it for it in listed if it not in ignored):
                 copy.addfile(member, archive.extractfile(member) if member.isreg() else None)
         return text, plain
+
+
+def _list(archive: tarfile.TarFile) -> tuple[list[tarfile.TarInfo], bool]:
+    """Given a Dockerfile from outside the context, Docker's command does not pad the last member.
+
+    A member that lacks more than its padding fails when it is read.
+    """
+    listed: list[tarfile.TarInfo] = []
+    try:
+        listed.extend(archive)
+    except tarfile.ReadError as error:
+        if str(error) != "unexpected end of data":
+            raise
+        return listed, False
+    return listed, True
 
 
 def _names_in(file: IO[bytes]) -> list[Reference]:

@@ -300,11 +300,11 @@ class Container(ContainerStatus):
         await self.let_go()
         if state.out_of_memory:
             self.tell_out_of_memory()
-        if self.health:
-            self.health.status = "unhealthy"
         try:
             await self.endpoints.leave()
         finally:
+            if self.health:
+                self.health.status = "unhealthy"
             state.status, state.ports = "restarting" if restarts else "exited", {}
             state.status = "dead" if isinstance(self.sandbox.over, Broken) else state.status
             state.exit_code, state.finished = exit_code, time.time_ns()

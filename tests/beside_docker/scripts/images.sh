@@ -27,6 +27,9 @@ config='{{.Config.User}} {{.Config.WorkingDir}} {{.Config.Entrypoint}} {{.Config
 docker image inspect -f "$config {{.Config.Labels}} {{.Os}}/{{.Architecture}} {{.RepoTags}}" made:1
 docker run --rm "$(docker build -q --target first .)" cat /word
 docker run --rm "$(printf 'FROM made:1\nCMD ["/etc/group"]' | docker build -q -)"
+printf 'FROM made:1\nCOPY . /other' >../outside
+docker run --rm --entrypoint ls "$(docker build -q -f ../outside .)" -A /other
+docker run --rm --entrypoint ls "$(docker build -q --compress -f ../outside .)" -A /other
 fails docker build -q - <<<"FROM $IMAGE"$'\nRUN exit 4' 2>/dev/null
 
 docker tag made:1 some/where:2
