@@ -12,7 +12,7 @@ import stat
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 
 from aenv_cli.client import envd
-from aenv_cli.docker import times
+from aenv_cli.docker import settings, times
 from aenv_cli.docker.container import Container
 from aenv_cli.docker.process import Process
 from aenv_core.errors import AenvError, InvalidArgument, NotFound, first_error
@@ -70,7 +70,7 @@ async def put(
             await process.close_input()
 
     owner = (container.config.user or "0:0") if as_user else ""
-    async with _tool(container, name, "put", path, owner, "merge" if merge else "") as (process, pieces):
+    async with _tool(container, name, "put", path, owner, merge) as (process, pieces):
         with first_error():
             async with asyncio.TaskGroup() as group:
                 feeding = group.create_task(feed(process))
@@ -81,7 +81,7 @@ async def put(
 
 @contextlib.asynccontextmanager
 async def _tool(
-    container: Container, name: str, verb: str, path: str, *options: str
+    container: Container, name: str, verb: str, path: str, owner: str = "", merge: bool = False
 ) -> AsyncIterator[tuple[Process, AsyncGenerator[bytes, None]]]:
     """The process, and its output, which ends with an error if it fails. It does not outlive the block."""
     has_ended = False
@@ -104,7 +104,8 @@ async def _tool(
     if not path:
         raise InvalidArgument("bad parameter: path cannot be empty")
     container.check_reachable()
-    arguments = [verb, path if path.startswith("/") else f"/{path}", *options]
+    unmade = [] if container.state.run else settings.folders(container.record)
+    arguments = [verb, path if path.startswith("/") else f"/{path}", owner, "merge" * merge, *unmade]
     process = Process.of_tools(container.sandbox, _TOOL, arguments, stdin=verb == "put")
     async with (
         container.sandbox.used(),

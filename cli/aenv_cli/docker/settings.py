@@ -185,15 +185,21 @@ def process(config: Config, argv: Sequence[str], env: Sequence[str], cwd: str, t
     }
 
 
+def folders(record: Record) -> list[str]:
+    """Those that a container has from its create on. A volume without a name is a folder on its disk."""
+    volumes = [it.target for it in record.host_config.mounts if it.type == "volume"]
+    return [*filter(None, [record.config.working_dir]), *record.config.volumes, *volumes]
+
+
 def main_process(record: Record, hosts: Sequence[str], *, is_first: bool) -> dict[str, Any]:
-    """For envd. Volumes without a name are folders on the container's disk, and so is a tmpfs."""
-    config, host = record.config, record.host_config
-    mounted = {kind: [it.target for it in host.mounts if it.type == kind] for kind in ("volume", "tmpfs")}
+    """For envd. A tmpfs is a folder on the container's disk that each start empties."""
+    host = record.host_config
+    scratch = [*host.tmpfs, *(it.target for it in host.mounts if it.type == "tmpfs")]
     return {
-        "hostName": config.hostname,
+        "hostName": record.config.hostname,
         "hosts": [*extra_hosts(host), *hosts],
-        "folders": [*filter(None, [config.working_dir]), *config.volumes, *mounted["volume"]],
-        "scratchFolders": [*host.tmpfs, *mounted["tmpfs"], *([] if is_first else ["/dev/shm"])],
+        "folders": folders(record),
+        "scratchFolders": scratch if is_first else [*scratch, "/dev/shm"],
         "keepsAlive": only_waits(record),
     }
 

@@ -36,3 +36,8 @@ readlink link
 docker cp box:/renamed - | tar -t
 docker export box | tar -t | grep -x renamed
 docker diff box | grep -e renamed -e /root/tree/tool -e '/root$' | sort
+
+docker create --name new -w /work -v /volume "$IMAGE" ls /work /volume
+docker cp -q tree/tool new:/work/
+docker cp -q tree/tool new:/volume/
+docker start -a new

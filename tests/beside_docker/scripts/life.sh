@@ -51,6 +51,9 @@ has() { docker inspect -f "$2" "$1" | grep -x "$3"; }
 await has flaky '{{.State.Status}} {{.RestartCount}}' 'exited 2'
 docker logs flaky
 fails docker start -a flaky
+docker run -d --name phoenix --restart always "$IMAGE" sh -c 'sleep 1; exit 3'
+docker wait phoenix
+docker rm -f phoenix
 
 docker run -d --name well --health-cmd 'test -e /ok' --health-interval 200ms --health-retries 2 "$IMAGE" sleep 1000
 await has well '{{.State.Health.Status}}' unhealthy

@@ -114,7 +114,7 @@ async def wait(request: web.Request) -> web.StreamResponse:
     container = container_of(request)
     exits, condition = container.exits, request.query.get("condition") or "not-running"
     tests: dict[str, Callable[[], bool]] = {
-        "not-running": lambda: not container.is_running and container.state.status != "restarting",
+        "not-running": lambda: container.exits > exits or container.state.status in ("created", "exited"),
         "next-exit": lambda: container.exits > exits,
         "removed": lambda: False,
     }

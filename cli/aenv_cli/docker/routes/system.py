@@ -11,7 +11,7 @@ from aenv_cli.docker import lookup, times
 from aenv_cli.docker.errors import refusal
 from aenv_cli.docker.events import Event
 from aenv_cli.docker.routes import Write, engine_of, filters_of, line, reply, stream
-from aenv_core.errors import NotFound
+from aenv_core.errors import NotFound, Unavailable
 
 routes = web.RouteTableDef()
 
@@ -58,6 +58,7 @@ async def info(request: web.Request) -> web.Response:
             "IndexServerAddress": "https://index.docker.io/v1/",
             "SystemTime": times.text(time.time_ns()),
             "SecurityOptions": [],
+            "ExperimentalBuild": False,
             "Swarm": {"LocalNodeState": "inactive"},
             **dict.fromkeys(("MemoryLimit", "CpuCfsPeriod", "CpuCfsQuota", "CPUSet", "IPv4Forwarding"), True),
         }
@@ -91,6 +92,11 @@ async def events(request: web.Request) -> web.StreamResponse:
     async with contextlib.aclosing(engine_of(request).events.follow(since, until)) as following:
         await anext(following)
         return await stream(request, "application/json", fill)
+
+
+@routes.post("/swarm/leave")
+async def leave_swarm(_: web.Request) -> web.Response:
+    raise Unavailable("This node is not part of a swarm")
 
 
 @routes.get("/volumes")

@@ -1,9 +1,11 @@
 """Copying files in and out as a tar stream, as Docker's daemon does. A client runs this as a command.
 
-    stat PATH               prints a line of JSON about the path
-    get PATH                prints that line, and then the archive
-    put FOLDER OWNER MERGE  unpacks its input. An empty OWNER keeps the archive's. Without MERGE, a folder
-                            does not replace a file, nor a file a folder
+Its arguments are VERB PATH OWNER MERGE, and then any folders to make first. The verbs:
+
+    stat  prints a line of JSON about the path
+    get   prints that line, and then the archive
+    put   unpacks its input there. An empty OWNER keeps the archive's. With an empty MERGE, a folder does not
+          replace a file, nor a file a folder
 
 It exits with 2 if the path does not exist, and with 3 if the request is wrong.
 """
@@ -94,16 +96,19 @@ def _within(name: str) -> str:
     return relative
 
 
-def main(verb: str, path: str, *options: str) -> int:
+def main(verb: str, path: str, owner: str, merge: str, *folders: str) -> int:
     # The C library would look names up with the image's modules.
     vars(tarfile).update(pwd=None, grp=None)
+    for folder in folders:
+        with contextlib.suppress(OSError):  # the container's start will tell
+            os.makedirs(folder)
     try:
         os.stat(path, follow_symlinks=verb == "put")
     except (FileNotFoundError, NotADirectoryError):
         return MISSING
     try:
         if verb == "put":
-            _put(path, options[0], bool(options[1]))
+            _put(path, owner, bool(merge))
         else:
             (_get if verb == "get" else _describe)(path)
     except (_Wrong, Refusal, tarfile.ReadError, EOFError, zlib.error, lzma.LZMAError) as error:
