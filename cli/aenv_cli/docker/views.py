@@ -192,6 +192,7 @@ def _endpoints(it: Container) -> dict[str, View]:
         return {
             "IPAMConfig": given.ipam_config.model_dump() if given.ipam_config.ipv4_address else None,
             "Links": given.links or None,
+            "DriverOpts": None,
             "Aliases": given.aliases or None,
             "DNSNames": list(dict.fromkeys(names)) or None,
             "NetworkID": network.id,
