@@ -23,13 +23,15 @@ OTHER_NAMES = {"clusterID", "extraBootArgs", "attachedDrives", "envs", "env_vars
 DONE_BY_THE_CLIENT = {"mcp"}
 
 DRIVE = {"driveID": "d", "source": {"image": "i"}}
-CREATE = {"network": {}, "autoResume": {}, "attachedDrives": [DRIVE]}
+MEMBERS = [{"privateNetwork": {"name": "n", **more}} for more in ({"interfaces": [{}]}, {})]
+CREATES = [{"network": {}, "autoResume": {}, "attachedDrives": [DRIVE], **it} for it in MEMBERS]
 BUILD = {"steps": [{"type": "COPY", "args": ["a", "b"]}]}
 # Valid bodies, with every object that a route's body can hold.
 BODIES = {
-    "/v2/sandboxes": [{"templateID": "t", **CREATE}],
-    "/sandboxes": [{"templateID": "t", **CREATE}],
-    "/sandboxes-cold": [{"image": "i", **CREATE}],
+    "/v2/sandboxes": [{"templateID": "t", **it} for it in CREATES],
+    "/sandboxes": [{"templateID": "t", **it} for it in CREATES],
+    "/sandboxes-cold": [{"image": "i", **it} for it in CREATES],
+    "/sandboxes/{sandboxID}": MEMBERS,
     "/sandboxes/{sandboxID}/timeout": [{"timeout": 1}],
     "/sandboxes/{sandboxID}/paused-retention": [{"pausedRetentionSeconds": 1}],
     "/sandboxes/{sandboxID}/rollback": [{"snapshotID": "s"}],

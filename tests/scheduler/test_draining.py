@@ -86,7 +86,7 @@ async def test_what_cannot_move_goes_on_running_and_the_drain_says_why(plane, sc
         await plane.node()
         node.before["Capture"].append(AenvError(cause := "cannot store a snapshot"))
 
-    with pytest.raises(WrongState, match=f"1 of its sandboxes did not move.*{cause}"):
+    with pytest.raises(WrongState, match=f"1 of its sandboxes and networks did not move.*{cause}"):
         await drain(scheduler, node)
 
     now = await scheduler.get(sandbox)

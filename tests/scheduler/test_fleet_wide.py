@@ -238,7 +238,8 @@ async def test_what_an_earlier_revision_stored_is_found_by_the_new_filters(plane
             for it in backup[schema.terms]
             if it["state"] != ENDED and it["term"] != listing.parent_term(parent.id)
         ]
-        for table, rows in ((schema.sandboxes, backup[schema.sandboxes]), (schema.terms, terms)):
+        sandboxes = [{name: it[name] for name in it if name != "network"} for it in backup[schema.sandboxes]]
+        for table, rows in ((schema.sandboxes, sandboxes), (schema.terms, terms)):
             connection.execute(table.insert(), rows)
         events = [dict(row) for row in backup[schema.events]]
         connection.execute(

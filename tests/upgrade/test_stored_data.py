@@ -30,6 +30,14 @@ async def plain(address):
     return cluster_tls.Endpoint(address, tls=False)
 
 
+def without_new_fields(now, before):
+    if isinstance(now, dict):
+        return {name: without_new_fields(now[name], before[name]) for name in before}
+    if isinstance(now, list):
+        return [without_new_fields(*pair) for pair in zip(now, before, strict=True)]
+    return now
+
+
 @pytest.fixture
 def host_of_its_own():
     """The release refuses to start beside today's shared clusters, so their record is hidden from it."""
@@ -58,8 +66,8 @@ def test_templates_snapshots_paused_sandboxes_and_the_database_open(
     paused.pause()
 
     def recorded():
-        lists = [cluster.api.get(path).raise_for_status().json() for path in ("/v2/sandboxes", "/templates")]
-        return lists, cluster.api.get(f"/sandboxes/{paused.sandbox_id}/events").json()
+        paths = ("/v2/sandboxes", "/templates", f"/sandboxes/{paused.sandbox_id}/events")
+        return [cluster.api.get(path).raise_for_status().json() for path in paths]
 
     before = recorded()
     cluster.down()
@@ -68,7 +76,7 @@ def test_templates_snapshots_paused_sandboxes_and_the_database_open(
     del cluster.variables["AENV_CACHE"]
     cluster.up()
 
-    assert recorded() == before
+    assert without_new_fields(recorded(), before) == before
     assert [found.snapshot_id for found in Sandbox.list_snapshots().next_items()] == [snapshot]
     assert_holds(create(snapshot), "first")
     assert sh(resume(on_disk), "cat note") == "kept"

@@ -18,7 +18,7 @@ _ELSEWHERE = (
     # The SDKs call options so, and translate them before they send.
     "envs timeoutMs lifecycle onTimeout keepMemory onResume mode pausedRetention skipCache",
 )
-_MAX_LISTED_CHARACTERS = 4000
+_MAX_LISTED_CHARACTERS = 8000
 
 
 def refuse(given: object, parsed: BaseModel | None, route: str, part: str) -> None:
