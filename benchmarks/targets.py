@@ -3,6 +3,7 @@
     life      `aenv bench`, beside bare CRIU
     size      Turns, checkpoints and forks of a large sandbox, beside an empty one's; the CPU of a start
     docker    `aenv bench`, and work inside a sandbox, beside Docker
+    socket    docker-py against `aenv docker`, and against Docker
     loads     Captures under writes, and file transfers
     density   300 idle sandboxes, and paused ones
 
@@ -21,12 +22,12 @@ import uvloop
 from aenv_cli.bench.report import RESTORED, STALL, Report, Step
 from aenv_cli.setup.host import install_packages, missing
 from aenv_core import logs
-from benchmarks import beside_docker, criu_floor, loads, sizes, table
+from benchmarks import beside_docker, criu_floor, docker_socket, loads, sizes, table
 from tests.framework.cluster import Cluster
 from tests.framework.docker import docker_engine
 from tests.framework.isolation import isolate
 
-PARTS = ("life", "size", "docker", "loads", "density")
+PARTS = ("life", "size", "docker", "socket", "loads", "density")
 
 
 @contextlib.contextmanager
@@ -78,6 +79,8 @@ def main(parts, rounds, chart, folder):
     if "docker" in parts:
         with running() as cluster, docker_engine(folder / "docker") as docker:
             beside_docker.compare(cluster, docker, folder, ours)
+    if "socket" in parts:
+        docker_socket.compare(running, folder, rounds)
     if "loads" in parts:
         with running(AENV_NODE_WARM_POOL_SIZE="0") as cluster:
             loads.stalls(cluster)
@@ -100,6 +103,8 @@ if __name__ == "__main__":
         if lacking := missing({"docker.io": "dockerd", "git": "git", "curl": "curl"}):
             install_packages(lacking, print)
         beside_docker.fetch()
+    if "socket" in arguments.parts:
+        docker_socket.fetch()
     isolate()
     logs.configure("benchmark", "warning")
     with tempfile.TemporaryDirectory(prefix="aenv-bench-") as scratch:
