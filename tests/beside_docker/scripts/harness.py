@@ -7,7 +7,8 @@ import tarfile
 
 import docker
 
-client, name = docker.from_env(), os.environ["IMAGE"]
+# An image's first container waits for a boot, which takes over the usual minute on the emulated host.
+client, name = docker.from_env(timeout=600), os.environ["IMAGE"]
 
 
 def fails(call, *arguments, **options):
