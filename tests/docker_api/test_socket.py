@@ -210,6 +210,14 @@ def test_a_command_outlasts_a_pause_and_a_container_a_restart_of_the_cluster(own
     assert box.exec_run("ls /dev/shm") == (0, b"kept\n")
 
 
+@pytest.mark.core
+def test_a_container_that_is_larger_than_any_host_is_an_error_and_does_not_wait(cluster, serve):
+    host_mib = int(cluster.host.sh("grep MemTotal /proc/meminfo").split()[1]) >> 10
+    status, message = refused(serve().client.containers.create, BASE, "true", mem_limit=f"{host_mib + 1}m")
+    assert status == 500
+    assert message.endswith(f"would pass the {host_mib} MiB of memory that its host has")
+
+
 def test_a_container_waits_for_room_and_a_stopped_one_takes_none(own_cluster, serve):
     own_cluster(AENV_NODE_MAX_SANDBOXES="1", AENV_SCHEDULER_QUEUE_SECONDS="0")
     containers = serve().client.containers

@@ -93,3 +93,11 @@ def test_a_paused_sandbox_stays_home_until_home_is_much_busier():
         return choose(Requirements(1, 512, home="home"), [home, home._replace(id="empty", usage=Usage())]).id
 
     assert (place(20), place(30)) == ("home", "empty")
+
+
+def test_only_several_sandboxes_together_may_be_larger_than_their_host():
+    node = Candidate("n", RUNTIMES[0], Capacity(99, 99_999, 99), Usage(), host_memory_mib=4096)
+    assert choose(Requirements(1, 4096), [node]) == node
+    assert choose(Requirements(1, 4097), [node]) is None
+    assert choose(Requirements(2, 8192, largest_mib=4096), [node]) == node
+    assert choose(Requirements(2, 8192, largest_mib=4097), [node]) is None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import resource
 import shlex
@@ -26,6 +27,8 @@ async def serve(path: Path | None, options: Options, command: Sequence[str]) -> 
         listener = stack.enter_context(server.listening(path := path or scratch / "docker.sock"))
         variables = clients.variables(path, scratch)
         engine = await stack.enter_async_context(Engine.running(login.find(), options))
+        # Said once.
+        engine.gateway.on_full = functools.cache(lambda: options.say("the cluster is full: waiting for room"))
         await stack.enter_async_context(server.serving(engine, listener))
         return await (_run(command, variables) if command else _await_signal(variables))
 

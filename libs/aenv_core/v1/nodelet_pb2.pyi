@@ -814,6 +814,7 @@ class NodeInfo(_message.Message):
     MEMORY_USED_PERCENT_FIELD_NUMBER: _builtins.int
     DISK_USED_PERCENT_FIELD_NUMBER: _builtins.int
     SHORTAGE_FIELD_NUMBER: _builtins.int
+    HOST_MEMORY_MIB_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     instance_id: _builtins.str
     """New with each start of the nodelet's process."""
@@ -830,6 +831,8 @@ class NodeInfo(_message.Message):
     disk_used_percent: _builtins.int
     shortage: _builtins.str
     """Why it takes no starts now, such as a disk that is nearly full. Any other node is tried before it."""
+    host_memory_mib: _builtins.int
+    """All that its host has. It runs no single sandbox of a larger size. 0 if it does not say."""
     @_builtins.property
     def runtime(self) -> _sandbox_pb2.RuntimeInfo: ...
     @_builtins.property
@@ -848,10 +851,11 @@ class NodeInfo(_message.Message):
         memory_used_percent: _builtins.int = ...,
         disk_used_percent: _builtins.int = ...,
         shortage: _builtins.str = ...,
+        host_memory_mib: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "runtime", b"runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "disk_used_percent", b"disk_used_percent", "id", b"id", "instance_id", b"instance_id", "memory_used_percent", b"memory_used_percent", "runtime", b"runtime", "shortage", b"shortage", "stopping", b"stopping", "traffic_address", b"traffic_address", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "disk_used_percent", b"disk_used_percent", "host_memory_mib", b"host_memory_mib", "id", b"id", "instance_id", b"instance_id", "memory_used_percent", b"memory_used_percent", "runtime", b"runtime", "shortage", b"shortage", "stopping", b"stopping", "traffic_address", b"traffic_address", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

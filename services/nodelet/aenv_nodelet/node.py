@@ -175,6 +175,7 @@ async def run_node(settings: Settings, stop: asyncio.Event) -> None:
             traffic_address=_advertised(settings, traffic),
             runtime=runtime.info,
             capacity=admission.capacity,
+            host_memory_mib=admission.measured.enforced[0].total_mib,
             version=version,
         )
 

@@ -188,6 +188,7 @@ class Admission:
                     memory_used_percent=node.info.memory_used_percent,
                     disk_used_percent=node.info.disk_used_percent,
                     short=bool(node.info.shortage),
+                    host_memory_mib=node.info.host_memory_mib,
                 )
             )
         return found

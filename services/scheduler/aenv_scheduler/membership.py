@@ -34,7 +34,9 @@ def room_for_all(members: Iterable[Entry], need: Requirements) -> Requirements:
     """For the first of them to be placed, since the rest have to follow it."""
     sizes = [member.sandbox.spec.resources for member in members]
     return need._replace(
-        cpu_count=sum(size.cpu_count for size in sizes), memory_mib=sum(size.memory_mib for size in sizes)
+        cpu_count=sum(size.cpu_count for size in sizes),
+        memory_mib=sum(size.memory_mib for size in sizes),
+        largest_mib=max((size.memory_mib for size in sizes), default=0),
     )
 
 

@@ -46,6 +46,8 @@ class Requirements(NamedTuple):
     home: str = ""
     pinned: bool = False
     avoid: frozenset[str] = frozenset()
+    # If this is room for several sandboxes: the memory of the largest.
+    largest_mib: int = 0
 
 
 class Candidate(NamedTuple):
@@ -60,6 +62,8 @@ class Candidate(NamedTuple):
     disk_used_percent: int = 0
     # The node says that it takes no starts now, so any other node that answers is better.
     short: bool = False
+    # With no overcommit. 0 if it is not known.
+    host_memory_mib: int = 0
 
 
 def suits(need: Requirements, node: Candidate) -> bool:
@@ -71,6 +75,8 @@ def suits(need: Requirements, node: Candidate) -> bool:
 def exceeded(need: Requirements, node: Candidate) -> str | None:
     """The first of the node's limits that the sandbox would pass."""
     used, most = node.usage, node.capacity
+    if 0 < node.host_memory_mib < (need.largest_mib or need.memory_mib):
+        return f"the {node.host_memory_mib} MiB of memory that its host has"
     if used.starting + used.running >= most.sandboxes:
         return f"its limit of {most.sandboxes} sandboxes (node.max_sandboxes)"
     if used.memory_mib + need.memory_mib > most.memory_mib:

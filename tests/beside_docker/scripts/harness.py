@@ -41,7 +41,7 @@ try:
 except docker.errors.BuildError:
     print("a failed build is a BuildError")
 
-options = {"name": "sweb.eval.one", "user": "root", "cap_add": ["SYS_ADMIN"], "mem_limit": "10g"}
+options = {"name": "sweb.eval.one", "user": "root", "cap_add": ["SYS_ADMIN"], "mem_limit": "1g"}
 box = client.containers.create(image.tags[0], "tail -f /dev/null", detach=True, **options)
 fails(client.containers.create, image.id, "true", name=box.name)
 fails(box.exec_run, "true")
