@@ -30,14 +30,6 @@ async def plain(address):
     return cluster_tls.Endpoint(address, tls=False)
 
 
-def without_new_fields(now, before):
-    if isinstance(now, dict):
-        return {name: without_new_fields(now[name], before[name]) for name in before}
-    if isinstance(now, list):
-        return [without_new_fields(*pair) for pair in zip(now, before, strict=True)]
-    return now
-
-
 @pytest.fixture
 def host_of_its_own():
     """The release refuses to start beside today's shared clusters, so their record is hidden from it."""
@@ -76,7 +68,12 @@ def test_templates_snapshots_paused_sandboxes_and_the_database_open(
     del cluster.variables["AENV_CACHE"]
     cluster.up()
 
-    assert without_new_fields(recorded(), before) == before
+    _, templates, _ = after = recorded()
+    # The release did not show these two.
+    for shown in (*templates, *(it["defaultBuild"] for it in templates)):
+        assert shown.pop("metadata") == {}
+        assert shown.pop("digest").startswith("sha256:")
+    assert after == before
     assert [found.snapshot_id for found in Sandbox.list_snapshots().next_items()] == [snapshot]
     assert_holds(create(snapshot), "first")
     assert sh(resume(on_disk), "cat note") == "kept"
