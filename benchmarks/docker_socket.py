@@ -6,14 +6,15 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
 import docker
 
 from benchmarks import table
-from benchmarks.table import milliseconds
+from benchmarks.table import medians_of, milliseconds
 from tests.beside_docker import prepare
 from tests.framework import layers
-from tests.framework.docker import docker_engine
+from tests.framework.docker import prepared_engine
 from tests.framework.registry import Registry
 from tests.images import prepare as programs
 
@@ -34,10 +35,9 @@ def baseline(folder):
     """Yields a client of the real engine, and the registry that both engines pull from."""
     (folder / "registry").mkdir()
     registry = Registry(folder / "registry")
-    settings = dict.fromkeys(("iptables", "ip6tables", "ip_forward"), "false")
     try:
         with (
-            docker_engine(folder / "engine", prepare.usr(), **settings) as engine,
+            prepared_engine(folder / "engine") as engine,
             client_of(engine.variables["DOCKER_HOST"]) as client,
         ):
             yield client, registry
@@ -76,17 +76,6 @@ def time_start(client, image):
     return took
 
 
-def in_turns(rounds, measure, subjects, rest):
-    """The median for each subject. The first round is not counted."""
-
-    def rested(subject):
-        time.sleep(rest)
-        return measure(subject)
-
-    samples = [list(map(rested, subjects)) for _ in range(rounds + 1)]
-    return list(map(statistics.median, zip(*samples[1:], strict=True)))
-
-
 def crowd(client, image):
     """The seconds until all have answered, and the number of errors. All run before any is removed."""
     with concurrent.futures.ThreadPoolExecutor(CROWD) as pool:
@@ -99,7 +88,7 @@ def crowd(client, image):
 
 
 def starts(clients, image, rounds, work):
-    ours, theirs = in_turns(rounds, lambda it: time_start(it, image), clients, rest=0.25)
+    ours, theirs = medians_of(rounds, [partial(time_start, it, image) for it in clients])
     table.faster(work, ours, "Docker", theirs, 5)
 
 
@@ -118,7 +107,7 @@ def compare(running, folder, rounds):
             starts(clients, image := pulled(clients, registry, "work"), rounds, "Run and first exec")
 
             containers = [start(it, image) for it in clients]
-            ours, theirs = in_turns(10 * rounds, lambda it: milliseconds(echo, it), containers, rest=0)
+            ours, theirs = medians_of(10 * rounds, [partial(milliseconds, echo, it) for it in containers], 0)
             table.faster("A later exec", ours, "Docker", theirs, 5)
             for container in containers:
                 container.remove(force=True)

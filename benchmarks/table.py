@@ -12,13 +12,18 @@ def milliseconds(work, *arguments, **options):
     return (time.perf_counter() - began) * 1000
 
 
-def median_of(rounds, measure, rest=0.25):
-    """One round comes first that is not counted. Each follows `rest` seconds of quiet."""
-    samples = []
+def medians_of(rounds, measures, rest=0.25):
+    """They take turns, each after `rest` seconds of quiet. One round comes first that is not counted."""
+    samples = [[] for _ in measures]
     for _ in range(rounds + 1):
-        time.sleep(rest)
-        samples.append(measure())
-    return statistics.median(samples[1:])
+        for measure, taken in zip(measures, samples, strict=True):
+            time.sleep(rest)
+            taken.append(measure())
+    return [statistics.median(taken[1:]) for taken in samples]
+
+
+def median_of(rounds, measure, rest=0.25):
+    return medians_of(rounds, [measure], rest)[0]
 
 
 def head():

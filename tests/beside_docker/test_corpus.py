@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.beside_docker import inputs, prepare, results
+from tests.beside_docker import inputs, results
 from tests.cli.terminal import run
 from tests.framework.builds import new_name
-from tests.framework.docker import docker_engine
+from tests.framework.docker import prepared_engine
 from tests.framework.internet import EXAMPLE
 
 CORPUS = Path(__file__).parent / "corpus"
@@ -43,10 +43,8 @@ def flags(registry, context, tmp_path_factory):
 @pytest.fixture(scope="module")
 def docker(registry, flags, tmp_path_factory):
     """Its steps run in the test run's network, so it needs no bridge or firewall rule."""
-    assert prepare.usr().exists(), "Docker is missing: run `python -m tests.prepare`"
     folder = tmp_path_factory.mktemp("engine") / "docker"
-    settings = {"bridge": "none", "iptables": "false", "ip6tables": "false", "ip_forward": "false"}
-    with docker_engine(folder, prepare.usr(), insecure_registry=registry.address, **settings) as docker:
+    with prepared_engine(folder, insecure_registry=registry.address, bridge="none") as docker:
         yield docker
     shutil.rmtree(folder)
 

@@ -16,9 +16,8 @@ from pathlib import Path
 import docker
 import pytest
 
-from tests.beside_docker import prepare
 from tests.cli.terminal import COMMAND
-from tests.framework.docker import client_variables, docker_engine
+from tests.framework.docker import client_variables, prepared_engine
 from tests.framework.waiting import SCALE
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -34,10 +33,9 @@ source "$0"
 
 @pytest.fixture(scope="module")
 def dockerd(registry, tmp_path_factory):
-    """It makes bridges in the test run's network, and leaves the firewall there to the cluster."""
+    """It makes bridges in the test run's network."""
     folder = tmp_path_factory.mktemp("engine") / "docker"
-    settings = dict.fromkeys(("iptables", "ip6tables", "ip_forward"), "false")
-    with docker_engine(folder, prepare.usr(), insecure_registry=registry.address, **settings) as engine:
+    with prepared_engine(folder, insecure_registry=registry.address) as engine:
         yield engine.variables
     shutil.rmtree(folder)
 

@@ -74,3 +74,10 @@ def docker_engine(folder, usr=None, **settings):
             ).split():
                 for path, _, _ in os.walk(group, topdown=False):
                     Path(path).rmdir()
+
+
+def prepared_engine(folder, **settings):
+    """Debian's release, from the cache. It leaves the firewall and forwarding to the cluster beside it."""
+    assert prepare.usr().exists(), "Docker is missing: run `python -m tests.prepare`"
+    off = dict.fromkeys(("iptables", "ip6tables", "ip_forward"), "false")
+    return docker_engine(folder, prepare.usr(), **off, **settings)
